@@ -41,7 +41,7 @@ def test_counts_match_pytorchs_counter_on_transformers_models():
     ],
 )
 def test_counts_match_what_the_model_runs(settings, monkeypatch):
-    monkeypatch.setattr(attention, "fused_options", lambda: None)  # The counter misses that kernel.
+    monkeypatch.setattr(attention, "attention_kernel", lambda *_: None)  # The counter misses it.
     model = tiny(**settings)
     assert evaluation.multiply_adds(model, False) == counted(model, pixels(1, model.image_size))
 

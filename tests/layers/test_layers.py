@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit.layers import PatchEncoder, Patches, TransformerBlock, attention
+from keras_vit.layers import PatchEncoder, Patches, TransformerBlock, attention, forms
 from tests import reference
 from tests.helpers import close, numpy, pixels, trained
 
@@ -76,29 +76,28 @@ def test_class_token_only_is_the_first_row():
     close(block(x, class_token_only=True), numpy(block(x))[:, :1])
 
 
-def test_fused_and_plain_attention_agree(monkeypatch):
+@pytest.mark.parametrize("kernel", [None, keras.ops.dot_product_attention])
+def test_each_attention_path_agrees_with_the_backends_own(kernel, monkeypatch):
     block, x = TransformerBlock(2, 12), tokens(2, 5, 8)
-    monkeypatch.setattr(attention, "cpu_forms", lambda _: None)
-    monkeypatch.setattr(attention, "fused_options", lambda: None)
-    plain = numpy(block(x))
-    monkeypatch.setattr(attention, "fused_options", dict)
-    close(block(x), plain)
+    usual = numpy(block(x))
+    monkeypatch.setattr(attention, "attention_kernel", lambda *_: kernel)
+    close(block(x), usual)
 
 
 @pytest.mark.parametrize(
-    ("backend", "device", "options"),
+    ("platform", "options"),
     [
-        ("jax", "cpu:0", None),
-        ("jax", "gpu:0", {}),
-        ("jax", "tpu:0", {"flash_attention": False}),
-        ("torch", "cpu:0", {}),
-        ("tensorflow", "gpu:0", None),
+        (("jax", "cpu"), None),
+        (("jax", "gpu"), {}),
+        (("jax", "tpu"), {"flash_attention": False}),
+        (("tensorflow", "gpu"), None),
     ],
 )
-def test_attention_path_follows_the_device(backend, device, options, monkeypatch):
-    monkeypatch.setattr(keras.config, "backend", lambda: backend)
-    monkeypatch.setattr(keras.distribution, "list_devices", lambda: [device])
-    assert attention.fused_options.__wrapped__() == options
+def test_attention_path_follows_the_device(platform, options, monkeypatch):
+    monkeypatch.setattr(forms, "platform", lambda: platform)
+    monkeypatch.setattr(keras.ops, "dot_product_attention", lambda **given: given)
+    kernel = forms.attention_kernel(np.zeros((1, 5, 8), "float16"), training=True)
+    assert (kernel and kernel()) == options
 
 
 @pytest.mark.parametrize("option", ["dropout", "attention_dropout", "stochastic_depth"])

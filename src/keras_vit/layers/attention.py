@@ -1,26 +1,14 @@
 """Multi-head self-attention on plain `Dense` layers."""
 
-import functools
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_vit.layers.common import Shape, Tensor, as_matrix, dense
-from keras_vit.layers.forms import cpu_forms, fused_attention, jax_platform, linear
+from keras_vit.layers.forms import attention_kernel, linear
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.positions import RelativePositions
-
-
-@functools.cache
-def fused_options() -> dict[str, Any] | None:
-    """Returns options for `fused_attention`, or `None` where matmuls are faster."""
-    if keras.config.backend() == "torch":
-        return {}
-    if platform := jax_platform():
-        # The TPU's flash kernel needs blocks of 128 tokens, which a ViT does not have.
-        return {"cpu": None, "tpu": {"flash_attention": False}}.get(platform, {})
-    return None  # TensorFlow has no fused kernel.
 
 
 class Attention(keras.layers.Layer):
@@ -65,24 +53,23 @@ class Attention(keras.layers.Layer):
         tokens: Tensor,
         rows: int | None = None,
         sizes: Tensor = None,
-        with_keys: bool = False,
         training: bool | None = None,
-    ) -> Tensor:
-        """Returns the output for the first `rows` tokens, or for all of them.
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output for the first `rows` tokens, or for all of them, and the keys.
 
         A merged token draws the attention of all the `sizes` patches that it stands for.
         """
         queries = self._heads(self.query, first_rows(tokens, rows))
         keys = self._heads(self.key, tokens)
         bias = None if sizes is None else ops.log(sizes)[:, None, None]
-        options = {} if cpu_forms(queries) else fused_options()
-        if options is None or self.is_relative or (training and self.dropout.rate):
+        kernel = attention_kernel(tokens, training)
+        if kernel is None or self.is_relative or (training and self.dropout.rate):
             weights = self.dropout(self._weights(queries, keys, bias), training=training)
             output = self.mix(weights, tokens)
         else:
             values = self._heads(self.value, tokens)
-            output = self._combined(fused_attention(queries, keys, values, bias, **options))
-        return (output, keys) if with_keys else output
+            output = self._combined(kernel(queries, keys, values, bias))
+        return output, keys
 
     def attention_weights(self, tokens: Tensor) -> Tensor:
         """Returns `(batch, heads, queries, keys)`: what each token attends to."""

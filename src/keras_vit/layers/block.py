@@ -1,7 +1,6 @@
 """Equations 2 and 3: one Transformer block."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,7 +9,7 @@ from keras_vit.config import checks
 from keras_vit.config.architectures import ACTIVATIONS, MLPS, check_rematerialization
 from keras_vit.layers.attention import Attention, first_rows
 from keras_vit.layers.common import Grid, Shape, Tensor, register
-from keras_vit.layers.forms import normalized
+from keras_vit.layers.forms import Function, normalized
 from keras_vit.layers.mlp import MLP, LocalityMLP
 
 
@@ -144,22 +143,26 @@ class TransformerBlock(keras.layers.Layer):
         class_token_only: bool = False,
         training: bool | None = None,
     ) -> Tensor:
-        z = self._attend(tokens, 1 if class_token_only else None, training)
+        z, _ = self._attend(tokens, 1 if class_token_only else None, training)
         return self._transform(z, grid, training)
 
-    def _attend(self, z: Tensor, rows: int | None, training: bool | None) -> Tensor:
-        """z′ = MSA(LN(z)) + z"""
-        msa = functools.partial(self.attention, rows=rows, training=training)
-        attended = self._run(lambda x: msa(normalized(self.attention_norm, x)), z, training)
-        return self.attention_branch(attended, training=training) + first_rows(z, rows)
+    def _attend(
+        self, z: Tensor, rows: int | None, training: bool | None, sizes: Tensor = None
+    ) -> tuple[Tensor, Tensor]:
+        """z′ = MSA(LN(z)) + z, and the keys by which tokens can be merged."""
+        msa = functools.partial(self.attention, rows=rows, sizes=sizes)
+        attended, keys = self._run(self.attention_norm, msa, z, training)
+        return self.attention_branch(attended, training=training) + first_rows(z, rows), keys
 
     def _transform(self, z: Tensor, grid: Grid, training: bool | None) -> Tensor:
         """z = MLP(LN(z′)) + z′"""
-        mlp = functools.partial(self.mlp, grid=grid, training=training)
-        transformed = self._run(lambda x: mlp(normalized(self.mlp_norm, x)), z, training)
+        transformed = self._run(self.mlp_norm, functools.partial(self.mlp, grid=grid), z, training)
         return self.mlp_branch(transformed, training=training) + z
 
-    def _run(self, branch: Callable[[Tensor], Tensor], z: Tensor, training: bool | None) -> Tensor:
+    def _run(self, norm: keras.Layer, part: Function, z: Tensor, training: bool | None) -> Tensor:
+        def branch(x: Tensor) -> Tensor:
+            return part(normalized(norm, x, training), training=training)
+
         again = training and self._arguments["rematerialize"]
         return (keras.remat(branch) if again else branch)(z)
 

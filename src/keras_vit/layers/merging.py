@@ -1,6 +1,5 @@
 """Token merging (arXiv 2210.09461): a block that passes on fewer tokens than it received."""
 
-import functools
 from typing import Any
 
 import keras
@@ -10,7 +9,6 @@ from keras import ops
 from keras_vit.layers.attention import first_rows
 from keras_vit.layers.block import TransformerBlock
 from keras_vit.layers.common import Tensor, register
-from keras_vit.layers.forms import normalized
 
 
 def merged_count(tokens: int, wanted: int, class_token: bool) -> int:
@@ -38,11 +36,7 @@ class MergingBlock(TransformerBlock):
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows = 1 if class_token_only else None
-        options = {"rows": rows, "sizes": sizes, "with_keys": True, "training": training}
-        msa = functools.partial(self.attention, **options)
-        norm = self.attention_norm
-        attended, keys = self._run(lambda x: msa(normalized(norm, x)), tokens, training)
-        z = self.attention_branch(attended, training=training) + first_rows(tokens, rows)
+        z, keys = self._attend(tokens, rows, training, sizes)
         sizes = ops.ones_like(z[..., 0]) if sizes is None else first_rows(sizes, rows)
         if count := self._count(z.shape[1]):
             shares = _groups(keys, count, self._arguments["class_token"], z.dtype) * sizes[:, None]

@@ -17,16 +17,7 @@ from keras_vit.layers.common import (
     normal,
     rows_and_columns,
 )
-from keras_vit.layers.forms import cheaply, linear
-
-
-def gelu(x: Tensor) -> Tensor:
-    """The exact GELU."""
-    if keras.config.backend() == "torch":
-        return ops.gelu(x, approximate=False)  # One fused kernel.
-    # The other backends use erfc, which is slower and which ONNX Runtime lacks.
-    return 0.5 * x * (1 + ops.erf(x * 0.5**0.5))
-
+from keras_vit.layers.forms import cheaply, gelu, linear
 
 ACTIVATIONS = {
     "gelu": gelu,
@@ -51,7 +42,8 @@ class MLP(keras.layers.Layer):
         self.project.build((None, self.mlp_dim))
 
     def call(self, tokens: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
-        hidden = cheaply(ACTIVATIONS[self.activation], linear(self.expand, as_matrix(tokens)))
+        hidden = linear(self.expand, as_matrix(tokens))
+        hidden = cheaply(ACTIVATIONS[self.activation], hidden, training=training)
         if training and self.dropout.rate:
             hidden = self.dropout(hidden, training=True)
         return as_tokens(linear(self.project, hidden), like=tokens)
@@ -89,9 +81,10 @@ class LocalityMLP(keras.layers.Layer):
 
     def _mix(self, patches: Tensor, grid: Grid, training: bool | None) -> Tensor:
         rows, columns = rows_and_columns(grid, count_patches(patches.shape, class_token=False))
-        hidden = cheaply(ops.hard_swish, linear(self.expand, as_matrix(patches)))
+        hidden = cheaply(ops.hard_swish, linear(self.expand, as_matrix(patches)), training=training)
         hidden = self._convolve(ops.reshape(hidden, (-1, rows, columns, self.mlp_dim)))
-        hidden = self.dropout(cheaply(ops.hard_swish, as_matrix(hidden)), training=training)
+        hidden = cheaply(ops.hard_swish, as_matrix(hidden), training=training)
+        hidden = self.dropout(hidden, training=training)
         return as_tokens(linear(self.project, hidden), like=patches)
 
     def _convolve(self, maps: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+"""The hand-arranged forms of each backend must have the gradients of the plain equations."""
+
 import keras
 import numpy as np
 import pytest
@@ -7,13 +9,13 @@ from keras_vit.models.weights import named_weights
 from tests import reference
 from tests.helpers import arrays, pixels, tiny, trained
 
-pytestmark = pytest.mark.skipif(keras.config.backend() != "jax", reason="These forms are JAX's")
+WIDE = {"hidden_dim": 128, "mlp_dim": 136}  # The forms for a CPU change at this width.
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"merge_tokens": 3, "num_layers": 3}, {"hidden_dim": 128, "mlp_dim": 136}],
-    ids=["narrow", "merging", "wide"],
+    [{}, WIDE, WIDE | {"merge_tokens": 3, "num_layers": 3}, WIDE | {"rematerialize": True}],
+    ids=["narrow", "wide", "merging", "rematerialised"],
 )
 def test_each_gradient_is_the_slope_of_the_equations(settings):
     model, image = trained(tiny(**settings)), pixels(1)

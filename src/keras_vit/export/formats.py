@@ -76,9 +76,8 @@ def _archive(model: keras.Model, function: Any, path: Path) -> None:
 def _onnx(model: keras.Model, function: Any, path: Path, int8: bool) -> Runner:
     import onnx
     import onnxruntime
-    import tf2onnx
 
-    graph, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=18)
+    graph = _onnx_graph(model, function)
     for value in (*graph.graph.input, *graph.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     respell(graph.graph)
@@ -91,6 +90,30 @@ def _onnx(model: keras.Model, function: Any, path: Path, int8: bool) -> Runner:
         quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], **options)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda images: session.run(None, {"images": images})[0]
+
+
+def _onnx_graph(model: keras.Model, function: Any) -> Any:
+    """The converter copies its graph dozens of times, so the dense kernels join it afterwards."""
+    import tensorflow as tf
+    import tf2onnx
+    from onnx import numpy_helper
+
+    found = (w for w in model.weights if w.name == "kernel" and len(w.shape) == 2)
+    kernels = {f"kernel_{index}": kernel for index, kernel in enumerate(found)}
+
+    def serve(images: Any, *values: Any) -> dict[str, Any]:
+        with keras.StatelessScope(list(zip(kernels.values(), values, strict=True))):
+            return function.python_function(images)
+
+    specs = (tf.TensorSpec(kernel.shape, tf.float32, name) for name, kernel in kernels.items())
+    signature = [*function.input_signature, *specs]
+    traced = tf.function(serve, autograph=False)
+    converted, _ = tf2onnx.convert.from_function(traced, signature, opset=18)
+    graph = converted.graph
+    for value in [value for value in graph.input if value.name in kernels]:
+        graph.initializer.append(numpy_helper.from_array(kernels[value.name].numpy(), value.name))
+        graph.input.remove(value)
+    return converted
 
 
 def _litert(model: keras.Model, function: Any, path: Path, int8: bool) -> Runner:

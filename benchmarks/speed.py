@@ -55,13 +55,18 @@ def tables(gpu: bool, with_hub: bool) -> dict[str, list[dict[str, Contender]]]:
         "the same, merging 13": Contender("ours", "jax", merged),
         "ONNX, int8": Contender("onnx", "tensorflow", {"int8": True}),
         "ONNX, int8, merging 13": Contender("onnx", "tensorflow", merged | {"int8": True}),
+        "ONNX, int8, merging 15": Contender(
+            "onnx", "tensorflow", {"merge_tokens": 15, "int8": True}
+        ),
     }
     return {
         "inference": [peer | on(*BACKENDS)],
         "single": [peer | on(*BACKENDS)],
         "shortcuts": [peer | shortcuts],
         "training": [peer | on(backend) for backend in BACKENDS],
-        "cheap_training": [peer | {"LoRA, merging 13, torch": Contender("ours", "torch", cheap)}],
+        "cheap_training": [
+            peer | {f"LoRA, merging 13, {b}": Contender("ours", b, cheap) for b in BACKENDS}
+        ],
         "narrow_training": [{f"keras_vit, {b}": Contender("ours", b) for b in BACKENDS[::-1]}],
     }
 

@@ -61,7 +61,7 @@ def main() -> None:
         *steps: object, antialias: bool = False, of: data.Split = split
     ) -> Callable[[], float]:
         augment = [data.RandomCrop(antialias=antialias), data.Flip(), *steps]
-        return timer(data.prepare(of, ViTConfig(), BATCH, True, augment=augment), len(of))
+        return timer(data.prepare(of, ViTConfig(), BATCH, training=True, augment=augment), len(of))
 
     if arguments.only != "randaugment":
         crops = {

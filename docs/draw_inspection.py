@@ -21,7 +21,7 @@ for photo, axes in zip(
     (arguments.cat, arguments.coffee), figure.subplots(1, 4).reshape(2, 2), strict=True
 ):
     inspection.plot_patches(model, photo, ax=axes[0])
-    inspection.plot_rollout(model, photo, ax=axes[1])
+    inspection.plot_attention_rollout(model, photo, ax=axes[1])
 figure.savefig(output / "rollout.png")
 
 pair = np.hstack(
@@ -38,7 +38,7 @@ figure.savefig(output / "class_map.png")
 photos = sorted(arguments.photos.iterdir())
 figure = Figure(figsize=(14, 4.6), layout="constrained")
 axes = figure.subplots(1, 3, width_ratios=(0.9, 1.1, 0.9))
-inspection.plot_filters(model, ax=axes[0])
+inspection.plot_filter_components(model, ax=axes[0])
 inspection.plot_position_similarity(model, ax=axes[1])
 inspection.plot_attention_distance(model, photos[:: len(photos) // 128][:128], ax=axes[2])
 figure.savefig(output / "figure7.png")

@@ -4,23 +4,20 @@ A line there is never removed or changed. `python -m tests.test_interface` adds 
 """
 
 import argparse
-import dataclasses
 import inspect
 import re
 
+import keras
 import pytest
 
 import keras_vit
+from keras_vit.checkpoints.presets import PRESETS
 from keras_vit.cli.arguments import parser
+from keras_vit.data.steps import NAMED
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.any_backend
 RECORD = ROOT / "tests" / "interface.txt"
-# What the package's own modules use of each other's classes.
-INTERNAL = {"check_size", "config_class", "corrupt", "create", "direction", "feature_dim"}
-INTERNAL |= {"fields", "for_preset", "lasting_variables", "output_dim", "project", "rate"}
-INTERNAL |= {"resnet", "sequence", "slot_names", "stage_dims", "stages", "stored_grid"}
-INTERNAL |= {"targets", "weight_channels", "window"}
 
 
 def public(module=keras_vit):
@@ -45,9 +42,11 @@ def members(name, kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("keras_vit")]
     inherited = {key for base in kind.__mro__ if base not in own for key in vars(base)}
     yield from parameters(name, kind.__init__)
-    if dataclasses.is_dataclass(kind):
-        yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
-    for key in {key for base in own for key in vars(base)} - inherited - INTERNAL:
+    attributes = (key for base in own for key in inspect.get_annotations(base))
+    yield from (f"{name}.{key}" for key in attributes if not key.startswith("_"))
+    if issubclass(kind, keras.Layer) and "call" in vars(kind):
+        yield from parameters(f"{name}.call", kind.call)
+    for key in {key for base in own for key in vars(base)} - inherited:
         if not key.startswith("_"):
             is_method = inspect.isroutine(value := getattr(kind, key))
             yield from parameters(f"{name}.{key}", value) if is_method else [f"{name}.{key}"]
@@ -63,9 +62,22 @@ def flags():
                 yield from (f"keras-vit {command} {name} {choice}" for choice in a.choices or ())
 
 
+def recipes():
+    """A run resumes only under the values that it began with."""
+    usual = keras_vit.training.Recipe(epochs=1).to_dict()
+    for name in keras_vit.training.list_recipes():
+        for key, value in keras_vit.training.get_recipe(name).to_dict().items():
+            if value != usual[key]:
+                yield f"recipe {name} {key}={value}"
+
+
 def interface():
-    lines = {*flags(), *(f"preset {name}" for name in keras_vit.list_presets())}
-    lines |= {f"recipe {name}" for name in keras_vit.training.list_recipes()}
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    saved = (name for name in keras.saving.get_custom_objects() if name.startswith("keras_vit>"))
+    lines = {*flags(), *recipes(), *(f"saved class {name}" for name in saved)}
+    lines |= {f"preset {name} {row.repository}" for name, row in PRESETS.items()}
+    lines |= {f"augment {name}" for name in NAMED}
+    lines |= {f"variable {name}" for name in re.findall(r"KERAS_VIT_[A-Z_]+", source)}
     for name, value in public():
         lines.update((members if inspect.isclass(value) else parameters)(name, value))
     return lines

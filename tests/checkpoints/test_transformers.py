@@ -152,3 +152,10 @@ class TestReading:
         (tmp_path / "config.json").write_text("{")
         with pytest.raises(ValueError, match="not valid JSON"):
             ViT.from_preset(tmp_path)
+
+
+@pytest.mark.any_backend
+def test_a_checkpoint_for_several_labels_has_a_sigmoid_each(tmp_path):
+    theirs, image = vit(tmp_path, problem_type="multi_label_classification"), pixels(1)
+    [answer] = ViT.from_preset(tmp_path).classify(image)
+    close([chance for _, chance in sorted(answer)], run(theirs, image).logits.sigmoid()[0])

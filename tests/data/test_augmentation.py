@@ -100,7 +100,9 @@ class TestSteps:
         source = np.ones((64, 16, 16, 3), "uint8") * (80 * labels[:, None, None, None]).astype(
             "uint8"
         )
-        batches = list(data.prepare((source, labels), CONFIG, 8, True, augment=augment, seed=0))
+        batches = list(
+            data.prepare((source, labels), CONFIG, 8, training=True, augment=augment, seed=0)
+        )
         images, targets = (np.concatenate(parts) for parts in zip(*batches, strict=True))
         close(images.mean(axis=(1, 2, 3), dtype="float64"), targets @ [0, 80, 160, 240], 1e-3)
         close(targets.sum(axis=1), np.ones(64))

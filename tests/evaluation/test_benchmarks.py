@@ -123,7 +123,7 @@ def test_the_score_waits_for_all_19_tasks(data_dir, tmp_path, capsys):
     assert partial.score is None and partial.groups["specialized"] is None
     assert str(partial).endswith("No VTAB score: 18 of 19 tasks are done.")
 
-    flags = "--image-size 16 --batch-size 4 --set steps=2 --set warmup=0"
+    flags = "--image-size 16 --batch-size 4 --set steps=2 --set warmup=0 --set device_batch_size=2"
     command = f"vtab {model} --output {tmp_path}/vtab --data-dir {data_dir} {flags}"
     capsys.readouterr()
     assert main(command.split()) == 0 and capsys.readouterr().out.count("Training") == 1

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from keras_vit import data, evaluation
-from keras_vit.evaluation import streaming
+from keras_vit.training import streaming
 from tests import reference
 from tests.helpers import arrays, colour_folder, pixels, tiny, trained
 

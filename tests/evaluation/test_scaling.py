@@ -43,7 +43,9 @@ def test_counts_match_pytorchs_counter_on_transformers_models():
 def test_counts_match_what_the_model_runs(settings, monkeypatch):
     monkeypatch.setattr(attention, "attention_kernel", lambda *_: None)  # The counter misses it.
     model = tiny(**settings)
-    assert evaluation.multiply_adds(model, False) == counted(model, pixels(1, model.image_size))
+    assert evaluation.multiply_adds(model, every_token=False) == counted(
+        model, pixels(1, model.image_size)
+    )
 
 
 def test_the_command_trains_each_family_on_each_fraction_and_resumes(tmp_path, capsys):

@@ -37,6 +37,7 @@ def test_any_backends_model_exports_with_its_names_and_resizing_rule(tmp_path):
     close(run(done.path, pixels(5)), expected, 1e-4)
     notes = json.loads(done.description.read_text())
     assert notes["class_names"] == ["cat", "鳥"] and notes["input"]["shape"] == [None, 16, 16, 3]
+    assert notes["output"] == {"name": "logits", "activation": "softmax"}
     assert (notes["resize"]["rule"], notes["resize"]["size"]) == (
         "cover_then_center_crop",
         [20, 20],

@@ -18,10 +18,10 @@ def test_each_plot_draws_on_the_users_axes(settings):
     axes = figure.subplots(1, 7)
     drawn = [
         inspection.plot_patches(model, image, ax=axes[0]),
-        inspection.plot_attention(model, image, ax=axes[1]),
-        inspection.plot_rollout(model, image, ax=axes[2]),
+        inspection.plot_attention_maps(model, image, ax=axes[1]),
+        inspection.plot_attention_rollout(model, image, ax=axes[2]),
         inspection.plot_class_map(model, image, 0, ax=axes[3]),
-        inspection.plot_filters(model, ax=axes[4]),
+        inspection.plot_filter_components(model, ax=axes[4]),
         inspection.plot_position_similarity(model, ax=axes[5]),
         inspection.plot_attention_distance(model, image, ax=axes[6]),
     ]
@@ -47,3 +47,10 @@ def test_the_callback_draws_chosen_stages_and_changes_nothing(tmp_path):
         "passage_000.png",
         "passage_002.png",
     ]
+
+
+def test_the_class_map_names_the_likeliest_class_of_a_compiled_model():
+    model = tiny(num_layers=1, class_names=["a", "b", "c"])
+    model.get_layer("head").set_weights([np.eye(16, 3) * 1e-3, np.array([0, 0, 1])])
+    model.compile(steps_per_execution=4)
+    assert inspection.plot_class_map(model, photo(16, 16)).axes[0].get_title() == "c"

@@ -38,9 +38,10 @@ def test_losses_read_logits(model, loss, labels):
     }
 
 
-def test_one_output_is_a_sigmoid():
+@pytest.mark.parametrize("metrics", ["metrics", "weighted_metrics"])
+def test_one_output_is_a_sigmoid(metrics):
     model = tiny(num_classes=1, head_bias=0.2)  # Above 0 as a logit, below 0.5 as a probability.
-    model.compile(loss="binary_crossentropy", metrics=["accuracy"])
+    model.compile(loss="binary_crossentropy", **{metrics: ["accuracy"]})
     loss, accuracy = model.evaluate(pixels(), np.ones((2, 1)), verbose=0)
     assert (loss, accuracy) == (pytest.approx(-np.log(special.expit(0.2))), 1)
 
@@ -153,3 +154,10 @@ def test_a_frozen_model_says_so_and_a_new_head_on_it_trains():
         model.fit(pixels(4), LABELS)
     probe = model.reconfigure(num_classes=4)
     assert [w.path for w in probe.trainable_weights] == ["head/kernel", "head/bias"]
+
+
+@pytest.mark.any_backend
+def test_a_config_without_a_list_of_frozen_weights_keeps_loras_base_frozen():
+    model = type(tiny()).from_config(tiny(num_layers=1, lora_rank=2).config.to_dict())
+    names = [weight.name for weight in model.trainable_weights]
+    assert sorted(names) == ["bias", "down", "down", "kernel", "up", "up"]

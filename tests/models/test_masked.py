@@ -17,7 +17,7 @@ def numbered(task, count):
     """Each patch's index after corruption, or -1 where it is masked, and the selected ones."""
     task.mask_embedding.assign(-np.ones(16))
     embeddings = np.arange(16, dtype="float32")[None, :, None] * np.ones((count, 1, 16), "float32")
-    corrupted, selected = repeatably(task, task.corrupt, keras.ops.convert_to_tensor(embeddings))
+    corrupted, selected = repeatably(task, task._corrupt, keras.ops.convert_to_tensor(embeddings))
     return corrupted[..., 0].astype(int), selected
 
 

@@ -22,7 +22,7 @@ def test_steps_match_pytorchs_optimisers(kind):
     ]
     peer = torch.optim.AdamW(groups) if kind is AdamW else torch.optim.SGD(groups, momentum=0.9)
     schedule = WarmupDecay(0.1, 4, decay="linear")
-    optimizer = kind(schedule, kernel_decay=decay, clip_norm=1.0, averaging=0.9)
+    optimizer = kind(schedule, weight_decay=decay, clip_norm=1.0, averaging=0.9)
 
     path = []
     for rate in rates:
@@ -41,7 +41,7 @@ def test_steps_match_pytorchs_optimisers(kind):
 def test_only_kernels_decay_and_lower_blocks_go_slower():
     model = trained(tiny(pre_logits_dim=8, layer_scale=0.1))
     before = arrays(model)
-    optimizer = MomentumSGD(0.1, kernel_decay=0.5, layer_decay=0.5, head_rate=3.0)
+    optimizer = MomentumSGD(0.1, weight_decay=0.5, layer_decay=0.5, head_rate=3.0)
     optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(optimizer))
     variables = model.trainable_variables
     optimizer.apply([keras.ops.ones(variable.shape) for variable in variables], variables)

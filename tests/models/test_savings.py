@@ -85,12 +85,13 @@ def test_rematerialisation_gives_the_same_update_with_stochastic_depth():
         close(again, plain)
 
 
-def test_a_quantised_model_saves_and_reloads(tmp_path):
+def test_a_quantised_model_saves_and_reloads(tmp_path, capsys):
     model = trained(tiny(class_names=["a", "b", "c"]))
     exact = reference.logits(pixels(), arrays(model), model.config)
     model.quantize("int8")
     model.save(tmp_path / "a.keras")
     loaded = ViT.from_preset(tmp_path / "a.keras")
+    assert capsys.readouterr().out == ""
     assert sum(weight.dtype == "int8" for weight in loaded.weights) == 14
     close(loaded.predict_on_batch(pixels()), model.predict_on_batch(pixels()))
     close(loaded.predict_on_batch(pixels()), exact, 0.1)

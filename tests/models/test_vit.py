@@ -144,7 +144,7 @@ def test_feature_extractor_returns_the_blocks_outputs(variable_size, tmp_path):
     last, first = keras.models.load_model(tmp_path / "features.keras")(images)
     close(first, states[0][1:].reshape(1, 2, 3, 16), 1e-4)
     close(last, states[2][1:].reshape(1, 2, 3, 16), 1e-4)
-    tokens = model.feature_extractor([1], output="tokens", normalize=True)(images)
+    tokens = model.feature_extractor([1], form="tokens", normalize=True)(images)
     close(tokens, reference.norm(states[1], arrays(model), "norm")[None], 1e-4)
     close(model(images), reference.logits(images, arrays(model), model.config), 1e-4)
     with pytest.raises(ValueError, match="from -3 to 2"):

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_vit import BiT, MaskedPatchModel, training
 from keras_vit.config.versions import FORMAT_VERSION
+from keras_vit.models.wrapped import Wrapped
 from tests.helpers import colour_folder, pixels, tiny, trained
 
 
@@ -33,6 +34,10 @@ def models():
     compiled = trained(tiny(**one, lora_rank=2, merge_tokens=2, pooling="average"))
     compiled.compile()
     compiled.fit(pixels(), np.arange(2), verbose=0)
+    several = trained(tiny(**one, multi_label=True, variable_size=True))
+    several.compile(training.get_recipe("paper_finetune_vtab").make_optimizer(1000))
+    several.fit(pixels(), np.ones((2, 3)), verbose=0)
+    foreign = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(2, 4, 4)])
     stem = {"depths": (1,), "width": 4, "groups": 2}
     return {
         "plain": trained(tiny(**one, class_names=["cat", "chien", "鳥"], pre_logits_dim=4)),
@@ -40,6 +45,9 @@ def models():
         "locality": trained(tiny(mlp="locality", positions="2d", layer_scale=0.1)),
         "quantised": quantised,
         "lora": compiled,
+        "multi_label": several,
+        "features": several.feature_extractor(),
+        "wrapped": trained(Wrapped(stem=foreign, image_size=16, num_classes=3)),
         "bit": trained(BiT(image_size=16, num_classes=3, **stem)),
     }
 

@@ -34,7 +34,7 @@ def flat(model):
 def fit():
     """Five updates, the last on a short batch, and then 1,003 images in batches of 251."""
     model = new_model()
-    optimizer = training.MomentumSGD(0.1, clip_norm=0.5, kernel_decay=0.1)
+    optimizer = training.MomentumSGD(0.1, clip_norm=0.5, weight_decay=0.1)
     model.compile(optimizer, metrics=["accuracy", keras.metrics.SparseTopKCategoricalAccuracy(2)])
     batches = data.prepare(split(75), model, 16, training=True, augment=[], seed=0)
     # Keras peeks at a data set more often on some devices, and each pass has another order.

@@ -7,6 +7,7 @@ import torch
 
 from keras_vit import ViT, data, replicas, training
 from keras_vit.data.splits import ArraySplit
+from keras_vit.models.weights import named_weights
 from tests import reference
 from tests.helpers import arrays, close, colour_folder, pixels, tiny, trained
 
@@ -43,7 +44,7 @@ def test_a_run_learns_several_labels_matched_by_name(tmp_path):
     names = ["red", "green", "blue"]
     split = ArraySplit(images, labels, names)
     dataset = data.Dataset("mixtures", names, split, test=split)
-    options = {"epochs": 25, "learning_rate": 0.01, "class_weights": True, "verbose": 0}
+    options = {"epochs": 25, "learning_rate": 0.01, "balance_classes": True, "verbose": 0}
     model = tiny(class_names=sorted(names), num_layers=1)
     assert training.train(model, dataset, output=tmp_path, **options).metrics["test_accuracy"] == 1
     yellow = dict(ViT.from_preset(tmp_path).classify(images[3])[0])
@@ -56,7 +57,7 @@ def test_a_run_weighs_rare_classes_up():
     split = ArraySplit(images, np.array([0, 0, 0, 1]), ["a", "b"])
     logits = reference.logits(images, arrays(model), model.config)
     losses = np.log(np.exp(logits).sum(1)) - logits[range(4), [1, 1, 1, 0]]
-    options = {"epochs": 1, "class_weights": True, "augment": [], "verbose": 0}
+    options = {"epochs": 1, "balance_classes": True, "augment": [], "verbose": 0}
     run = training.train(model, data.Dataset("skewed", ["a", "b"], split), **options)
     close(run.history["loss"], [(losses[:3].mean() + losses[3]) / 2])
 
@@ -81,4 +82,25 @@ def test_a_linear_probe_computes_each_feature_once_and_trains_only_the_head(tmp_
 @pytest.mark.any_backend
 def test_a_resnet_does_not_ignore_lora():
     with pytest.raises((TypeError, ValueError), match="lora_rank"):
-        training.train("bit_r50x1", recipe="finetune_lora", pretrained=False)
+        training.train("bit_r50x1", recipe="finetune_lora", load_weights=False)
+
+
+@pytest.mark.any_backend
+def test_a_model_for_several_labels_trains_on_class_folders(tmp_path):
+    model, photos = tiny(num_layers=1, multi_label=True), colour_folder(tmp_path / "photos")
+    training.train(model, photos, output=tmp_path / "run", epochs=1, verbose=0)
+    assert (tmp_path / "run" / "predictions.png").exists()
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("changed", ["block_1/attention/query_lora/up", "head/kernel"])
+def test_a_run_tells_cheap_fine_tunes_of_one_model_apart(changed, tmp_path, blank_pictures):
+    model, photos = tiny(lora_rank=2, frozen_blocks=1), colour_folder(tmp_path / "photos")
+    options = {"output": tmp_path / "run", "epochs": 1, "verbose": 0}
+    model.save(start := tmp_path / "a.keras")
+    training.train(start, photos, **options)
+    weight = named_weights(model)[changed]
+    weight.assign(weight + 1)
+    model.save(start)
+    with pytest.raises(ValueError, match="model.starting_weights: was"):
+        training.train(start, photos, **options)

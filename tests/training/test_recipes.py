@@ -13,7 +13,7 @@ from tests.helpers import numpy, tiny
     ("options", "expected"),
     [
         ({}, {0: 0, 5: 0.05, 10: 0.1, 35: 0.05 * (1 + math.sqrt(0.5)), 60: 0.05, 110: 0, 200: 0}),
-        ({"decay": "linear", "end": 0.02}, {5: 0.05, 35: 0.08, 110: 0.02}),
+        ({"decay": "linear", "end_learning_rate": 0.02}, {5: 0.05, 35: 0.08, 110: 0.02}),
         ({"decay": "constant"}, {1: 0.01, 110: 0.1}),
     ],
 )
@@ -45,13 +45,13 @@ class TestRecipes:
         ],
     )
     def test_pre_training_follows_table_3(self, name, preset, row):
-        r = get_recipe(name).for_preset(preset)
+        r = get_recipe(name)._for_preset(preset)
         dropout = r.architecture["dropout"]
         assert (r.epochs, r.learning_rate, r.decay, r.weight_decay, dropout, r.clip_norm) == row
         assert (r.batch_size, r.warmup, r.loss) == (4096, 10_000, "sigmoid")
 
     def test_overrides_win(self):
-        recipe = get_recipe("pretrain_jft", learning_rate=0.5, steps=9).for_preset("vit_h14")
+        recipe = get_recipe("pretrain_jft", learning_rate=0.5, steps=9)._for_preset("vit_h14")
         assert (recipe.learning_rate, recipe.epochs, recipe.steps) == (0.5, None, 9)
         recipe = get_recipe("cifar_locality", architecture={"dropout": 0.1})
         assert recipe.architecture["mlp"] == "locality" and recipe.architecture["dropout"] == 0.1

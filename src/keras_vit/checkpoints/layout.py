@@ -32,8 +32,8 @@ def layout(config: ModelConfig) -> Layout:
     config claims to be.
     """
     if isinstance(config, BiTConfig):
-        yield from _resnet("resnet", config.resnet, config.weight_channels, preactivation=True)
-        width = config.resnet.output_dim
+        yield from _resnet("resnet", config._resnet, config._weight_channels, preactivation=True)
+        width = config._resnet._output_dim
     else:
         assert isinstance(config, ViTConfig)
         yield from _transformer(config)
@@ -54,15 +54,15 @@ def _norm(name: str, width: int) -> Layout:
 
 
 def _transformer(config: ViTConfig) -> Layout:
-    width, channels = config.hidden_dim, config.weight_channels
+    width, channels = config.hidden_dim, config._weight_channels
     if config.stem:
         yield from _resnet("stem", config.stem, channels, preactivation=False)
-        channels = config.stem.output_dim
+        channels = config.stem._output_dim
     yield from _dense("embedding/projection", config.patch_size**2 * channels, width)
     if config.class_token:
         yield "embedding/class_token", (width,)
     if config.positions == "1d":
-        rows, columns = config.stored_grid
+        rows, columns = config._stored_grid
         yield "embedding/positions/table", (config.class_token + rows * columns, width)
     for index in range(config.num_layers):
         block = f"block_{index}"
@@ -82,9 +82,9 @@ def _transformer(config: ViTConfig) -> Layout:
 
 def _resnet(name: str, resnet: ResNetConfig, channels: int, preactivation: bool) -> Layout:
     yield f"{name}/root/kernel", (7, 7, channels, resnet.width)
-    yield from _norm(f"{name}/norm", resnet.output_dim if preactivation else resnet.width)
+    yield from _norm(f"{name}/norm", resnet._output_dim if preactivation else resnet.width)
     inputs = resnet.width
-    for stage, (depth, inner, outputs) in enumerate(resnet.stages):
+    for stage, (depth, inner, outputs) in enumerate(resnet._stages):
         for index in range(depth):
             unit = f"{name}/stage_{stage}_unit_{index}"
             convolutions = ((1, inputs, inner), (3, inner, inner), (1, inner, outputs))

@@ -77,7 +77,8 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Checkpoi
     if has_head and family == "dinov2":
         raise unsupported(source, "its head reads patch tokens too. Load the backbone instead")
     if has_head:
-        config = config.replace(**_labels(source, settings))
+        several = settings.get("problem_type") == "multi_label_classification"
+        config = config.replace(**_labels(source, settings), multi_label=several)
 
     def rule_for(ours: str, shape: Shape) -> Rule:
         return pytorch_rule(config, rename(ours, _NAMES[family]), ours, shape)
@@ -138,7 +139,7 @@ def _bit(source: str, settings: dict[str, Any]) -> ModelConfig:
         groups=get("num_groups", 32),
         kernel_epsilon=1e-8,
     )
-    if get("output_stride", 32) < config.resnet.stride:
+    if get("output_stride", 32) < config._resnet.stride:
         raise unsupported(source, "its output_stride calls for dilated convolutions")
     return config
 

@@ -188,7 +188,7 @@ def _set_up_devices(arguments: Namespace) -> None:
 def _overrides(arguments: Namespace) -> dict[str, Any]:
     flags = {name: getattr(arguments, name) for name in ("image_size", "epochs", "batch_size")}
     overrides = dict(arguments.set) | {k: v for k, v in flags.items() if v is not None}
-    checks.known_arguments(overrides, training.get_recipe().fields(), "A recipe")
+    checks.known_arguments(overrides, training.get_recipe()._fields(), "A recipe")
     return overrides
 
 

@@ -53,7 +53,7 @@ class ResNetConfig(Record):
                 f"`stage_dims` needs one entry for each of the {len(self.depths)} stages. "
                 f"Received {self.stage_dims}."
             )
-        for dim in (self.width, *(dim for stage in self.stages for dim in stage[1:])):
+        for dim in (self.width, *(dim for stage in self._stages for dim in stage[1:])):
             if dim % self.groups:
                 raise ValueError(
                     f"The ResNet has a layer of {dim} channels, which `groups={self.groups}` "
@@ -61,7 +61,7 @@ class ResNetConfig(Record):
                 )
 
     @property
-    def stages(self) -> list[tuple[int, int, int]]:
+    def _stages(self) -> list[tuple[int, int, int]]:
         """Each stage's units, inner channels and output channels."""
         dims = self.stage_dims or [self.width * 4 * 2**i for i in range(len(self.depths))]
         return [(n, round_channels(dim / 4), dim) for n, dim in zip(self.depths, dims, strict=True)]
@@ -72,9 +72,9 @@ class ResNetConfig(Record):
         return 4 << max(len(self.depths) - 1, 0)
 
     @property
-    def output_dim(self) -> int:
+    def _output_dim(self) -> int:
         """Channels of the output."""
-        return self.stages[-1][2] if self.depths else self.width
+        return self._stages[-1][2] if self.depths else self.width
 
 
 def round_channels(count: float) -> int:
@@ -92,39 +92,41 @@ class BiTConfig(ModelConfig):
         width: Channels of the root convolution: 64 times the paper's width factor.
         stage_dims: Output channels of each stage. Defaults to `width` times 4, 8, 16, ...
         groups: Groups of each GroupNorm.
+        norm_epsilon: GroupNorm's epsilon.
         kernel_epsilon: Added to a kernel's variance when it is standardised.
 
     Example:
-        >>> BiTConfig(depths=(3, 8, 36, 3), width=256).resnet.output_dim  # R152x4
-        8192
+        >>> BiTConfig(depths=(3, 8, 36, 3), width=256).num_classes  # R152x4
+        1000
     """
 
     depths: tuple[int, ...] = (3, 4, 6, 3)
     width: int = 64
     stage_dims: tuple[int, ...] | None = None
     groups: int = 32
+    norm_epsilon: float = 1e-5
     kernel_epsilon: float = 1e-10
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in self.resnet.fields().items():
+        for name, value in self._resnet._fields().items():
             if hasattr(self, name):
                 object.__setattr__(self, name, value)
 
     @property
-    def feature_dim(self) -> int:
+    def _feature_dim(self) -> int:
         """The width of the features that the head reads."""
-        return self.resnet.output_dim
+        return self._resnet._output_dim
 
     @property
-    def resnet(self) -> ResNetConfig:
+    def _resnet(self) -> ResNetConfig:
         """The body's record."""
         return ResNetConfig(
             depths=self.depths,
             width=self.width,
             stage_dims=self.stage_dims,
             groups=self.groups,
-            norm_epsilon=1e-5,
+            norm_epsilon=self.norm_epsilon,
             kernel_epsilon=self.kernel_epsilon,
             kernel_epsilon_on="variance",
         )
@@ -228,7 +230,7 @@ class ViTConfig(ModelConfig):
             raise ValueError("`pre_logits_dim` is part of the head, and `num_classes=0` has none.")
         self._check_positions()
         self._check_savings()
-        self.check_size(*self.image_size)
+        self._check_size(*self.image_size)
 
     def _check_positions(self) -> None:
         self._check("positions", checks.choice, (*ADDED_POSITIONS, "relative"))
@@ -276,7 +278,7 @@ class ViTConfig(ModelConfig):
             )
 
     @property
-    def feature_dim(self) -> int:
+    def _feature_dim(self) -> int:
         """The width of the features that the head reads."""
         return self.hidden_dim
 
@@ -292,7 +294,7 @@ class ViTConfig(ModelConfig):
         return rows // self.patch_size, columns // self.patch_size
 
     @property
-    def stored_grid(self) -> tuple[int, int]:
+    def _stored_grid(self) -> tuple[int, int]:
         """The grid that learned positions are stored at."""
         return self.position_grid or self.grid
 
@@ -301,7 +303,7 @@ class ViTConfig(ModelConfig):
         if not isinstance(self.stem, keras.Layer):
             stride = self.stem.stride if self.stem else 1
             return height // stride, width // stride
-        shape = (None, height, width, self.weight_channels)
+        shape = (None, height, width, self._weight_channels)
         takes = getattr(self.stem, "input_shape", shape)
         needed = (None, None, None, shape[-1]) if self.variable_size else shape
         if len(takes) != 4 or any(
@@ -319,7 +321,7 @@ class ViTConfig(ModelConfig):
             )
         return output.shape[1], output.shape[2]
 
-    def check_size(self, height: int, width: int) -> None:
+    def _check_size(self, height: int, width: int) -> None:
         """Raises a `ValueError` unless whole patches cover images of this size."""
         if isinstance(self.stem, keras.Layer):
             rows, columns = self._feature_size(height, width)
@@ -346,7 +348,7 @@ class WrappedConfig(ModelConfig):
     stem: Any
 
     @property
-    def feature_dim(self) -> int:
+    def _feature_dim(self) -> int:
         """The width of the features that the head reads."""
         return self.stem.output_shape[-1]
 
@@ -363,7 +365,7 @@ def check_rematerialization(rematerialize: bool, dropout: float, attention_dropo
 
 def _stem(name: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return ResNetConfig.create(**value)
+        return ResNetConfig._create(**value)
     if not isinstance(value, ResNetConfig | keras.Model):
         raise ValueError(
             f"`{name}` must be a ResNetConfig, a dict of its fields or a Keras model. "

@@ -17,23 +17,23 @@ class Record:
     """An immutable record that checks its fields and rejects misspelt ones."""
 
     @classmethod
-    def create(cls, **fields: Any) -> Self:
+    def _create(cls, **fields: Any) -> Self:
         """Like the constructor, but suggests the right name for a misspelt field."""
         names = [field.name for field in dataclasses.fields(cls)]
         checks.known_arguments(fields, names, cls.__name__.removesuffix("Config"))
         return cls(**fields)
 
-    def fields(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         """Returns the fields by name, as they are."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
-        return self.create(**self.fields() | changes)
+        return self._create(**self._fields() | changes)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values."""
-        return {name: _plain(value) for name, value in self.fields().items()}
+        return {name: _plain(value) for name, value in self._fields().items()}
 
     def _check(self, name: str, check: Any, *limits: Any, optional: bool = False) -> None:
         """Replaces a field with its checked, canonical form."""
@@ -116,7 +116,7 @@ class ModelConfig(Record):
         self._check("crop_fraction", checks.positive, 1, optional=True)
 
     @property
-    def weight_channels(self) -> int:
+    def _weight_channels(self) -> int:
         """The number of channels that the first weights read, after normalisation."""
         return max(self.channels, len(self.mean), len(self.std))
 
@@ -126,7 +126,12 @@ class ModelConfig(Record):
         height, width = (None, None) if self.variable_size else self.image_size
         return height, width, self.channels
 
-    def check_size(self, height: int, width: int) -> None:
+    def _headless(self) -> Self:
+        """Returns the record of the same model without its head."""
+        head = {"num_classes": 0, "class_names": None, "pre_logits_dim": None}
+        return self.replace(**{key: head[key] for key in head.keys() & self._fields().keys()})
+
+    def _check_size(self, height: int, width: int) -> None:
         """Raises a `ValueError` if the architecture cannot take images of this size."""
 
 

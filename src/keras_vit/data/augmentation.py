@@ -20,9 +20,9 @@ class ImageStep:
 class Crop:
     """Chooses the part of the original image that is stretched to the model's size."""
 
-    antialias: bool = True
+    antialias: bool
 
-    def window(self, shape: Tensor, seed: Tensor) -> Tensor:
+    def _window(self, shape: Tensor, seed: Tensor) -> Tensor:
         """Returns the `(top, left, height, width)` to keep of an image of this shape."""
         raise NotImplementedError
 
@@ -41,12 +41,12 @@ class RandomCrop(Crop):
     """
 
     min_area: float = 0.05
-    antialias: bool = True
+    antialias: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.positive("min_area", self.min_area, 1)
 
-    def window(self, shape: Tensor, seed: Tensor) -> Tensor:
+    def _window(self, shape: Tensor, seed: Tensor) -> Tensor:
         corner, size, _ = tf.image.stateless_sample_distorted_bounding_box(
             shape,
             tf.zeros((1, 0, 4)),
@@ -65,6 +65,7 @@ class FixedCrop(Crop):
 
     Args:
         fraction: That share. The default equals resizing to 448 and cropping 384.
+        antialias: As for `RandomCrop`.
 
     Example:
         >>> FixedCrop(fraction=0.8).fraction
@@ -72,11 +73,12 @@ class FixedCrop(Crop):
     """
 
     fraction: float = 384 / 448
+    antialias: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.positive("fraction", self.fraction, 1)
 
-    def window(self, shape: Tensor, seed: Tensor) -> Tensor:
+    def _window(self, shape: Tensor, seed: Tensor) -> Tensor:
         sides = tf.cast(shape[:2], tf.float32)
         size = tf.maximum(tf.round(sides * self.fraction), 1)
         corner = tf.random.stateless_uniform([2], seed) * (sides - size + 1)

@@ -24,8 +24,8 @@ def prepare(
     split: Any,
     model: Any,
     batch_size: int = 32,
-    training: bool = False,
     *,
+    training: bool = False,
     augment: Any = None,
     image_size: int | tuple[int, int] | None = None,
     seed: int | None = None,
@@ -182,7 +182,7 @@ def batches(
 
     def example(seed: Tensor, position: Tensor, record: Tensor) -> dict[str, Tensor]:
         seed, crop = fold(seed, position), augmenter.crop
-        window = None if crop is None else functools.partial(crop.window, seed=seed)
+        window = None if crop is None else functools.partial(crop._window, seed=seed)
         image, label = split._read(record, window)
         is_integer = image.dtype == tf.uint8
         image = _resize(

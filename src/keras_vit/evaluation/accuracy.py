@@ -11,10 +11,10 @@ from keras_vit.config.base import config_of
 from keras_vit.data import pipeline
 from keras_vit.data.labels import head_indices
 from keras_vit.data.lazy import TFDataset
-from keras_vit.evaluation import streaming
 from keras_vit.evaluation.report import MultiLabelReport, Report
 from keras_vit.models import guards, inference
 from keras_vit.models.base import ImageModel
+from keras_vit.training import streaming
 
 _KEPT_MISTAKES = 48
 

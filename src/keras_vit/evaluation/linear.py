@@ -9,8 +9,8 @@ import numpy as np
 from keras_vit.config import checks
 from keras_vit.config.base import config_of
 from keras_vit.data import Split, pipeline
-from keras_vit.evaluation import streaming
 from keras_vit.models.wrapped import without_head
+from keras_vit.training import streaming
 
 
 def few_shot(model: keras.Model, train: Any, test: Any, shots: int = 10, **options: Any) -> float:
@@ -113,11 +113,7 @@ def _name(split: Split, label: int) -> str:
 def _features(
     model: keras.Model, splits: Sequence[Split], batch_size: int, verbose: bool
 ) -> list[np.ndarray]:
-    config = config_of(model)
-    headless = {"num_classes": 0, "class_names": None, "pre_logits_dim": None}
-    config = config.replace(
-        **{key: value for key, value in headless.items() if hasattr(config, key)}
-    )
+    config = config_of(model)._headless()
     body, features = without_head(model), []
     for split in splits:
         found = streaming.outputs(body, pipeline.prepare(split, config, batch_size), verbose)

@@ -12,7 +12,7 @@ from keras_vit.config.base import config_of
 from keras_vit.data import Split, folders, pipeline, tfds
 from keras_vit.data.lazy import graph_function, tf
 from keras_vit.data.streams import StreamSplit
-from keras_vit.evaluation import streaming
+from keras_vit.training import streaming
 
 Location = str | os.PathLike[str] | None
 

@@ -109,7 +109,7 @@ def vtab(
     del probe
 
     with RunFolder(output) as folder:
-        settings = {"recipe": recipe.to_dict(), "seed": seed, "model": identity}
+        settings = {"recipe": recipe._deciding(), "seed": seed, "model": identity}
         folder.claim(settings, results=[_RESULTS])
         saved = folder.read_json(_RESULTS) if folder.has(_RESULTS) else {}
         report = VTABReport(saved.get("accuracies", {}), saved.get("failures", {}))

@@ -50,7 +50,7 @@ class Exported:
 
 def save(
     model: ImageModel | str | os.PathLike[str],
-    file: str | os.PathLike[str],
+    path: str | os.PathLike[str],
     *,
     int8: bool = False,
     merge_tokens: int | None = None,
@@ -63,7 +63,7 @@ def save(
 
     Args:
         model: A `ViT` or a `BiT`, or anything that `from_preset` takes.
-        file: "NAME.onnx", "NAME.tflite" for LiteRT, or a name without an ending for a
+        path: "NAME.onnx", "NAME.tflite" for LiteRT, or a name without an ending for a
             SavedModel folder. An earlier export there is replaced.
         int8: Whether dense layers compute in 8-bit integers. For ONNX and LiteRT.
         merge_tokens: Tokens that each block merges, if not the model's own number.
@@ -72,7 +72,7 @@ def save(
     Example:
         >>> save("vit_b16", "vit.onnx", int8=True, merge_tokens=13)  # doctest: +SKIP
     """
-    path = Path(os.path.abspath(Path(file).expanduser()))
+    path = Path(os.path.abspath(Path(path).expanduser()))
     kind = _format(path, checks.flag("int8", int8))
     with replicas.on_host():
         model = _for_export(model, merge_tokens)
@@ -95,7 +95,7 @@ def save(
                 + (" Export it without int8." if int8 else "")
             )
         notes = Path(scratch) / "description.json"
-        described = versions.stamped(_describe(model.config, int8))
+        described = versions.stamped(_describe(model.config, kind, int8))
         notes.write_text(json.dumps(described, indent=2) + "\n")
         if path.is_dir():  # One folder cannot replace another in a single step.
             path.rename(Path(scratch) / "earlier")
@@ -175,20 +175,27 @@ def _convert(model: ImageModel, kind: str, draft: Path, int8: bool, pixels: np.n
     return float((draft.parent / "error.txt").read_text())
 
 
-def _describe(config: ModelConfig, int8: bool) -> dict[str, Any]:
+def _describe(config: ModelConfig, kind: str, int8: bool) -> dict[str, Any]:
     height, width = config.image_size
-    output = "sigmoid" if config.multi_label or config.num_classes == 1 else "softmax"
+    activation = "sigmoid" if config.multi_label or config.num_classes == 1 else "softmax"
     return {
-        "input": {"name": "images", "shape": [None, height, width, config.channels]},
-        "pixels": "float32 from 0 to 255, with EXIF orientation applied; RGB if three channels",
+        "format": kind,
+        "input": {
+            "name": "images",
+            "shape": [None, height, width, config.channels],
+            "dtype": "float32",
+            "range": [0, 255],
+        },
         "resize": {
             "rule": "stretch" if config.crop_fraction is None else "cover_then_center_crop",
             "size": list(covered_size(config)),
             "interpolation": config.interpolation,
             "antialias": True,
         },
-        "output": "logits" if config.num_classes else "features",
-        "activation": output if config.num_classes else None,
+        "output": {
+            "name": "logits" if config.num_classes else "features",
+            "activation": activation if config.num_classes else None,
+        },
         "class_names": config.class_names,
         "int8": int8,
         "merge_tokens": getattr(config, "merge_tokens", 0),

@@ -9,15 +9,15 @@ from keras_vit.inspection.attention import (
 from keras_vit.inspection.callback import PassageCallback
 from keras_vit.inspection.embeddings import Passage, filter_components, passage, position_similarity
 from keras_vit.inspection.image_plots import (
-    plot_attention,
+    plot_attention_maps,
+    plot_attention_rollout,
     plot_class_map,
     plot_passage,
     plot_patches,
-    plot_rollout,
 )
 from keras_vit.inspection.model_plots import (
     plot_attention_distance,
-    plot_filters,
+    plot_filter_components,
     plot_position_similarity,
 )
 from keras_vit.inspection.page import write_page
@@ -31,14 +31,14 @@ __all__ = [
     "class_map",
     "filter_components",
     "passage",
-    "plot_attention",
     "plot_attention_distance",
+    "plot_attention_maps",
+    "plot_attention_rollout",
     "plot_class_map",
-    "plot_filters",
+    "plot_filter_components",
     "plot_passage",
     "plot_patches",
     "plot_position_similarity",
-    "plot_rollout",
     "position_similarity",
     "write_page",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
+from keras_vit import replicas
 from keras_vit.images import to_uint8
 from keras_vit.inspection import attention, embeddings, figures
 from keras_vit.inspection.figures import Axes, Figure, unit_range
@@ -33,7 +34,7 @@ def _draw_grid(ax: Axes, pixels: np.ndarray, rows: int, columns: int) -> None:
             draw(edge - 0.5, color="white", linewidth=0.7)
 
 
-def plot_attention(model: ViT, image: Any, ax: Axes = None) -> Figure:
+def plot_attention_maps(model: ViT, image: Any, ax: Axes = None) -> Figure:
     """Draws where the class token looks in each block and head, each tile on its own scale.
 
     With average pooling, a tile is the mean over all tokens.
@@ -41,7 +42,7 @@ def plot_attention(model: ViT, image: Any, ax: Axes = None) -> Figure:
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2)
         >>> photo = np.zeros((60, 80, 3), "uint8")
-        >>> plot_attention(model, photo).axes[0].get_ylabel()
+        >>> plot_attention_maps(model, photo).axes[0].get_ylabel()
         'block'
     """
     maps = attention.attention_maps(model, one_image(model, image)[0])[0]
@@ -62,13 +63,13 @@ def _overlay(ax: Axes, pixels: np.ndarray, grid: np.ndarray, title: str) -> None
     figures.show(ax, pixels * unit_range(mask)[..., None], title)
 
 
-def plot_rollout(model: ViT, image: Any, ax: Axes = None) -> Figure:
+def plot_attention_rollout(model: ViT, image: Any, ax: Axes = None) -> Figure:
     """Draws the image, bright where `attention_rollout` is high.
 
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2)
         >>> photo = np.zeros((60, 80, 3), "uint8")
-        >>> plot_rollout(model, photo).axes[0].get_title()
+        >>> plot_attention_rollout(model, photo).axes[0].get_title()
         'Attention rollout'
     """
     (image, pixels), ax = one_image(model, image), figures.axes_or_new(ax, 3.6, 3.8)
@@ -92,7 +93,7 @@ def plot_class_map(
     (image, pixels), names = one_image(model, image), model.config.class_names
     grid = attention.class_map(model, image, label)[0]
     if label is None:
-        label = int(np.argmax(model.predict_on_batch(pixels[None])))
+        label = int(np.argmax(replicas.forward(model, pixels[None], 1, alone=True)))
     index, ax = attention.class_index(model.config, label), figures.axes_or_new(ax, 3.6, 3.8)
     _overlay(ax, pixels, grid, figures.short(names[index], 40) if names else f"class {index}")
     return ax.figure

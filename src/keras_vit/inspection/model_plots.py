@@ -9,12 +9,12 @@ from keras_vit.inspection.figures import Axes, Figure
 from keras_vit.models import ViT
 
 
-def plot_filters(model: ViT, count: int = 28, ax: Axes = None) -> Figure:
+def plot_filter_components(model: ViT, count: int = 28, ax: Axes = None) -> Figure:
     """Draws `filter_components` in rows of seven, with zero as middle grey.
 
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2)
-        >>> plot_filters(model, count=7).axes[0].get_title()
+        >>> plot_filter_components(model, count=7).axes[0].get_title()
         'Embedding filters: first 7 principal components'
     """
     components = embeddings.filter_components(model, count)

@@ -20,6 +20,13 @@ _HEAD = """<!doctype html>
 body { font-family: system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
 img { max-width: 100%; vertical-align: top; margin: 0.3rem }
 </style>"""
+_IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
+    "patches": image_plots.plot_patches,
+    "rollout": image_plots.plot_attention_rollout,
+    "class_map": image_plots.plot_class_map,
+    "attention": image_plots.plot_attention_maps,
+    "passage": image_plots.plot_passage,
+}
 
 
 def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
@@ -54,11 +61,10 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         if model.num_classes:
             answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(pixels, 3)[0])
             lines.append(f"<p>{html.escape(' · '.join(answers))}</p>")
-        for plot in ("patches", "rollout", "class_map", "attention", "passage"):
-            lines.append(picture(f"{plot}_{number}", getattr(image_plots, f"plot_{plot}"), pixels))
+        lines += [picture(f"{key}_{number}", plot, pixels) for key, plot in _IMAGE_PLOTS.items()]
     lines += [
         "<h2>The model</h2>",
-        picture("filters", model_plots.plot_filters),
+        picture("filters", model_plots.plot_filter_components),
         picture("position_similarity", model_plots.plot_position_similarity),
         picture("attention_distance", model_plots.plot_attention_distance, inputs),
     ]

@@ -88,7 +88,7 @@ class PatchEncoder(keras.layers.Layer):
 
     Args:
         hidden_dim: The width of a token.
-        grid_size: Rows and columns of patches. Defaults to a square.
+        position_grid: Rows and columns of patches. Defaults to a square.
         class_token: Whether to put a learned class token before the patches.
         positions: Learned "1d" or "2d" tables, fixed "sincos" or "none".
         position_resize: How learned positions are interpolated to another grid:
@@ -97,7 +97,7 @@ class PatchEncoder(keras.layers.Layer):
 
     Call arguments:
         patches: The output of `Patches`.
-        grid: Only for another grid than `grid_size`: `(rows, columns)`, or any tensor of
+        grid: Only for another grid than `position_grid`: `(rows, columns)`, or any tensor of
             shape `(batch, rows, columns, ...)`.
 
     Example:
@@ -108,7 +108,7 @@ class PatchEncoder(keras.layers.Layer):
     def __init__(
         self,
         hidden_dim: int,
-        grid_size: Sequence[int] | None = None,
+        position_grid: Sequence[int] | None = None,
         *,
         class_token: bool = True,
         positions: str = "1d",
@@ -124,7 +124,7 @@ class PatchEncoder(keras.layers.Layer):
             self, "projection", hidden_dim, kernel_initializer=initializer("lecun_normal")
         )
         self.positions = PositionEmbedding(
-            positions, grid_size, class_token, position_resize, name="positions", dtype=policy
+            positions, position_grid, class_token, position_resize, name="positions", dtype=policy
         )
         self.dropout = keras.layers.Dropout(dropout, name="dropout", dtype=policy)
 
@@ -137,13 +137,13 @@ class PatchEncoder(keras.layers.Layer):
         self.positions.build(self.compute_output_shape(input_shape))
 
     def call(self, patches: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
-        return self.sequence(self.project(patches), grid, training)
+        return self._sequence(self._project(patches), grid, training)
 
-    def project(self, patches: Tensor) -> Tensor:
+    def _project(self, patches: Tensor) -> Tensor:
         """Returns the patch embeddings, xE."""
         return as_tokens(self.projection(as_matrix(patches)), like=patches)
 
-    def sequence(self, embeddings: Tensor, grid: Grid, training: bool | None) -> Tensor:
+    def _sequence(self, embeddings: Tensor, grid: Grid, training: bool | None) -> Tensor:
         """Returns z₀: the class token and the patch embeddings, plus their positions."""
         if self.has_class_token:
             token = ops.zeros_like(embeddings[:, :1]) + ops.cast(self.class_token, embeddings.dtype)
@@ -166,7 +166,7 @@ class PatchEncoder(keras.layers.Layer):
         return {
             **super().get_config(),
             "hidden_dim": self.hidden_dim,
-            "grid_size": self.positions.grid_size,
+            "position_grid": self.positions.position_grid,
             "class_token": self.has_class_token,
             "positions": self.positions.kind,
             "position_resize": self.positions.resize,

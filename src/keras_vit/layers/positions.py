@@ -23,7 +23,7 @@ from keras_vit.layers.interpolation import interpolation_matrix
 
 @register
 class PositionEmbedding(keras.layers.Layer):
-    """Adds positions to tokens. Learned ones are stored at `grid_size` and interpolated.
+    """Adds positions to tokens. Learned ones are stored at `position_grid` and interpolated.
 
     Only the 1-D table has an entry for the class token. That token is itself a learned
     vector, so the other kinds lose nothing by adding zero to it.
@@ -32,14 +32,14 @@ class PositionEmbedding(keras.layers.Layer):
     def __init__(
         self,
         kind: str,
-        grid_size: Sequence[int] | None,
+        position_grid: Sequence[int] | None,
         class_token: bool,
         resize: str,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.kind = checks.choice("positions", kind, ADDED_POSITIONS)
-        self.grid_size: Any = grid_size and checks.pair("grid_size", grid_size)
+        self.position_grid: Any = position_grid and checks.pair("position_grid", position_grid)
         self.class_token = class_token
         self.resize = checks.choice("position_resize", resize, POSITION_RESIZES)
 
@@ -53,9 +53,11 @@ class PositionEmbedding(keras.layers.Layer):
                 f"{self.kind!r} positions need a `hidden_dim` that {parts} divides. "
                 f"Received {self.width}."
             )
-        if self.grid_size is None:
-            self.grid_size = rows_and_columns(None, count_patches(input_shape, self.class_token))
-        rows, columns = self.grid_size
+        if self.position_grid is None:
+            self.position_grid = rows_and_columns(
+                None, count_patches(input_shape, self.class_token)
+            )
+        rows, columns = self.position_grid
         if self.kind == "1d":
             self.table = self._add_table("table", self.class_token + rows * columns, self.width)
         elif self.kind == "2d":
@@ -68,7 +70,7 @@ class PositionEmbedding(keras.layers.Layer):
     def call(self, tokens: Tensor, grid: Grid = None) -> Tensor:
         if self.kind == "none":
             return tokens
-        grid = self.grid_size if grid is None else grid
+        grid = self.position_grid if grid is None else grid
         rows, columns = rows_and_columns(grid, count_patches(tokens.shape, self.class_token))
         return tokens + ops.cast(self.embeddings(rows, columns), tokens.dtype)
 
@@ -76,7 +78,7 @@ class PositionEmbedding(keras.layers.Layer):
         """Returns `(tokens, width)`: what is added to the tokens of such a grid."""
         first = int(self.class_token)
         if self.kind == "1d":
-            stored = ops.reshape(self.table[first:], (*self.grid_size, self.width))
+            stored = ops.reshape(self.table[first:], (*self.position_grid, self.width))
             by_column = ops.transpose(self._resized(stored, rows), (1, 0, 2))
             patches = ops.transpose(self._resized(by_column, columns), (1, 0, 2))
             for_class = self.table[:first]
@@ -114,7 +116,7 @@ class PositionEmbedding(keras.layers.Layer):
         return {
             **super().get_config(),
             "kind": self.kind,
-            "grid_size": self.grid_size,
+            "position_grid": self.position_grid,
             "class_token": self.class_token,
             "resize": self.resize,
         }

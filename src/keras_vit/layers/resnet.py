@@ -28,7 +28,7 @@ class ResNetPart(keras.layers.Layer):
         self, resnet: ResNetConfig | dict[str, Any], preactivation: bool, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.resnet = ResNetConfig.create(**resnet) if isinstance(resnet, dict) else resnet
+        self.resnet = ResNetConfig._create(**resnet) if isinstance(resnet, dict) else resnet
         self.preactivation = preactivation
 
     def _part(self, kind: type[keras.Layer], name: str, inputs: int, **options: Any) -> keras.Layer:
@@ -132,9 +132,9 @@ class ResNet(ResNetPart):
         channels = self.resnet.width
         self.root = self._conv("root", input_shape[-1], channels, 7, 2)
         # The one norm outside the units follows the root in a stem, and the last unit in BiT.
-        self.norm = self._norm("norm", self.resnet.output_dim if self.preactivation else channels)
+        self.norm = self._norm("norm", self.resnet._output_dim if self.preactivation else channels)
         self.units = []
-        for stage, (depth, inner, outputs) in enumerate(self.resnet.stages):
+        for stage, (depth, inner, outputs) in enumerate(self.resnet._stages):
             for index in range(depth):
                 first = index == 0
                 sizes = {"inner": inner, "outputs": outputs, "stride": 2 if first and stage else 1}
@@ -153,4 +153,4 @@ class ResNet(ResNetPart):
         return ops.relu(self.norm(x)) if self.preactivation else x
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return _strided(input_shape, self.resnet.stride, self.resnet.output_dim)
+        return _strided(input_shape, self.resnet.stride, self.resnet._output_dim)

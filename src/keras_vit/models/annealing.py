@@ -26,7 +26,7 @@ class AnnealedAdamW(AdamW):
     """
 
     def __init__(self, **options: Any) -> None:
-        defaults = {**FINE_TUNING, "kernel_decay": WEIGHT_DECAY, "clip_norm": CLIP_NORM}
+        defaults = {**FINE_TUNING, "weight_decay": WEIGHT_DECAY, "clip_norm": CLIP_NORM}
         super().__init__(**defaults | options)
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
@@ -34,12 +34,12 @@ class AnnealedAdamW(AdamW):
             super().build(variables)
             self.span = self.add_variable((2,), name="span", aggregation="only_first_replica")
 
-    def rate(self) -> Tensor:
+    def _rate(self) -> Tensor:
         step, length = ops.cast(self.iterations, "float32") - self.span[0], self.span[1]
         warmup = ops.minimum(length // 10, 200.0)
         fall = ops.maximum(step - warmup, 0.0) / ops.maximum(length - warmup, 1.0)
         factor = ops.minimum((step + 1) / (warmup + 1), 0.5 + 0.5 * ops.cos(math.pi * fall))
-        return super().rate() * ops.where(step < length, factor, 1 / 3)
+        return super()._rate() * ops.where(step < length, factor, 1 / 3)
 
 
 class _TellSpan(keras.callbacks.Callback):

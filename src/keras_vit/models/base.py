@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 import weakref
 from typing import Any, ClassVar, Self
 
@@ -39,7 +38,8 @@ def head_layer(config: ModelConfig) -> keras.Layer:
 class ImageModel(Fitting, keras.Model):
     """A functional image classifier that is described by its `config`."""
 
-    config_class: ClassVar[type[ModelConfig]] = ModelConfig
+    _config_class: ClassVar[type[ModelConfig]] = ModelConfig
+    config: ModelConfig
 
     def __init__(
         self, config: ModelConfig, images: Any, outputs: Any, name: str, dtype: Any, trainable: bool
@@ -103,7 +103,7 @@ class ImageModel(Fitting, keras.Model):
             return saved._derive(overrides, load_weights)
 
         options = {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
-        checkpoint = checkpoints.read(preset, load_weights, overrides, cls.config_class)
+        checkpoint = checkpoints.read(preset, load_weights, overrides, cls._config_class)
         model = cls._class_for(checkpoint.config, preset)._from_checkpoint(checkpoint, options)
         model._origin = weights.digest(model) if load_weights else None
         return model
@@ -137,7 +137,7 @@ class ImageModel(Fitting, keras.Model):
 
     @classmethod
     def _from_checkpoint(cls, checkpoint: checkpoints.Checkpoint, options: dict[str, Any]) -> Self:
-        settings = checkpoint.config.fields() | options
+        settings = checkpoint.config._fields() | options
         if checkpoint.weights is None:
             return cls(**settings)
         with without_random_weights():
@@ -149,7 +149,7 @@ class ImageModel(Fitting, keras.Model):
     def _class_for(cls, config: ModelConfig, preset: object) -> type[Self]:
         """Returns `cls`, or on this base class the model class that `config` describes."""
         for candidate in ImageModel.__subclasses__() if cls is ImageModel else [cls]:
-            if type(config) is candidate.config_class:
+            if type(config) is candidate._config_class:
                 return candidate
         raise checkpoints.wrong_family(preset, type(config))
 
@@ -174,7 +174,7 @@ class ImageModel(Fitting, keras.Model):
         return [inference.likeliest(row, self.config, top_k) for rows in batches for row in rows]
 
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
-        """Returns `(images, width)` features: the pooled output that the head reads.
+        """Returns `(images, width)` features: the pooled output, before any part of the head.
 
         Args:
             images: As for `classify`.
@@ -223,6 +223,8 @@ class ImageModel(Fitting, keras.Model):
                 loss = objectives.for_logits(loss, self.num_classes, several)
                 weighted = kwargs.get("weighted_metrics")
                 metrics = objectives.metrics_for(loss, metrics, weighted, several)
+                if weighted is not None:
+                    kwargs["weighted_metrics"] = objectives.metrics_for(loss, weighted, [], several)
             optimizer = annealing.AnnealedAdamW() if optimizer is None else optimizer
         super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
 
@@ -264,8 +266,7 @@ class ImageModel(Fitting, keras.Model):
             >>> report = model.quantize("int8")  # doctest: +SKIP
         """
         call = quantization.record(mode, config, kwargs)
-        with warnings.catch_warnings():  # Keras warns of each layer that has no kernel.
-            warnings.simplefilter("ignore", UserWarning)
+        with quantization.quietly():
             report = super().quantize(mode, config=config, **kwargs)
         self._quantized += (json.dumps(call),)
         _feature_models.pop(self, None)
@@ -280,14 +281,15 @@ class ImageModel(Fitting, keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = versions.current(config, "The saved model")
-        frozen, stem = config.pop("frozen", []), config.get("stem")
+        frozen, stem = config.pop("frozen", None), config.get("stem")
         quantized = config.pop("quantized", [])
         if isinstance(stem, dict) and "class_name" in stem:
             config["stem"] = keras.saving.deserialize_keras_object(stem, custom_objects)
         model = cls(**config)
-        weights.freeze(model, frozen)
+        if frozen is not None:
+            weights.freeze(model, frozen)
         for call in quantized:
-            quantization.repeat(model, call)
+            model.quantize(**keras.saving.deserialize_keras_object(call))
         return model
 
 

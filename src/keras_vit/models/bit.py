@@ -27,17 +27,17 @@ class BiT(ImageModel):
         (None, 10)
     """
 
-    config_class = BiTConfig
+    _config_class = BiTConfig
     config: BiTConfig
 
     def __init__(
         self, *, name: str = "bit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = BiTConfig.create(**settings)
+        config = BiTConfig._create(**settings)
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         pixels = normalization_layer(config, dtype)(images)
-        maps = ResNet(config.resnet, preactivation=True, name="resnet", dtype=dtype)(pixels)
+        maps = ResNet(config._resnet, preactivation=True, name="resnet", dtype=dtype)(pixels)
         outputs = Pooling("average", name="pooling", dtype="float32")(maps)
         if config.num_classes:
             outputs = head_layer(config)(outputs)

@@ -35,7 +35,7 @@ def check_batch(config: ModelConfig, images: Any) -> None:
             "size, use `model.reconfigure(image_size=...)`."
         )
     if config.variable_size and None not in shape[1:3]:
-        config.check_size(*shape[1:3])
+        config._check_size(*shape[1:3])
 
 
 def is_tf_dataset(x: Any) -> bool:

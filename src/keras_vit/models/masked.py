@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_vit import replicas
-from keras_vit.config import ViTConfig, checks
+from keras_vit.config import ViTConfig, checks, versions
 from keras_vit.layers.common import Tensor, dense, normal, register
 from keras_vit.models import guards
 from keras_vit.models.fitting import Fitting
@@ -27,7 +27,7 @@ class MaskedPatchModel(Fitting, keras.Model):
 
     Args:
         vit: The model to train. Its head, if it has one, is left alone.
-        target: "mean_color" (one of 512 colours), "downsampled" (a colour for each cell of
+        mask_target: "mean_color" (one of 512 colours), "downsampled" (a colour for each cell of
             the patch reduced to 4×4) or "pixels" (all its values, by squared error).
         mask_rate: The share of patches that is selected.
 
@@ -40,13 +40,13 @@ class MaskedPatchModel(Fitting, keras.Model):
     """
 
     def __init__(
-        self, vit: ViT, target: str = "mean_color", mask_rate: float = 0.5, **kwargs: Any
+        self, vit: ViT, mask_target: str = "mean_color", mask_rate: float = 0.5, **kwargs: Any
     ) -> None:
-        _check_encoder(vit, checks.choice("target", target, TARGETS))
+        _check_encoder(vit, checks.choice("mask_target", mask_target, TARGETS))
         defaults = {"name": "masked_patches", "dtype": vit.dtype_policy, "autocast": False}
         super().__init__(**defaults | kwargs)
         config = vit.config
-        self.target, self.mask_rate = target, checks.rate("mask_rate", mask_rate)
+        self.mask_target, self.mask_rate = mask_target, checks.rate("mask_rate", mask_rate)
         self.num_patches = config.grid[0] * config.grid[1]
         self.num_selected = round(mask_rate * self.num_patches)
         if not 0 < self.num_selected < self.num_patches:
@@ -56,14 +56,14 @@ class MaskedPatchModel(Fitting, keras.Model):
             )
 
         # A function hides the ViT from Keras, which would ask for its head's gradients.
-        self.get_vit = functools.partial(lambda model: model, vit)
+        self._get_vit = functools.partial(lambda model: model, vit)
         unused = ("images", "pooling", "pre_logits", "head")
         self.encoder = {k: v for k, v in layers_by_name(vit).items() if k not in unused}
         self.mask_embedding = self.add_weight(
             name="mask_embedding", shape=(config.hidden_dim,), initializer=normal(0.02)
         )
         values = config.patch_size**2 * config.channels
-        outputs = {"mean_color": COLORS, "downsampled": 16 * COLORS, "pixels": values}[target]
+        outputs = {"mean_color": COLORS, "downsampled": 16 * COLORS, "pixels": values}[mask_target]
         self.decoder = dense(self, "head", outputs, kernel_initializer="zeros")
         self.decoder.build((None, config.hidden_dim))
         self.seeds = keras.random.SeedGenerator()
@@ -72,25 +72,25 @@ class MaskedPatchModel(Fitting, keras.Model):
     @property
     def config(self) -> ViTConfig:
         """The ViT's settings without its head, as `data.prepare` reads them."""
-        return self.vit.config.replace(num_classes=0, class_names=None, pre_logits_dim=None)
+        return self.vit.config._headless()
 
     @property
     def vit(self) -> ViT:
         """The model that is being trained."""
-        return self.get_vit()
+        return self._get_vit()
 
     def call(self, images: Tensor, training: bool | None = None) -> dict[str, Tensor]:
         """Returns the `selected` patches' indices and their `predictions`."""
         config, layers = self.vit.config, self.encoder
         guards.check_batch(config, images)
         patches, grid = cut_patches(config, layers, images)
-        embeddings, selected = self.corrupt(layers["embedding"].project(patches))
-        tokens = layers["embedding"].sequence(embeddings, grid, training)
+        embeddings, selected = self._corrupt(layers["embedding"]._project(patches))
+        tokens = layers["embedding"]._sequence(embeddings, grid, training)
         tokens = run_blocks(config, layers, tokens, grid)[0][-1]
         outputs = layers["norm"](_gather(tokens, selected + int(config.class_token)))
         return {"predictions": ops.cast(self.decoder(outputs), "float32"), "selected": selected}
 
-    def corrupt(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    def _corrupt(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the corrupted embeddings, and the `(batch, selected)` patches' indices."""
         count = self.num_selected
         shape = (ops.shape(embeddings)[0], self.num_patches)
@@ -106,17 +106,17 @@ class MaskedPatchModel(Fitting, keras.Model):
         corrupted = ops.where(fate < 0.8, mask, ops.where(fate < 0.9, donors, embeddings))
         return corrupted, order[:, :count]
 
-    def targets(self, images: Tensor) -> Tensor:
+    def _targets(self, images: Tensor) -> Tensor:
         """Returns every patch's target: colours as `64·red + 8·green + blue`, or pixels."""
         config = self.vit.config
         (rows, columns), size = config.grid, config.patch_size
-        cells = {"mean_color": 1, "downsampled": 4, "pixels": size}[self.target]
+        cells = {"mean_color": 1, "downsampled": 4, "pixels": size}[self.mask_target]
         side = size // cells
         shape = (-1, rows, cells, side, columns, cells, side, config.channels)
         sums = ops.sum(ops.reshape(ops.cast(images, "float32"), shape), axis=(3, 6))
         sums = ops.transpose(sums, (0, 1, 3, 2, 4, 5))
         sums = ops.reshape(sums, (-1, self.num_patches, cells * cells, config.channels))
-        if self.target == "pixels":
+        if self.mask_target == "pixels":
             return ops.reshape(sums / 127.5 - 1, (-1, self.num_patches, size**2 * config.channels))
         levels = ops.clip(ops.cast(sums, "int32") // (32 * side * side), 0, 7)
         red, green, blue = (levels[..., i % config.channels] for i in range(3))
@@ -130,8 +130,8 @@ class MaskedPatchModel(Fitting, keras.Model):
         sample_weight: Tensor = None,
         training: bool = True,
     ) -> Tensor:
-        targets, predictions = _gather(self.targets(x), y_pred["selected"]), y_pred["predictions"]
-        if self.target == "pixels":
+        targets, predictions = _gather(self._targets(x), y_pred["selected"]), y_pred["predictions"]
+        if self.mask_target == "pixels":
             losses = ops.square(predictions - targets)
         else:
             chances = ops.log_softmax(ops.reshape(predictions, (-1, COLORS)))
@@ -143,17 +143,19 @@ class MaskedPatchModel(Fitting, keras.Model):
     def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
         """As Keras's `compile`. The loss is built in, and the default is Adam at 2e-4."""
         if kwargs.get("loss") is not None:
-            raise ValueError("MaskedPatchModel has its own loss. Choose it with `target=`.")
+            raise ValueError("MaskedPatchModel has its own loss. Choose it with `mask_target=`.")
         with replicas.scope(self):
             super().compile(AdamW(2e-4) if optimizer is None else optimizer, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         vit = keras.saving.serialize_keras_object(self.vit)
         vit.pop("compile_config", None)
-        return {"vit": vit, "target": self.target, "mask_rate": self.mask_rate, "name": self.name}
+        own = {"mask_target": self.mask_target, "mask_rate": self.mask_rate}
+        return versions.stamped({"vit": vit, "name": self.name} | own)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = versions.current(config, "The saved model")
         return cls(**{**config, "vit": keras.saving.deserialize_keras_object(config["vit"])})
 
 
@@ -166,7 +168,7 @@ def _gather(sequences: Tensor, indices: Tensor) -> Tensor:
     )
 
 
-def _check_encoder(vit: ViT, target: str) -> None:
+def _check_encoder(vit: ViT, mask_target: str) -> None:
     if not isinstance(vit, ViT):
         raise ValueError(f"Masked patch prediction needs a ViT. Received {vit!r}.")
     config = vit.config
@@ -178,11 +180,12 @@ def _check_encoder(vit: ViT, target: str) -> None:
         )
     if config.variable_size:
         raise ValueError("Masking needs one size: use `reconfigure(variable_size=False)` first.")
-    if target != "pixels" and config.channels not in (1, 3):
+    if mask_target != "pixels" and config.channels not in (1, 3):
         raise ValueError(
-            f'Colours need 1 or 3 channels, not {config.channels}. Use `target="pixels"`.'
+            f'Colours need 1 or 3 channels, not {config.channels}. Use `mask_target="pixels"`.'
         )
-    if target == "downsampled" and config.patch_size % 4:
+    if mask_target == "downsampled" and config.patch_size % 4:
         raise ValueError(
-            f'A patch of {config.patch_size} cannot be reduced to 4x4. Use `target="mean_color"`.'
+            f"A patch of {config.patch_size} cannot be reduced to 4x4. Use "
+            '`mask_target="mean_color"`.'
         )

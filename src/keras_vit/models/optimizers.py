@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -38,28 +38,15 @@ Changes = list[tuple[keras.Variable, Tensor]]
 
 
 class LayerwiseOptimizer(keras.optimizers.Optimizer):
-    """`θ ← θ − rate·scale·(direction + kernel_decay·θ)`, where a subclass gives the direction.
+    """`θ ← θ − rate·scale·(direction + weight_decay·θ)`, where a subclass gives the direction."""
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        kernel_decay: Decoupled weight decay, on kernels only. It is multiplied by the rate.
-        layer_decay: Each block's rate is this times the rate of the block above.
-        head_rate: The rate of the head and of LoRA adapters, as a multiple of `learning_rate`.
-        clip_norm: The limit on the global norm of an update's gradients.
-        accumulation: Batches whose mean gradient makes one update. `iterations`, the
-            schedule, clipping and averaging all count updates.
-        averaging: The momentum of a Polyak average of the weights, kept in `averages`. It
-            is corrected for its start, as Adam's moments are.
-        name: The optimiser's name.
-    """
-
-    slot_names: tuple[str, ...] = ()
+    _slot_names: tuple[str, ...] = ()
 
     def __init__(
         self,
         learning_rate: Any,
         *,
-        kernel_decay: float = 0.0,
+        weight_decay: float = 0.0,
         layer_decay: float = 1.0,
         head_rate: float = 1.0,
         clip_norm: float | None = None,
@@ -68,7 +55,7 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate=learning_rate, name=name)
-        self.kernel_decay = checks.number("kernel_decay", kernel_decay, 0)
+        self.weight_decay = checks.number("weight_decay", weight_decay, 0)
         self.layer_decay = checks.positive("layer_decay", layer_decay, 1)
         self.head_rate = checks.positive("head_rate", head_rate)
         self.clip_norm = None if clip_norm is None else checks.positive("clip_norm", clip_norm)
@@ -85,14 +72,13 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
             _Part(
                 weight,
                 scale,
-                self.kernel_decay * weight.path.endswith("kernel"),
-                [add(weight, name) for name in self.slot_names],
+                self.weight_decay * weight.path.endswith("kernel"),
+                [add(weight, name) for name in self._slot_names],
                 add(weight, "average") if self.averaging else None,
                 None,
             )
             for weight, scale in zip(variables, scales, strict=True)
         ]
-        self._lasting = len(self.variables)
         if self.accumulation > 1:
             self._pending = self.add_variable((), dtype="int32", name="pending")
             for part in self._parts:
@@ -103,9 +89,13 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
         """The average of each weight, if they are averaged."""
         return [part.average for part in self._parts if part.average is not None]
 
-    def lasting_variables(self) -> list[keras.Variable]:
-        """Returns the state between two updates, which is the same for any `accumulation`."""
-        return self.variables[: self._lasting]
+    def _lasting_state(self) -> Iterator[tuple[keras.Variable, str, keras.Variable]]:
+        """Yields each weight with what is kept for it between updates, and what that is called."""
+        for part in self._parts:
+            for name, slot in zip(self._slot_names, part.slots, strict=True):
+                yield part.weight, name, slot
+            if part.average is not None:
+                yield part.weight, "average", part.average
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
@@ -153,12 +143,12 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
 
     def _changes(self, parts: list[_Part], gradients: list[Tensor]) -> Changes:
         """Returns what one update gives each part's slots, its weight and its average."""
-        step, rate = ops.cast(self.iterations, "float32") + 1, self.rate()
+        step, rate = ops.cast(self.iterations, "float32") + 1, self._rate()
         if (excess := self._excess(gradients)) is not None:
             gradients = [gradient / excess for gradient in gradients]
         changes: Changes = []
         for part, gradient in zip(parts, gradients, strict=True):
-            direction, *slots = self.direction(gradient, step, *(s.value for s in part.slots))
+            direction, *slots = self._direction(gradient, step, *(s.value for s in part.slots))
             weight = ops.convert_to_tensor(part.weight)
             if part.decay:
                 direction = direction + part.decay * weight
@@ -179,32 +169,44 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
         share = (1 - self.averaging) / _one_minus_power(self.averaging, step)
         return [(part.average, part.average + share * ops.subtract(weight, part.average))]
 
-    def rate(self) -> Tensor:
+    def _rate(self) -> Tensor:
         """Returns the learning rate of the next update."""
         return ops.cast(self.learning_rate, "float32")
 
-    def direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+    def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         """Returns the direction to move a weight against, and then its slots' new values."""
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
-        own = ("kernel_decay", "layer_decay", "head_rate", "clip_norm", "accumulation", "averaging")
+        own = ("weight_decay", "layer_decay", "head_rate", "clip_norm", "accumulation", "averaging")
         config = {name: getattr(self, name) for name in ("name", *own)}
         return config | {"learning_rate": super().get_config()["learning_rate"]}
 
 
 @register
 class AdamW(LayerwiseOptimizer):
-    """Adam with β = (0.9, 0.999) and ε = 1e-8. See `LayerwiseOptimizer` for the arguments.
+    """Adam with β = (0.9, 0.999) and ε = 1e-8.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        weight_decay: Decoupled weight decay, on kernels only. It is multiplied by the rate.
+        layer_decay: Each block's rate is this times the rate of the block above.
+        head_rate: The rate of the head and of LoRA adapters, as a multiple of `learning_rate`.
+        clip_norm: The limit on the global norm of an update's gradients.
+        accumulation: Batches whose mean gradient makes one update. `iterations`, the
+            schedule, clipping and averaging all count updates.
+        averaging: The momentum of a Polyak average of the weights, kept in `averages`. It
+            is corrected for its start, as Adam's moments are.
+        name: The optimiser's name.
 
     Example:
-        >>> AdamW(1e-4, kernel_decay=0.05, layer_decay=0.75).layer_decay
+        >>> AdamW(1e-4, weight_decay=0.05, layer_decay=0.75).layer_decay
         0.75
     """
 
-    slot_names = ("momentum", "velocity")
+    _slot_names = ("momentum", "velocity")
 
-    def direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+    def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         mean = 0.9 * slots[0] + 0.1 * gradient
         square = 0.999 * slots[1] + 0.001 * gradient * gradient
         # The corrections are applied to scalars, which saves two passes over the weights.
@@ -216,7 +218,7 @@ class AdamW(LayerwiseOptimizer):
         kernel = fused.adamw(gradients[0], in_condition=self.accumulation > 1)
         if kernel is None:
             return super()._changes(parts, gradients)
-        step, rate = ops.cast(self.iterations, "float32") + 1, self.rate()
+        step, rate = ops.cast(self.iterations, "float32") + 1, self._rate()
         groups = collections.defaultdict(list)
         for part, gradient in zip(parts, gradients, strict=True):
             groups[part.scale, part.decay].append((part.weight, gradient, *part.slots))
@@ -228,16 +230,16 @@ class AdamW(LayerwiseOptimizer):
 
 @register
 class MomentumSGD(LayerwiseOptimizer):
-    """SGD with momentum 0.9. See `LayerwiseOptimizer` for the arguments.
+    """SGD with momentum 0.9. It takes the arguments of `AdamW`.
 
     Example:
         >>> MomentumSGD(0.01, clip_norm=1.0, averaging=0.9999).averaging
         0.9999
     """
 
-    slot_names = ("momentum",)
+    _slot_names = ("momentum",)
 
-    def direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+    def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         momentum = 0.9 * slots[0] + gradient
         return momentum, momentum
 

@@ -1,5 +1,8 @@
 """Keras's `quantize`, remembered so that a saved model can be built again in the same form."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,12 +18,14 @@ def record(mode: Any, config: Any, options: dict[str, Any]) -> dict[str, Any]:
     return keras.saving.serialize_keras_object({k: v for k, v in call.items() if v is not None})
 
 
-def repeat(model: keras.Model, call: dict[str, Any]) -> None:
-    """Quantises a new model as `record` noted, without Keras's report."""
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keras warns of each of a hundred layers that has no kernel, and then lists them all."""
     was_on = keras.config.is_interactive_logging_enabled()
     keras.config.disable_interactive_logging()
     try:
-        model.quantize(**keras.saving.deserialize_keras_object(call))
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            yield
     finally:
         if was_on:
             keras.config.enable_interactive_logging()

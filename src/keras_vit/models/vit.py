@@ -39,13 +39,13 @@ class ViT(ImageModel):
         (None, 10)
     """
 
-    config_class = ViTConfig
+    _config_class = ViTConfig
     config: ViTConfig
 
     def __init__(
         self, *, name: str = "vit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = ViTConfig.create(**_with_stem_defaults(settings))
+        config = ViTConfig._create(**_with_stem_defaults(settings))
         layers = _create_layers(config, dtype)
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
@@ -61,13 +61,13 @@ class ViT(ImageModel):
         _freeze(config, layers)
 
     def feature_extractor(
-        self, blocks: Sequence[int] = (-1,), *, output: str = "grid", normalize: bool = False
+        self, blocks: Sequence[int] = (-1,), *, form: str = "grid", normalize: bool = False
     ) -> keras.Model:
         """Returns a plain Keras model of chosen blocks' outputs. It shares these weights.
 
         Args:
             blocks: Indices of blocks, from 0. Negative ones count from the last.
-            output: "grid" gives `(batch, rows, columns, width)` without the class token;
+            form: "grid" gives `(batch, rows, columns, width)` without the class token;
                 "tokens" gives `(batch, tokens, width)` with it.
             normalize: Whether each output passes through the final LayerNorm.
 
@@ -81,7 +81,7 @@ class ViT(ImageModel):
             [(None, 4, 4, 24), (None, 4, 4, 24)]
         """
         config, layers = self.config, layers_by_name(self)
-        if checks.choice("output", output, ("grid", "tokens")) == "grid":
+        if checks.choice("form", form, ("grid", "tokens")) == "grid":
             check_unmerged(config, "A feature grid")
         depth = config.num_layers
         chosen = list(blocks) if isinstance(blocks, Sequence | np.ndarray) else [blocks]
@@ -92,7 +92,7 @@ class ViT(ImageModel):
         patches, grid = cut_patches(config, layers, images)
         states, _ = run_blocks(config, layers, layers["embedding"](patches, grid=grid), grid)
         features = [layers["norm"](states[i]) if normalize else states[i] for i in chosen]
-        if output == "grid":
+        if form == "grid":
             as_grid = FeatureGrid(config.class_token, name="feature_grid", dtype=self.dtype_policy)
             features = [as_grid(tokens, grid=grid) for tokens in features]
         outputs = features if len(features) > 1 else features[0]
@@ -167,7 +167,7 @@ def _create_layers(config: ViTConfig, dtype: Any) -> Layers:
         "embedding",
         PatchEncoder,
         config.hidden_dim,
-        config.stored_grid,
+        config._stored_grid,
         class_token=config.class_token,
         positions=config.positions if once and config.positions != "relative" else "none",
         position_resize=config.position_resize,
@@ -175,7 +175,7 @@ def _create_layers(config: ViTConfig, dtype: Any) -> Layers:
     )
     if not once:
         add("dropout", keras.layers.Dropout, config.dropout)
-        table = (config.positions, config.stored_grid, config.class_token, config.position_resize)
+        table = (config.positions, config._stored_grid, config.class_token, config.position_resize)
         for index in range(config.num_layers if config.position_placement == "each_block" else 1):
             add(f"positions_{index}", PositionEmbedding, *table)
 

@@ -81,12 +81,12 @@ def freeze(model: keras.Model, names: Collection[str]) -> None:
 
 
 def digest(model: keras.Model) -> str:
-    """Tells checkpoints apart by a part of their weights that no adaptation changes."""
+    """Tells checkpoints apart by a few weights, of which every way of training changes some."""
     hashed = hashlib.sha256()
+    parts = ("block_0/", "norm/", "head/", "resnet/stage_0_unit_0/", "resnet/norm/")
     for name, weight in named_weights(model).items():
-        if name.startswith(("block_0/", "norm/", "resnet/stage_0_unit_0/", "resnet/norm/")):
-            if "_lora/" in name:
-                continue
+        # A new adapter's first factor is random.
+        if name.endswith("_lora/up") or (name.startswith(parts) and "_lora/" not in name):
             hashed.update(replicas.to_host(weight).tobytes())
     return hashed.hexdigest()[:12]
 

@@ -15,12 +15,12 @@ from keras_vit.models.base import ImageModel, feature_model, head_layer
 class Wrapped(ImageModel):
     """A head on a Keras model that takes pixels from 0 to 255 and returns features."""
 
-    config_class = WrappedConfig
+    _config_class = WrappedConfig
 
     def __init__(
         self, *, name: str = "wrapped", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = WrappedConfig.create(**settings)
+        config = WrappedConfig._create(**settings)
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         outputs = Pooling("average", name="pooling", dtype="float32")(config.stem(images))
         if config.num_classes:
@@ -47,4 +47,4 @@ def as_image_model(model: keras.Model) -> ImageModel:
     if isinstance(model, ImageModel):
         return model
     config = config_of(model).replace(num_classes=0)
-    return Wrapped(stem=without_head(model), **config.fields())
+    return Wrapped(stem=without_head(model), **config._fields())

@@ -39,7 +39,7 @@ _SMALL_RATES = (0.001, 0.003, 0.01, 0.03)
 _PAPER_MODEL = {"activation": "gelu_tanh", "norm_epsilon": 1e-6, "crop_fraction": None}
 _PAPER_HEAD = {**_PAPER_MODEL, "pre_logits_dim": "hidden_dim", "head_bias": -10.0}
 _PRETRAIN = Recipe(
-    pretrained=False,
+    load_weights=False,
     image_size=(224, 224),
     architecture={**_PAPER_HEAD, "dropout": 0.1},
     epochs=90,
@@ -66,7 +66,7 @@ _JFT_BY_PRESET: dict[str, dict[str, Any]] = {
 
 _CIFAR = Recipe(
     preset=None,
-    pretrained=False,
+    load_weights=False,
     image_size=(32, 32),
     architecture={"patch_size": 4, "hidden_dim": 48, "num_layers": 4, "num_heads": 4},
     epochs=40,
@@ -124,7 +124,7 @@ RECIPES = {
     ),
     # Appendix B.1.2.
     "pretrain_masked": Recipe(
-        pretrained=False,
+        load_weights=False,
         image_size=(224, 224),
         architecture=_PAPER_MODEL,
         steps=1_000_000,
@@ -138,7 +138,7 @@ RECIPES = {
     # arXiv 2205.01580. Its weight decay of 1e-4 is not multiplied by the rate, so here it is 0.1.
     "imagenet_s16": Recipe(
         preset="vit_s16",
-        pretrained=False,
+        load_weights=False,
         image_size=(224, 224),
         architecture={
             **_PAPER_MODEL,

@@ -21,7 +21,7 @@ SKIPPED = "skipped.json"
 _RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP)
 _PARTIAL = ".partial"
 
-Groups = Mapping[str, Sequence[keras.Variable]]
+Variables = Mapping[str, keras.Variable]
 
 
 class RunFolder:
@@ -137,9 +137,9 @@ class RunFolder:
         except ValueError as error:
             raise ValueError(f"{self.path / name} is damaged: {error}.") from error
 
-    def write_checkpoint(self, variables: Groups, state: dict[str, Any]) -> None:
+    def write_checkpoint(self, variables: Variables, state: dict[str, Any]) -> None:
         """Saves variables and their state as one file, so that the two always agree."""
-        arrays: Any = ((name, replicas.to_host(v)) for name, v in _numbered(variables).items())
+        arrays: Any = ((name, replicas.to_host(v)) for name, v in _files(variables).items())
         if replicas.hosts()[1] > 1:  # Every host must help to gather a sharded variable.
             arrays = list(arrays)
 
@@ -152,12 +152,12 @@ class RunFolder:
 
         self.write(CHECKPOINT, save)
 
-    def read_checkpoint(self, variables: Groups) -> dict[str, Any]:
+    def read_checkpoint(self, variables: Variables) -> dict[str, Any]:
         """Restores the variables, and returns their state."""
         path = self.path / CHECKPOINT
         try:
             with zipfile.ZipFile(path) as archive:
-                named, saved = _numbered(variables), set(archive.namelist()) - {"state.json"}
+                named, saved = _files(variables), set(archive.namelist()) - {"state.json"}
                 # Only float16 has a loss scale, and a run may resume on other devices.
                 if any(not name.startswith("loss_scale/") for name in saved ^ named.keys()):
                     raise ValueError("it holds another model's variables")
@@ -173,8 +173,8 @@ class RunFolder:
             ) from error
 
 
-def _numbered(variables: Groups) -> dict[str, keras.Variable]:
-    return {f"{name}/{i}.npy": v for name in variables for i, v in enumerate(variables[name])}
+def _files(variables: Variables) -> Variables:
+    return {f"{name}.npy": variable for name, variable in variables.items()}
 
 
 def _differences(saved: Any, new: Any, name: str = "") -> Iterator[str]:

@@ -18,6 +18,7 @@ from keras_vit.data.lazy import TFDataset, tf
 from keras_vit.data.steps import Augmenter
 from keras_vit.models import MaskedPatchModel
 from keras_vit.models.base import ImageModel
+from keras_vit.models.weights import named_weights
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
 from keras_vit.training.devices import Plan
 from keras_vit.training.folder import CHECKPOINT, HISTORY, MODEL, RunFolder
@@ -146,7 +147,7 @@ class Loop:
 
     def _class_weights(self) -> dict[int, float] | None:
         """The weight of each of the model's outputs, if the recipe asks for them."""
-        if not self.recipe.class_weights or self.recipe.loss == "masked":
+        if not self.recipe.balance_classes or self.recipe.loss == "masked":
             return None
         outputs = head_indices(self.train, self.model.config, strict=True)
         weights = self.train.class_weights().items()
@@ -205,15 +206,20 @@ class Loop:
                 copy = self.network.reconfigure(dtype=self.model.dtype_policy, **own)
                 self.folder.write(MODEL, copy.save)
 
-    def _variables(self) -> dict[str, list[keras.Variable]]:
-        """Weights, the state of each random generator, and the optimiser's."""
+    def _variables(self) -> dict[str, keras.Variable]:
+        """Weights, the optimiser's state and each random generator's, by their lasting names."""
         model, inner = self.trainee, set(map(id, self.optimizer.variables))
-        weights = set(map(id, model.weights))
+        names = {id(weight): name for name, weight in named_weights(model).items()}
+        others = [weight for weight in model.weights if id(weight) not in names]
+        names |= {id(weight): f"other/{i}" for i, weight in enumerate(others)}  # A Keras stem's.
+        random = [v for v in model.non_trainable_variables if id(v) not in names]
+        scaling = [v for v in model.optimizer.variables if id(v) not in inner]
         return {
-            "weights": model.weights,
-            "random": [v for v in model.non_trainable_variables if id(v) not in weights],
-            "optimizer": self.optimizer.lasting_variables(),
-            "loss_scale": [v for v in model.optimizer.variables if id(v) not in inner],
+            **{f"weights/{names[id(weight)]}": weight for weight in model.weights},
+            **{f"{kind}/{names[id(w)]}": v for w, kind, v in self.optimizer._lasting_state()},
+            "iterations": self.optimizer.iterations,
+            **{f"random/{i}": variable for i, variable in enumerate(random)},
+            **{f"loss_scale/{i}": variable for i, variable in enumerate(scaling)},
         }
 
     def _checkpoint(self) -> None:

@@ -38,6 +38,7 @@ def predictions(model: ImageModel, split: data.Split) -> Figure:
     figure, axes = figures.panels(len(images), 6, 1.8, 2.2)
     for ax, image, label, row in zip(axes, images, labels, chances, strict=True):
         if model.config.multi_label:
+            label = label if label.ndim else np.arange(len(names)) == label
             title, truth = (
                 figures.short(", ".join(np.array(names)[present > 0.5]) or "none")
                 for present in (row, label)

@@ -11,6 +11,7 @@ from keras_vit.data import Split, prepare
 from keras_vit.data.splits import ArraySplit
 from keras_vit.models.base import ImageModel
 from keras_vit.models.wrapped import Wrapped, without_head
+from keras_vit.training import streaming
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.folder import MODEL, RunFolder
 from keras_vit.training.loop import Loop, Options
@@ -55,11 +56,6 @@ def train(
 
 
 def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
-    size, body, rows = 32, without_head(model), []
-    batches = prepare(split, model, size)
-    progress = keras.utils.Progbar(len(batches), verbose=int(options.verbose == 1))
-    for images, labels in batches.as_numpy_iterator():
-        rows.append((replicas.forward(body, images.astype("float32"), size), labels))
-        progress.add(1)
-    features, labels = map(np.concatenate, zip(*rows, strict=True))
-    return ArraySplit(features.astype("float32")[:, None, None], labels, model.class_names or [])
+    found = streaming.outputs(without_head(model), prepare(split, model), options.verbose == 1)
+    labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
+    return ArraySplit(features[:, None, None], labels, model.class_names or [])

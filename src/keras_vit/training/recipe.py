@@ -25,9 +25,10 @@ class Recipe(Record):
     Args:
         preset: What to start from when `train` is given no model. `None` is a `ViT` that
             `architecture` describes.
-        pretrained: Whether the preset's weights are loaded.
+        load_weights: Whether the preset's weights are loaded.
         image_size: The model's size, if it is not the preset's.
-        architecture: Further arguments of the model, such as its dropout.
+        architecture: Further arguments of the model, such as its dropout. Here
+            `pre_logits_dim` may also be "hidden_dim", for whatever width the model has.
         epochs: The run's length in passes over the data,
         steps: or in updates. Overriding one of the two clears the other.
         batch_size: Images in an update.
@@ -48,7 +49,7 @@ class Recipe(Record):
         averaging: The momentum of the Polyak average that is validated and saved.
         loss: "softmax", "sigmoid", or "masked" for masked patch prediction.
         label_smoothing: The share of each label that is spread over all classes.
-        class_weights: Whether the loss makes up for classes with few images.
+        balance_classes: Whether the loss makes up for classes with few images.
         linear_probe: Whether to compute features once, and train only the head on them.
         mask_target: What a masked patch predicts; see `MaskedPatchModel`.
         mask_rate: The share of patches that is selected for prediction.
@@ -64,7 +65,7 @@ class Recipe(Record):
     """
 
     preset: str | None = "vit_b16"
-    pretrained: bool = True
+    load_weights: bool = True
     image_size: tuple[int, int] | None = None
     architecture: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     epochs: int | None = None
@@ -85,7 +86,7 @@ class Recipe(Record):
     averaging: float | None = None
     loss: str = "softmax"
     label_smoothing: float = 0.0
-    class_weights: bool = False
+    balance_classes: bool = False
     linear_probe: bool = False
     mask_target: str = "mean_color"
     mask_rate: float = 0.5
@@ -103,7 +104,7 @@ class Recipe(Record):
             self._check(name, checks.number, 0)
         for name in ("dev_fraction", "label_smoothing", "mask_rate", "curriculum_fraction"):
             self._check(name, checks.rate)
-        for name in ("pretrained", "rematerialize", "class_weights", "linear_probe"):
+        for name in ("load_weights", "rematerialize", "balance_classes", "linear_probe"):
             self._check(name, checks.flag)
         self._check("image_size", checks.pair, optional=True)
         self._check("architecture", _mapping)
@@ -141,7 +142,7 @@ class Recipe(Record):
             }
         return super().replace(**changes)
 
-    def for_preset(self, preset: str | None) -> Self:
+    def _for_preset(self, preset: str | None) -> Self:
         """Returns the recipe with its `by_preset` entry for that preset applied."""
         entries = [v for k, v in self.by_preset.items() if f"{preset}_".startswith(f"{k}_")]
         return self.replace(**(entries[0] if entries else {}), by_preset={})
@@ -149,6 +150,11 @@ class Recipe(Record):
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values, which the constructor takes back."""
         return super().to_dict() | {"augment": list(map(augmentation.describe, self.augment))}
+
+    def _deciding(self) -> dict[str, Any]:
+        """As `to_dict`, less what only saves memory and so may change when a run resumes."""
+        savings = ("device_batch_size", "rematerialize")
+        return {key: value for key, value in self.to_dict().items() if key not in savings}
 
     def __str__(self) -> str:
         return "\n".join(f"{key} = {json.dumps(value)}" for key, value in self.to_dict().items())
@@ -177,7 +183,7 @@ class Recipe(Record):
         )
         return _OPTIMIZERS[self.optimizer](
             schedule,
-            kernel_decay=self.weight_decay,
+            weight_decay=self.weight_decay,
             layer_decay=self.layer_decay,
             head_rate=self.head_rate,
             averaging=self.averaging,

@@ -112,9 +112,9 @@ def train(
     if is_default and is_sample(dataset):
         recipe = get_recipe().replace(**_QUICK).replace(**overrides)
     if isinstance(model, ImageModel):
-        recipe = recipe.for_preset(model.config.source)
+        recipe = recipe._for_preset(model.config.source)
     else:
-        recipe = recipe.for_preset(recipe.preset if model is None else str(model))
+        recipe = recipe._for_preset(recipe.preset if model is None else str(model))
 
     keras.utils.set_random_seed(seed)
     model = starting_model(model, dataset, recipe)
@@ -160,11 +160,9 @@ def _settings(
     config = model.config.to_dict()
     if isinstance(config.get("stem"), dict) and "class_name" in config["stem"]:
         config["stem"] = f"A Keras model of {model.config.stem.count_params()} weights"  # type: ignore[attr-defined]
-    fields = recipe.to_dict()
-    for key in ("preset", "pretrained", "architecture", "image_size", "by_preset"):
+    fields = recipe._deciding()
+    for key in ("preset", "load_weights", "architecture", "image_size", "by_preset"):
         del fields[key]  # These have become the model's own settings.
-    for key in ("device_batch_size", "rematerialize"):
-        del fields[key]  # These only save memory, so a run may resume with others.
     return {
         "recipe": fields,
         "seed": seed,

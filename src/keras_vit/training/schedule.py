@@ -14,14 +14,14 @@ DECAYS = ("cosine", "linear", "constant")
 
 @register
 class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
-    """Rises linearly from 0 to `peak`, then falls to `end` at the last update.
+    """A rate that rises linearly from 0 to its peak, and then falls until the last update.
 
     Args:
-        peak: The highest rate.
+        learning_rate: The highest rate.
         steps: Updates in all.
         warmup_steps: Updates until the peak.
         decay: "cosine", "linear" or "constant".
-        end: The last rate.
+        end_learning_rate: The last rate.
 
     Example:
         >>> [float(WarmupDecay(1.0, 12, warmup_steps=4, decay="linear")(t)) for t in (1, 4, 8)]
@@ -30,17 +30,17 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
 
     def __init__(
         self,
-        peak: float,
+        learning_rate: float,
         steps: int,
         warmup_steps: int = 0,
         decay: str = "cosine",
-        end: float = 0.0,
+        end_learning_rate: float = 0.0,
     ) -> None:
-        self.peak = checks.positive("peak", peak)
+        self.learning_rate = checks.positive("learning_rate", learning_rate)
         self.steps = checks.integer("steps", steps)
         self.warmup_steps = checks.integer("warmup_steps", warmup_steps, 0)
         self.decay = checks.choice("decay", decay, DECAYS)
-        self.end = checks.number("end", end, 0)
+        self.end_learning_rate = checks.number("end_learning_rate", end_learning_rate, 0)
 
     def __call__(self, step: Tensor) -> Tensor:
         update = ops.cast(step, "float32")
@@ -51,8 +51,9 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):
         else:
             height = 1 - progress * float(self.decay == "linear")
         warmth = ops.minimum(update / self.warmup_steps, 1.0) if self.warmup_steps else 1.0
-        return warmth * (self.end + (self.peak - self.end) * height)
+        peak, end = self.learning_rate, self.end_learning_rate
+        return warmth * (end + (peak - end) * height)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("peak", "steps", "warmup_steps", "decay", "end")
+        names = ("learning_rate", "steps", "warmup_steps", "decay", "end_learning_rate")
         return {name: getattr(self, name) for name in names}

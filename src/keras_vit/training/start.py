@@ -46,7 +46,7 @@ def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel
     model.config.replace(**training_changes(recipe))
     weights.snapshot(model, with_weights=False)  # Fails now if the model could not be saved later.
     for size in recipe.curriculum:
-        model.config.check_size(*size)
+        model.config._check_size(*size)
     return model
 
 
@@ -67,7 +67,7 @@ def _settings(recipe: Recipe, config: Any) -> dict[str, Any]:
         settings["image_size"] = recipe.image_size
     if config is not None and not isinstance(config, ViTConfig):
         # The paper trains its ResNets by the same recipes, less what only a ViT has.
-        only_vit = {field.name for field in dataclasses.fields(ViTConfig)} - config.fields().keys()
+        only_vit = {field.name for field in dataclasses.fields(ViTConfig)} - config._fields().keys()
         only_vit -= {"lora_rank", "frozen_blocks", "merge_tokens"}  # To drop these would mislead.
         return {key: value for key, value in settings.items() if key not in only_vit}
     if settings.get("pre_logits_dim") == "hidden_dim":
@@ -86,7 +86,7 @@ def _build(preset: Any, recipe: Recipe, head: dict[str, Any]) -> ImageModel:
         return ViT(**_settings(recipe, None) | head)
     if preset in PRESETS:
         settings = _settings(recipe, PRESETS[preset].config())
-        return ImageModel.from_preset(preset, recipe.pretrained, **settings | head)
+        return ImageModel.from_preset(preset, recipe.load_weights, **settings | head)
     # A checkpoint of the user's is there for its weights, and keeps a head that fits the data.
     saved = ImageModel.from_preset(preset)
     is_for_pre_training = saved.config.head_bias or getattr(saved.config, "pre_logits_dim", None)

@@ -19,6 +19,7 @@ VARIANTS = {
     "merging": {"merge_tokens": 13},
     "int8": {"int8": True},
     "int8_merging": {"int8": True, "merge_tokens": 13},
+    "int8_merging_14": {"int8": True, "merge_tokens": 14},
     "int8_merging_15": {"int8": True, "merge_tokens": 15},
 }
 

@@ -7,6 +7,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 BACKENDS = ("jax", "tensorflow", "torch")
 
 
@@ -28,13 +30,20 @@ def take_turns(rates: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
     return measured
 
 
+def ratio(rates: Sequence[float], peer: Sequence[float]) -> str:
+    """Returns the median of the rounds' ratios, and the quartiles around it."""
+    ratios = [a / b for a, b in zip(rates, peer, strict=True)]
+    low, median, high = np.percentile(ratios, [25, 50, 75])
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
 def report(
     measured: Mapping[str, Sequence[float]], peer: str, notes: Mapping[str, str] | None = None
 ) -> None:
-    """Prints images a second, and the median of each round's ratio to the peer."""
-    print(f"{'':32}{'images/s':>10}{'range':>20}{'ratio':>8}")
+    """Prints images a second, and the ratio to the peer."""
+    print(f"{'':32}{'images/s':>10}{'range':>20}{'ratio (quartiles)':>20}")
     for name, rates in measured.items():
-        ratio = statistics.median(a / b for a, b in zip(rates, measured[peer], strict=True))
         spread = f"{min(rates):.2f}-{max(rates):.2f}"
-        row = f"{name:32}{statistics.median(rates):10.2f}{spread:>20}{ratio:8.2f}"
+        row = f"{name:32}{statistics.median(rates):10.2f}{spread:>20}"
+        row += f"{ratio(rates, measured[peer]):>20}"
         print(row, *([f"  {notes[name]}"] if notes else []), flush=True)

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import BACKENDS, describe_machine, report, take_turns
+from common import BACKENDS, describe_machine, ratio, report, take_turns
 
 FLOPS = 2 * 17.56e9  # One image through ViT-B/16 with every token. Training is three times that.
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312, "L4": 121}  # NVIDIA's, dense bfloat16.
@@ -31,7 +31,7 @@ class Contender:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def tables(gpu: bool, with_hub: bool) -> dict[str, list[dict[str, Contender]]]:
+def tables(gpu: bool, with_hub: bool, backends: list[str]) -> dict[str, list[dict[str, Contender]]]:
     """Each table's groups. A group is in memory together, and its first member is the peer."""
     peer = {"transformers": Contender("transformers")}
     if gpu:
@@ -54,18 +54,17 @@ def tables(gpu: bool, with_hub: bool) -> dict[str, list[dict[str, Contender]]]:
         "keras_vit, jax": Contender("ours", "jax"),
         "the same, merging 13": Contender("ours", "jax", merged),
         "ONNX, int8": Contender("onnx", "tensorflow", {"int8": True}),
-        "ONNX, int8, merging 13": Contender("onnx", "tensorflow", merged | {"int8": True}),
-        "ONNX, int8, merging 15": Contender(
-            "onnx", "tensorflow", {"merge_tokens": 15, "int8": True}
-        ),
     }
+    for count in (13, 14, 15):
+        options = {"int8": True, "merge_tokens": count}
+        shortcuts[f"ONNX, int8, merging {count}"] = Contender("onnx", "tensorflow", options)
     return {
-        "inference": [peer | on(*BACKENDS)],
-        "single": [peer | on(*BACKENDS)],
+        "inference": [peer | on(*backends)],
+        "single": [peer | on(*backends)],
         "shortcuts": [peer | shortcuts],
-        "training": [peer | on(backend) for backend in BACKENDS],
+        "training": [peer | on(backend) for backend in backends],
         "cheap_training": [
-            peer | {f"LoRA, merging 13, {b}": Contender("ours", b, cheap) for b in BACKENDS}
+            peer | {f"LoRA, merging 13, {b}": Contender("ours", b, cheap) for b in backends}
         ],
         "narrow_training": [{f"keras_vit, {b}": Contender("ours", b) for b in BACKENDS[::-1]}],
     }
@@ -124,21 +123,21 @@ def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespa
     ]
     for name, peer in [*pairs, ("the same, merging 13", "keras_vit, jax")]:
         if name in measured and peer in measured:
-            ratios = (a / b for a, b in zip(measured[name], measured[peer], strict=True))
-            print(f"{name}: {statistics.median(ratios):.2f} times {peer}", flush=True)
+            print(f"{name}: {ratio(measured[name], measured[peer])} times {peer}", flush=True)
 
 
 def main() -> None:
     """Runs the chosen tables, or all of them."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=", ".join(tables(False, False)))
+    parser.add_argument("tables", nargs="*", help=", ".join(tables(False, False, [])))
     parser.add_argument("--keras-hub", metavar="PYTHON", help="one with keras-hub and Keras 3.15.1")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--gpu", action="store_true", help="bfloat16 on a GPU, beside timm")
     parser.add_argument("--peak-tflops", type=float, help="of a GPU that is not known")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    known = tables(arguments.gpu, bool(arguments.keras_hub))
+    known = tables(arguments.gpu, bool(arguments.keras_hub), arguments.backends)
     if unknown := set(arguments.tables) - known.keys():
         parser.error(f"{unknown} is not among {list(known)}")
 

@@ -45,7 +45,7 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
         projections += 2 * (rows + tokens) * width * (config.lora_rank or 0)
         if left < rows:  # Comparing the keys, and the product that merges.
             pairs = ((tokens + 1) // 2 - config.class_token) * (tokens // 2)
-            attention += pairs * width // config.num_heads + left * tokens * width
+            attention += pairs * width // config.num_heads + left * (tokens - left) * width
         if config.mlp == "locality":
             return projections + attention + min(rows, patches) * (2 * width + 9) * config.mlp_dim
         return projections + attention + 2 * left * width * config.mlp_dim

@@ -57,6 +57,15 @@ def as_tokens(matrix: Tensor, like: Tensor) -> Tensor:
     return ops.reshape(matrix, (-1, *ops.shape(like)[1:-1], matrix.shape[-1]))
 
 
+def gather(sequences: Tensor, indices: Tensor) -> Tensor:
+    """Picks `(batch, count)` positions from `(batch, length, width)`."""
+    length, width = sequences.shape[1:]
+    starts = ops.arange(ops.shape(indices)[0], dtype="int32")[:, None] * length
+    return ops.take(
+        ops.reshape(sequences, (-1, width)), starts + ops.cast(indices, "int32"), axis=0
+    )
+
+
 def rows_and_columns(grid: Grid, num_patches: int | None) -> tuple[Any, Any]:
     """Returns rows and columns, which are tensors where TensorFlow does not know them yet."""
     if grid is None:

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_vit.layers.attention import first_rows
 from keras_vit.layers.block import TransformerBlock
-from keras_vit.layers.common import Tensor, register
+from keras_vit.layers.common import Tensor, gather, register
 
 
 def merged_count(tokens: int, wanted: int, class_token: bool) -> int:
@@ -39,9 +39,7 @@ class MergingBlock(TransformerBlock):
         z, keys = self._attend(tokens, rows, training, sizes)
         sizes = ops.ones_like(z[..., 0]) if sizes is None else first_rows(sizes, rows)
         if count := self._count(z.shape[1]):
-            shares = _groups(keys, count, self._arguments["class_token"], z.dtype) * sizes[:, None]
-            sizes = ops.sum(shares, axis=-1)
-            z = ops.matmul(shares / sizes[..., None], z)
+            z, sizes = _merge(z, sizes, *_match(keys, count, self._arguments["class_token"]))
         return self._transform(z, None, training), sizes
 
     def _count(self, tokens: int) -> int:
@@ -57,8 +55,8 @@ class MergingBlock(TransformerBlock):
         return first, second
 
 
-def _groups(keys: Tensor, count: int, class_token: bool, dtype: Any) -> Tensor:
-    """Returns `(batch, tokens - count, tokens)`, with a 1 where a token goes.
+def _match(keys: Tensor, count: int, class_token: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the tokens that stay, the tokens that move, and where in the result each moves to.
 
     Tokens are dealt alternately into A and B. The `count` tokens of A that are most like one
     of B join it. The rest of A come first in the result, and then B.
@@ -70,19 +68,28 @@ def _groups(keys: Tensor, count: int, class_token: bool, dtype: Any) -> Tensor:
     keys = ops.mean(ops.cast(ops.stop_gradient(keys), "float32"), axis=2)
     keys = keys * ops.rsqrt(ops.sum(keys * keys, axis=-1, keepdims=True) + 1e-12)
     a, b = keys[:, 2 * class_token :: 2], keys[:, 1::2]  # The class token never merges.
-    likeness, partner = ops.top_k(ops.matmul(a, ops.transpose(b, (0, 2, 1))), 1)
-    _, chosen = ops.top_k(likeness[..., 0], count)
+    likeness, partners = ops.top_k(ops.matmul(a, ops.transpose(b, (0, 2, 1))), 1)
+    chosen = ops.cast(ops.top_k(likeness[..., 0], count)[1], "int32")
+    moves = 2 * (chosen + int(class_token))
 
-    def one_hot(indices: Tensor, size: int) -> Tensor:
-        places = np.arange(size, dtype="float32")[:, None]
-        return ops.cast(ops.equal(ops.cast(indices, "float32")[:, None], places), "float32")
-
-    moves = ops.sum(one_hot(chosen, a.shape[1]), axis=-1)
+    # Sorted by this rank, A comes first, then B, and last the tokens that move.
+    index = np.arange(tokens, dtype="float32")
+    rank = ops.add(2 * tokens * ops.sum(_one_hot(moves, tokens), -1), index + tokens * (index % 2))
+    stays = ops.top_k(-rank, tokens - count)[1]
     first_of_b = tokens - count - b.shape[1]
-    stays_at = ops.cumsum(1 - moves, axis=1) - int(not class_token)
-    a_to = moves * (first_of_b + ops.cast(partner[..., 0], "float32")) + (1 - moves) * stays_at
-    # Where the class token and B go is known beforehand. They read a zero from the padding.
-    source, fixed = np.full(tokens, a.shape[1], "int32"), np.zeros(tokens, "float32")
-    source[2 * class_token :: 2], fixed[1::2] = range(a.shape[1]), range(first_of_b, tokens - count)
-    places = ops.add(ops.take(ops.pad(a_to, ((0, 0), (0, 1))), source, axis=1), fixed)
-    return ops.cast(one_hot(places, tokens - count), dtype)
+    return stays, moves, first_of_b + gather(partners, chosen)[..., 0]
+
+
+def _merge(z: Tensor, sizes: Tensor, stays: Tensor, moves: Tensor, to: Tensor) -> Tensor:
+    """Returns each group's mean, weighted by its tokens' sizes, and each group's size."""
+    own, moved = (gather(sizes[..., None], tokens) for tokens in (stays, moves))
+    added = ops.cast(_one_hot(to, stays.shape[1]), z.dtype) * moved[:, None, :, 0]
+    total = own + ops.sum(added, axis=-1, keepdims=True)
+    z = own / total * gather(z, stays) + ops.matmul(added / total, gather(z, moves))
+    return z, total[..., 0]
+
+
+def _one_hot(indices: Tensor, size: int) -> Tensor:
+    """`(batch, size, indices)`"""
+    places = np.arange(size, dtype="float32")[:, None]
+    return ops.cast(ops.equal(ops.cast(indices, "float32")[:, None], places), "float32")

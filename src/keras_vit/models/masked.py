@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_vit import replicas
 from keras_vit.config import ViTConfig, checks, versions
-from keras_vit.layers.common import Tensor, dense, normal, register
+from keras_vit.layers.common import Tensor, dense, gather, normal, register
 from keras_vit.models import guards
 from keras_vit.models.fitting import Fitting
 from keras_vit.models.optimizers import AdamW
@@ -87,7 +87,7 @@ class MaskedPatchModel(Fitting, keras.Model):
         embeddings, selected = self._corrupt(layers["embedding"]._project(patches))
         tokens = layers["embedding"]._sequence(embeddings, grid, training)
         tokens = run_blocks(config, layers, tokens, grid)[0][-1]
-        outputs = layers["norm"](_gather(tokens, selected + int(config.class_token)))
+        outputs = layers["norm"](gather(tokens, selected + int(config.class_token)))
         return {"predictions": ops.cast(self.decoder(outputs), "float32"), "selected": selected}
 
     def _corrupt(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ class MaskedPatchModel(Fitting, keras.Model):
         is_selected = ops.argsort(order, axis=1) < count
         # A selected patch is never a donor: its copy would give its own answer away.
         picks = keras.random.randint(shape, count, self.num_patches, seed=self.seeds)
-        donors = _gather(embeddings, ops.take_along_axis(order, picks, axis=1))
+        donors = gather(embeddings, ops.take_along_axis(order, picks, axis=1))
 
         fate = ops.where(is_selected, draw(), 1.0)[..., None]
         mask = ops.cast(self.mask_embedding, embeddings.dtype)
@@ -130,7 +130,7 @@ class MaskedPatchModel(Fitting, keras.Model):
         sample_weight: Tensor = None,
         training: bool = True,
     ) -> Tensor:
-        targets, predictions = _gather(self._targets(x), y_pred["selected"]), y_pred["predictions"]
+        targets, predictions = gather(self._targets(x), y_pred["selected"]), y_pred["predictions"]
         if self.mask_target == "pixels":
             losses = ops.square(predictions - targets)
         else:
@@ -157,15 +157,6 @@ class MaskedPatchModel(Fitting, keras.Model):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = versions.current(config, "The saved model")
         return cls(**{**config, "vit": keras.saving.deserialize_keras_object(config["vit"])})
-
-
-def _gather(sequences: Tensor, indices: Tensor) -> Tensor:
-    """Picks `(batch, count)` positions from `(batch, length, width)`."""
-    length, width = sequences.shape[1:]
-    starts = ops.arange(ops.shape(indices)[0], dtype="int32")[:, None] * length
-    return ops.take(
-        ops.reshape(sequences, (-1, width)), starts + ops.cast(indices, "int32"), axis=0
-    )
 
 
 def _check_encoder(vit: ViT, mask_target: str) -> None:

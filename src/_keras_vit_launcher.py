@@ -41,7 +41,8 @@ def main() -> int:
             if sys.argv[1:2] in (["train"], ["evaluate"], ["export"], ["vtab"], ["scaling"]):
                 tensorflow()
     except (ImportError, ValueError) as error:
-        print(f"keras-vit: error: {error} (KERAS_BACKEND picks the backend.)", file=sys.stderr)
+        hint = "KERAS_BACKEND picks the backend, and this package's [torch] extra installs PyTorch."
+        print(f"keras-vit: error: {error} ({hint})", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

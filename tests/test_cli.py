@@ -116,8 +116,9 @@ class TestCommands:
         trained(tiny(class_names=["blue", "green", "red"])).save(model := tmp_path / "m.keras")
         _, out, _ = call(capsys, "evaluate", model, photos, "--shots", 5, "--json")
         assert json.loads(out) == {"accuracy": 1, "examples": 3, "shots": 5}
-        _, out, _ = call(capsys, "evaluate", model, photos, "--output", tmp_path / "report")
-        assert "Top-5 accuracy: 1.0000" in out and (tmp_path / "report/mistakes.png").exists()
+        _, out, error = call(capsys, "evaluate", model, photos, "--output", tmp_path / "report")
+        assert "If the model trained on them" in error
+        assert "Top-5" not in out and (tmp_path / "report/mistakes.png").exists()
 
     def test_inspect_keeps_names_as_plain_text(self, tmp_path, capsys):
         names = ["<b>bold", r"$\oops$", "a & b"]  # As a formula, the second would not draw.

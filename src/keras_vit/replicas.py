@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -167,7 +168,13 @@ def _on_tensorflow(model: keras.Model, images: Any) -> Any:
         images = found.experimental_distribute_values_from_function(
             lambda replica: keras.ops.convert_to_tensor(pieces[replica.replica_id_in_sync_group])
         )
-    return model.predict_on_batch(images)
+    # TensorFlow takes the first call of each new model for a needless tracing, and warns.
+    logger = logging.getLogger("tensorflow")
+    logger.addFilter(quiet := lambda record: "retracing" not in record.getMessage())
+    try:
+        return model.predict_on_batch(images)
+    finally:
+        logger.removeFilter(quiet)
 
 
 def _on_torch(model: keras.Model, images: np.ndarray) -> Any:

@@ -47,6 +47,10 @@ def test_any_keras_classifier_is_matched_by_name(tmp_path):
     assert logits.accuracy == chances.accuracy == 1 and not logits.mistakes
     close(logits.confidence, chances.confidence)
     assert logits.plot_mistakes().axes[0].get_title() == "No mistakes"
+    wrong = evaluation.evaluate(brightest_channel(None), split, class_names=names[::-1])
+    index, title = next(iter(wrong.mistakes)), wrong.plot_mistakes().axes[0].get_title()
+    assert wrong.files[index].endswith(f"{split.class_names[split.labels[index]]}/{index % 3}.jpg")
+    assert title.endswith(f"\n{index % 3}.jpg")
 
 
 @pytest.mark.any_backend

@@ -7,7 +7,7 @@ from keras_vit import data
 from keras_vit.data.lazy import tf
 from keras_vit.training import CrossEntropy
 from tests import reference
-from tests.helpers import arrays, close, numpy, pixels, tiny, trained
+from tests.helpers import arrays, close, numpy, pixels, python, tiny, trained
 
 LABELS = np.array([0, 2, 1, 2])
 ONE_HOT = np.eye(3, dtype="float32")[LABELS]
@@ -161,3 +161,13 @@ def test_a_config_without_a_list_of_frozen_weights_keeps_loras_base_frozen():
     model = type(tiny()).from_config(tiny(num_layers=1, lora_rank=2).config.to_dict())
     names = [weight.name for weight in model.trainable_weights]
     assert sorted(names) == ["bias", "down", "down", "kernel", "up", "up"]
+
+
+@pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="The warning is TensorFlow's")
+def test_classifying_with_several_models_brings_no_warning_of_retracing():
+    code = """
+from tests.helpers import pixels, tiny
+for _ in range(6):
+    tiny(num_layers=1).classify(pixels())
+"""
+    assert "retracing" not in python(code).stderr

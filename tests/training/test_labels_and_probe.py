@@ -104,3 +104,12 @@ def test_a_run_tells_cheap_fine_tunes_of_one_model_apart(changed, tmp_path, blan
     model.save(start)
     with pytest.raises(ValueError, match="model.starting_weights: was"):
         training.train(start, photos, **options)
+
+
+def test_training_accuracy_counts_each_image_once(blank_pictures):
+    split = ArraySplit(pixels(5), np.array([0, 0, 0, 1, 1]), ["a", "b"])
+    model = tiny(num_layers=1, class_names=["a", "b"])
+    model.get_layer("head").bias.assign([1.0, 0.0])
+    options = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-9, "verbose": 0}
+    run = training.train(model, data.Dataset("five", ["a", "b"], split), **options)
+    assert run.history["accuracy"] == [pytest.approx(0.6)]

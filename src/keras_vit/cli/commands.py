@@ -99,6 +99,12 @@ def evaluate(arguments: Namespace) -> None:
         name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
         model = ImageModel.from_preset(arguments.model)
         report = evaluation.evaluate(model, getattr(dataset, name), verbose=sys.stderr.isatty())
+    if name == "train":
+        warnings.warn(
+            f"{dataset.name} has no test or validation split, so all its images were measured. "
+            "If the model trained on them, this overstates its accuracy.",
+            stacklevel=1,
+        )
     if arguments.output:
         report.save(arguments.output)
     result = {"accuracy": report.accuracy, "examples": report.examples}
@@ -108,8 +114,9 @@ def evaluate(arguments: Namespace) -> None:
         text = f"Exact-match accuracy: {report.accuracy:.4f} on {images}\n"
         text += f"Mean average precision: {report.mean_average_precision:.4f}"
     else:
-        text = f"Accuracy: {report.accuracy:.4f} on {images}\n"
-        text += f"Top-5 accuracy: {report.top5_accuracy:.4f}"
+        text = f"Accuracy: {report.accuracy:.4f} on {images}"
+        if len(report.class_names) > 5:
+            text += f"\nTop-5 accuracy: {report.top5_accuracy:.4f}"
     print(json.dumps(result) if arguments.json else text)
     if isinstance(report, MultiLabelReport) and not arguments.json:
         keys = ("precision", "recall", "f1", "average_precision")
@@ -146,6 +153,8 @@ def inspect(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     """Write a model as ONNX, LiteRT or a SavedModel, and check it against the Keras model."""
     options = {name: getattr(arguments, name) for name in ("int8", "merge_tokens")}
+    if sys.stderr.isatty():
+        print("Converting and checking. For B/16 that takes about a minute.", file=sys.stderr)
     done = exporting.save(arguments.model, arguments.file, **options)
     print(f"Wrote {done.path}. Its outputs are {done.error:.3%} away from the Keras model's.")
     print(f"Its class names and its resizing rule are in {done.description}")

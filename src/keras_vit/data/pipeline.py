@@ -100,11 +100,13 @@ def _seed_for_each_pass(seed: int) -> TFDataset:
 
 def as_split(source: Any) -> Split:
     """Returns any of the things that `prepare` takes as a `Split`."""
-    if isinstance(source, Dataset) or source is None:
+    if source is None:
         raise ValueError(
-            "Pass one split, such as `dataset.train` or `dataset.test`. Received "
-            + ("`None`: the data set has no such split." if source is None else "a whole data set.")
+            "The split is `None`: the data set has no such split. Without a `test` folder, use "
+            "`dataset.validation`, which is held out of the training images."
         )
+    if isinstance(source, Dataset):
+        raise ValueError("Pass one split, such as `dataset.train`, not a whole data set.")
     if isinstance(source, tf.data.Dataset):
         source = streams.from_tf_data(source)
         first = [image for image in source._first_images if not isinstance(image, bytes)]

@@ -11,6 +11,7 @@ from keras_vit.config.base import config_of
 from keras_vit.data import pipeline
 from keras_vit.data.labels import head_indices
 from keras_vit.data.lazy import TFDataset
+from keras_vit.data.splits import FileSplit
 from keras_vit.evaluation.report import MultiLabelReport, Report
 from keras_vit.models import guards, inference
 from keras_vit.models.base import ImageModel
@@ -91,6 +92,7 @@ def evaluate(
         top,
         confidence,
         {index: image for _, index, image in mistakes},
+        split.paths if isinstance(split, FileSplit) else None,
     )
 
 

@@ -23,6 +23,7 @@ class Report:
         top_classes: Each image's five likeliest classes, the likeliest first.
         confidence: The probability of each image's likeliest class.
         mistakes: The pixels of up to 48 wrong answers by their index, the most confident first.
+        files: Each image's path, if the images are files.
 
     Example:
         >>> report = Report(["cat", "dog"], np.array([0, 1]), np.array([[0, 1], [0, 1]]),
@@ -36,6 +37,7 @@ class Report:
     top_classes: np.ndarray
     confidence: np.ndarray
     mistakes: dict[int, np.ndarray]
+    files: list[str] | None = None
 
     def __repr__(self) -> str:
         return f"<Report: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
@@ -115,7 +117,7 @@ class Report:
     def plot_mistakes(self, count: int = 18) -> Figure:
         """Draws the wrong answers that the model was surest of. Wrong labels show up here."""
         shown = list(self.mistakes.items())[: checks.integer("count", count)]
-        figure, axes = figures.panels(max(len(shown), 1), 6, 1.8, 2.2)
+        figure, axes = figures.panels(max(len(shown), 1), 6, 1.8, 2.6 if self.files else 2.4)
         if not shown:
             axes[0].set_axis_off()
             axes[0].set_title("No mistakes")
@@ -124,7 +126,12 @@ class Report:
                 figures.short(self.class_names[c], 18)
                 for c in (self.predictions[i], self.labels[i])
             )
-            figures.show(ax, image, f"{said} {self.confidence[i]:.0%}\ntruly {truth}", fontsize=9)
+            lines = [f"{said} {self.confidence[i]:.0%}", f"truly {truth}"]
+            if self.files:  # Names differ at their ends, and may be any bytes.
+                lines.append(
+                    os.path.basename(self.files[i])[-22:].encode(errors="replace").decode()
+                )
+            figures.show(ax, image, "\n".join(lines), fontsize=9)
         return figure
 
     def save(self, output: str | os.PathLike[str]) -> None:

@@ -18,7 +18,9 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width">
 <style>
 body { font-family: system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
-img { max-width: 100%; vertical-align: top; margin: 0.3rem }
+figure { display: inline-table; vertical-align: top; margin: 0.3rem }
+figcaption { display: table-caption; caption-side: bottom; color: #555; font-size: 0.9rem }
+img { max-width: 100% }
 </style>"""
 _IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
     "patches": image_plots.plot_patches,
@@ -26,6 +28,17 @@ _IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
     "class_map": image_plots.plot_class_map,
     "attention": image_plots.plot_attention_maps,
     "passage": image_plots.plot_passage,
+}
+_CAPTIONS = {
+    "patches": "The image as the model receives it, cut into patches.",
+    "rollout": "Brighter where the output draws on the image, through all blocks.",
+    "class_map": "Brighter where more attention would raise the likeliest class. It is diffuse "
+    "when one object fills the picture, or when there are few patches.",
+    "attention": "What each head of each block attends to.",
+    "passage": "The patches after each block. Those of one colour are alike to the model.",
+    "filters": "The main patterns that the first layer looks for in a patch.",
+    "position_similarity": "Each tile shows how alike one position is to all the others.",
+    "attention_distance": "How far each head looks, in pixels, on these images.",
 }
 
 
@@ -37,7 +50,7 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
     Example:
         >>> write_page(model, ["cat.jpg", "dog.jpg"], "report")  # doctest: +SKIP
     """
-    source = vit_config(model).source or model.name
+    source = vit_config(model).source
     images = list(images) if isinstance(images, Iterator | tuple) else images
     inputs = list(each_image(images, model.config.channels))
     if not inputs:
@@ -51,9 +64,11 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
             plot(model, *arguments).savefig(folder / f"{name}.png")
         except NotApplicableError as error:
             return f"<p>{html.escape(str(error))}</p>"
-        return f'<img src="{name}.png" alt="{name.replace("_", " ")}">'
+        image = f'<img src="{name}.png" alt="{name.replace("_", " ")}">'
+        caption = _CAPTIONS[name.rstrip("_0123456789")]
+        return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
-    title = html.escape(f"Inside {source}")
+    title = html.escape(f"Inside a ViT from {source}" if source else f"Inside {model.name}")
     lines = [_HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>"]
     for number, (name, pixels) in enumerate(zip(names, inputs, strict=True), 1):
         heading = os.fspath(name) if isinstance(name, str | os.PathLike) else f"Image {number}"

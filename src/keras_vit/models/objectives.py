@@ -158,3 +158,15 @@ def takes_class_indices(loss: Any) -> bool:
     if isinstance(loss, losses.SparseCategoricalCrossentropy):
         return loss.get_config().get("ignore_class") is None
     return isinstance(loss, CrossEntropy)
+
+
+def accuracy_without_filler(multi_label: bool) -> keras.Metric:
+    """Returns a weighted metric that counts each image once, and not at all if its weight is 0."""
+    kind: Any = ExactMatch if multi_label else Accuracy
+
+    class WithoutFiller(kind):
+        def update_state(self, labels: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
+            counts = None if sample_weight is None else ops.sign(sample_weight)
+            super().update_state(labels, logits, counts)
+
+    return WithoutFiller()

@@ -18,6 +18,7 @@ from keras_vit.data.lazy import TFDataset, tf
 from keras_vit.data.steps import Augmenter
 from keras_vit.models import MaskedPatchModel
 from keras_vit.models.base import ImageModel
+from keras_vit.models.objectives import accuracy_without_filler
 from keras_vit.models.weights import named_weights
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
 from keras_vit.training.devices import Plan
@@ -83,11 +84,16 @@ class Loop:
         keras.utils.set_random_seed(options.seed)
         self.network = options.plan.place(model, **training_changes(recipe))
         self.trainee: keras.Model = self.network
+        metrics = None
         if recipe.loss == "masked":
             self.trainee = MaskedPatchModel(self.network, recipe.mask_target, recipe.mask_rate)
+        else:
+            metrics = [accuracy_without_filler(model.config.multi_label)]
         self.optimizer = recipe.make_optimizer(self.updates)
         loss = recipe.make_loss(self._class_weights())
-        self.trainee.compile(self.optimizer, loss=loss, **options.compile_options)
+        self.trainee.compile(
+            self.optimizer, loss=loss, weighted_metrics=metrics, **options.compile_options
+        )
         self.trainee.optimizer.build(self.trainee.trainable_variables)
         self.validation = validation and pipeline.prepare(
             validation, self.trainee, self.device_batch
@@ -138,6 +144,8 @@ class Loop:
                 callbacks=callbacks,
                 shuffle=False,
             )
+            if self.model.count_params() > 20e6:  # Writing this much is a noticeable pause.
+                options.say("Saving the run.")
             self._record(watch.logs)
             averaging.use(False)
             self._checkpoint()

@@ -35,7 +35,7 @@ def predictions(model: ImageModel, split: data.Split) -> Figure:
     chances = inference.probabilities(logits, model.config.multi_label)
     names = [figures.short(name) for name in model.class_names or ()]
 
-    figure, axes = figures.panels(len(images), 6, 1.8, 2.2)
+    figure, axes = figures.panels(len(images), 6, 1.8, 2.4)
     for ax, image, label, row in zip(axes, images, labels, chances, strict=True):
         if model.config.multi_label:
             label = label if label.ndim else np.arange(len(names)) == label

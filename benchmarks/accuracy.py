@@ -18,9 +18,7 @@ VARIANTS = {
     "exact": {},
     "merging": {"merge_tokens": 13},
     "int8": {"int8": True},
-    "int8_merging": {"int8": True, "merge_tokens": 13},
-    "int8_merging_14": {"int8": True, "merge_tokens": 14},
-    "int8_merging_15": {"int8": True, "merge_tokens": 15},
+    **{f"int8_merging_{n}": {"int8": True, "merge_tokens": n} for n in (13, 15, 16)},
 }
 
 

@@ -14,10 +14,14 @@ from common import describe_machine
 
 COUNTS = (500, 5_000, 50_000)
 # So small a model leaves in view what the commands themselves spend on each image.
-SAVE = (
-    "import sys, keras_vit; keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=32, "
-    "num_layers=1, num_heads=2, num_classes=10).save(sys.argv[1])"
+SAVE = """
+import sys, numpy, keras_vit
+model = keras_vit.ViT(
+    image_size=32, patch_size=8, hidden_dim=32, num_layers=1, num_heads=2, num_classes=10
 )
+model.get_layer("head").kernel.assign(numpy.eye(32, 10))
+model.save(sys.argv[1])
+"""
 
 
 def cost(*arguments: object) -> tuple[float, float]:

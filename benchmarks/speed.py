@@ -55,7 +55,7 @@ def tables(gpu: bool, with_hub: bool, backends: list[str]) -> dict[str, list[dic
         "the same, merging 13": Contender("ours", "jax", merged),
         "ONNX, int8": Contender("onnx", "tensorflow", {"int8": True}),
     }
-    for count in (13, 14, 15):
+    for count in (13, 15, 16):
         options = {"int8": True, "merge_tokens": count}
         shortcuts[f"ONNX, int8, merging {count}"] = Contender("onnx", "tensorflow", options)
     return {

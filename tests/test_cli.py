@@ -7,6 +7,7 @@ import runpy
 import sys
 
 import keras
+import numpy as np
 import pytest
 
 import keras_vit
@@ -119,6 +120,13 @@ class TestCommands:
         _, out, error = call(capsys, "evaluate", model, photos, "--output", tmp_path / "report")
         assert "If the model trained on them" in error
         assert "Top-5" not in out and (tmp_path / "report/mistakes.png").exists()
+
+    def test_top_5_accuracy_is_printed_for_more_than_five_classes(self, tmp_path, capsys):
+        model = tiny(num_layers=1, class_names=["blue", "green", "red", "x", "y", "z"])
+        model.get_layer("head").set_weights([np.eye(16, 6) * 1e-3, np.array([1, 1, 1, 2, 2, 0])])
+        model.save(tmp_path / "m.keras")
+        _, out, _ = call(capsys, "evaluate", tmp_path / "m.keras", colour_folder(tmp_path / "p"))
+        assert "Accuracy: 0.0000" in out and "Top-5 accuracy: 1.0000" in out
 
     def test_inspect_keeps_names_as_plain_text(self, tmp_path, capsys):
         names = ["<b>bold", r"$\oops$", "a & b"]  # As a formula, the second would not draw.

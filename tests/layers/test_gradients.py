@@ -10,12 +10,13 @@ from tests import reference
 from tests.helpers import arrays, pixels, tiny, trained
 
 WIDE = {"hidden_dim": 128, "mlp_dim": 136}  # The forms for a CPU change at this width.
+MERGING = {"merge_tokens": 3, "num_layers": 3}
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, WIDE, WIDE | {"merge_tokens": 3, "num_layers": 3}, WIDE | {"rematerialize": True}],
-    ids=["narrow", "wide", "merging", "rematerialised"],
+    [{}, MERGING, WIDE, WIDE | MERGING, WIDE | {"rematerialize": True}],
+    ids=["narrow", "merging", "wide", "wide_merging", "rematerialised"],
 )
 def test_each_gradient_is_the_slope_of_the_equations(settings):
     model, image = trained(tiny(**settings)), pixels(1)

@@ -100,6 +100,19 @@ def test_attention_path_follows_the_device(platform, options, monkeypatch):
     assert (kernel and kernel()) == options
 
 
+@pytest.mark.parametrize("kind", ["cpu", "gpu", "tpu"])
+def test_jaxs_platform_is_its_first_devices(kind, monkeypatch):
+    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
+    monkeypatch.setattr(keras.distribution, "list_devices", lambda: [f"{kind}:0"])
+    assert forms.platform.__wrapped__() == ("jax", kind)
+
+
+def test_pytorch_takes_its_fused_attention(monkeypatch):
+    monkeypatch.setattr(keras.config, "backend", lambda: "torch")
+    monkeypatch.setattr(forms, "platform", forms.platform.__wrapped__)
+    assert forms.attention_kernel(np.zeros((1, 5, 8)), training=True) is forms._torch_attention
+
+
 @pytest.mark.parametrize("option", ["dropout", "attention_dropout", "stochastic_depth"])
 def test_regularisation_acts_only_in_training(option):
     block, x = TransformerBlock(2, 12, **{option: 0.5}), tokens(8, 5, 8)

@@ -59,14 +59,14 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
     folder = Path(output).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
 
-    def picture(name: str, plot: Callable[..., Figure], *arguments: Any) -> str:
+    def picture(kind: str, plot: Callable[..., Figure], *arguments: Any, suffix: str = "") -> str:
+        name = kind + suffix
         try:
             plot(model, *arguments).savefig(folder / f"{name}.png")
         except NotApplicableError as error:
             return f"<p>{html.escape(str(error))}</p>"
         image = f'<img src="{name}.png" alt="{name.replace("_", " ")}">'
-        caption = _CAPTIONS[name.rstrip("_0123456789")]
-        return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
+        return f"<figure>{image}<figcaption>{_CAPTIONS[kind]}</figcaption></figure>"
 
     title = html.escape(f"Inside a ViT from {source}" if source else f"Inside {model.name}")
     lines = [_HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>"]
@@ -76,7 +76,8 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         if model.num_classes:
             answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(pixels, 3)[0])
             lines.append(f"<p>{html.escape(' · '.join(answers))}</p>")
-        lines += [picture(f"{key}_{number}", plot, pixels) for key, plot in _IMAGE_PLOTS.items()]
+        for kind, plot in _IMAGE_PLOTS.items():
+            lines.append(picture(kind, plot, pixels, suffix=f"_{number}"))
     lines += [
         "<h2>The model</h2>",
         picture("filters", model_plots.plot_filter_components),

@@ -8,8 +8,8 @@ import keras
 from keras_vit.config import checks
 from keras_vit.config.architectures import ACTIVATIONS, MLPS, check_rematerialization
 from keras_vit.layers.attention import Attention, first_rows
-from keras_vit.layers.common import Grid, Shape, Tensor, register
-from keras_vit.layers.forms import Function, normalized
+from keras_vit.layers.common import Function, Grid, Shape, Tensor, register
+from keras_vit.layers.forms import normalized
 from keras_vit.layers.mlp import MLP, LocalityMLP
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
 from keras import ops
 
 Tensor: TypeAlias = Any
+Function: TypeAlias = Callable[..., Tensor]
 Shape: TypeAlias = tuple[Any, ...]
 # `(rows, columns)`, a tensor of shape `(batch, rows, columns, ...)`, or `None` for a square.
 Grid: TypeAlias = Any

@@ -5,15 +5,12 @@ Every form computes the same as the Keras operation that it stands for.
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_vit.layers.common import Tensor
-
-Function = Callable[..., Tensor]
+from keras_vit.layers.common import Function, Tensor
 
 
 @functools.cache

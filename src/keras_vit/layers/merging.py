@@ -80,7 +80,9 @@ def _match(keys: Tensor, count: int, class_token: bool) -> tuple[Tensor, Tensor,
     return stays, moves, first_of_b + gather(partners, chosen)[..., 0]
 
 
-def _merge(z: Tensor, sizes: Tensor, stays: Tensor, moves: Tensor, to: Tensor) -> Tensor:
+def _merge(
+    z: Tensor, sizes: Tensor, stays: Tensor, moves: Tensor, to: Tensor
+) -> tuple[Tensor, Tensor]:
     """Returns each group's mean, weighted by its tokens' sizes, and each group's size."""
     own, moved = (gather(sizes[..., None], tokens) for tokens in (stays, moves))
     added = ops.cast(_one_hot(to, stays.shape[1]), z.dtype) * moved[:, None, :, 0]

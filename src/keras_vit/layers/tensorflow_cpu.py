@@ -5,14 +5,11 @@ matrix gradients are slower. So only the parts between the dense layers are comp
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_vit.layers.common import Tensor
-
-Function = Callable[..., Tensor]
+from keras_vit.layers.common import Function, Tensor
 
 
 def suits(x: Tensor) -> bool:
@@ -26,8 +23,10 @@ def recomputed(function: Function, *arguments: Any) -> Tensor:
 
     @tf.custom_gradient
     def run(*tensors: Tensor) -> tuple[Tensor, Function]:
-        backward = functools.partial(_compiled, _gradient_of(function))
-        return _compiled(function, *tensors), lambda gradient: backward(gradient, *tensors)
+        def backward(gradient: Tensor) -> list[Tensor]:
+            return _compiled(_gradient_of(function), gradient, *tensors)
+
+        return _compiled(function, *tensors), backward
 
     return run(*map(tf.convert_to_tensor, arguments))
 

@@ -221,10 +221,11 @@ class ImageModel(Fitting, keras.Model):
             if self.num_classes:
                 several = self.config.multi_label
                 loss = objectives.for_logits(loss, self.num_classes, several)
-                weighted = kwargs.get("weighted_metrics")
-                metrics = objectives.metrics_for(loss, metrics, weighted, several)
-                if weighted is not None:
-                    kwargs["weighted_metrics"] = objectives.metrics_for(loss, weighted, [], several)
+                if (weighted := kwargs.get("weighted_metrics")) is not None:
+                    kwargs["weighted_metrics"] = objectives.metrics_for(loss, weighted, several)
+                elif metrics is None:
+                    metrics = objectives.default_metrics(loss)
+                metrics = objectives.metrics_for(loss, metrics, several)
             optimizer = annealing.AnnealedAdamW() if optimizer is None else optimizer
         super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
 

@@ -134,10 +134,13 @@ def for_logits(loss: Any, num_classes: int, multi_label: bool) -> Any:
     return loss
 
 
-def metrics_for(loss: Any, metrics: Any, weighted_metrics: Any, multi_label: bool) -> Any:
-    """Returns the metrics to compile with: accuracy by default, always read from logits."""
-    if metrics is None and weighted_metrics is None:
-        metrics = ["accuracy"] if isinstance(loss, (CrossEntropy, *_ON_LOGITS.values())) else None
+def default_metrics(loss: Any) -> list[str] | None:
+    """Returns accuracy, if the loss is a classifier's."""
+    return ["accuracy"] if isinstance(loss, (CrossEntropy, *_ON_LOGITS.values())) else None
+
+
+def metrics_for(loss: Any, metrics: Any, multi_label: bool) -> Any:
+    """Returns the metrics to compile with, with any accuracy read from logits."""
     if not isinstance(metrics, list | tuple):
         return metrics
 

@@ -1,20 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COLAB := $(VENV)/colab
 BACKENDS := jax tensorflow torch
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider --durations=10
 OLDEST_BACKEND ?= torch
 CORE := tests/models/test_vit.py tests/models/test_compile.py tests/models/test_savings.py \
 	tests/test_formats.py tests/data/test_keras_cv.py
 
-.PHONY: demo test lint test-any test-oldest test-slow $(BACKENDS:%=test-%)
+.PHONY: demo wheel test lint test-any test-colab test-oldest test-slow $(BACKENDS:%=test-%)
 
 demo: $(VENV)/.package
 	$(BIN)/keras-vit train --output runs/demo
 
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
 test: lint
 	$(MAKE) --jobs=2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
-		test-jax test-tensorflow test-any test-torch test-oldest
+		test-jax test-tensorflow test-any test-colab test-torch test-oldest
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -32,6 +36,13 @@ test-any: $(VENV)/.tests
 # The oldest Keras that is declared, and KerasCV, lie in a folder that comes first on the path.
 test-oldest: $(VENV)/.oldest
 	PYTHONPATH=$(abspath $(VENV))/oldest KERAS_BACKEND=$(OLDEST_BACKEND) $(PYTEST) $(CORE)
+
+# A fresh environment with Colab's versions, which the notebooks' install cell then completes.
+test-colab: wheel
+	rm -rf $(COLAB)
+	$(PYTHON) -m venv $(COLAB)
+	$(COLAB)/bin/python -m pip install --quiet --no-compile --requirement tests/colab/versions.txt
+	$(COLAB)/bin/python -m pytest -q -p no:cacheprovider --confcutdir tests/colab tests/colab
 
 test-slow: $(VENV)/.tests
 	KERAS_BACKEND=torch $(PYTEST) -m slow

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+_USE_TENSORFLOW = ("train", "evaluate", "export", "vtab", "scaling", "check")
+
 
 @contextlib.contextmanager
 def _quiet_start() -> Iterator[None]:
@@ -30,15 +32,15 @@ def _quiet_start() -> Iterator[None]:
 
 def main() -> int:
     """Runs `keras_vit.cli.main` without TensorFlow's start-up notices."""
-    is_quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ and "--debug" not in sys.argv
+    is_quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0" and "--debug" not in sys.argv
     if is_quiet:
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         with _quiet_start() if is_quiet else contextlib.nullcontext():
             from keras_vit import cli
             from keras_vit.data.lazy import tensorflow
 
-            if sys.argv[1:2] in (["train"], ["evaluate"], ["export"], ["vtab"], ["scaling"]):
+            if any(command in sys.argv[1:2] for command in _USE_TENSORFLOW):
                 tensorflow()
     except (ImportError, ValueError) as error:
         hint = "KERAS_BACKEND picks the backend, and this package's [torch] extra installs PyTorch."

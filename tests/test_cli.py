@@ -1,5 +1,6 @@
 import csv
 import html
+import io
 import json
 import os
 import re
@@ -53,9 +54,10 @@ def test_train_predict_and_evaluate(tmp_path, capsys):
 
 
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="The noisiest backend shows it")
-def test_the_executable_prints_one_message_for_a_mistake(monkeypatch):
+@pytest.mark.parametrize("level", [{}, {"TF_CPP_MIN_LOG_LEVEL": "3"}], ids=["unset", "set"])
+def test_the_executable_prints_one_message_for_a_mistake(monkeypatch, level):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
-    done = python(LAUNCH, "evaluate", "vit_b61", "sample", "--json", check=False)
+    done = python(LAUNCH, "evaluate", "vit_b61", "sample", "--json", check=False, **level)
     assert (done.returncode, done.stdout) == (1, "")
     assert (
         done.stderr.startswith("keras-vit: error: Unknown preset") and done.stderr.count("\n") == 1
@@ -64,6 +66,19 @@ def test_the_executable_prints_one_message_for_a_mistake(monkeypatch):
 
 @pytest.mark.any_backend
 class TestCommands:
+    def test_check_reports_and_tries_the_machine(self, capsys):
+        status, out, error = call(capsys, "check")
+        assert (status, error) == (0, "") and f"keras {keras.__version__}\n" in out
+        assert "1 × CPU in float32" in out and "gives the same outputs when loaded" in out
+
+    def test_output_in_a_code_page_that_lacks_a_character(self, tmp_path, monkeypatch):
+        photos = colour_folder(tmp_path / "鳥", 2)
+        monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp437"))
+        keras_vit.training.train(tiny(num_layers=1), photos, output=photos / ".run", epochs=1)
+        assert main(["predict", str(photos / ".run"), str(photos / "red/0.jpg")]) == 0
+        printed = out.buffer.getvalue().decode("cp437")
+        assert "Using 1 x CPU" in printed and printed.count("\\u9ce5") == 2
+
     def test_lists(self, capsys):
         names = [line.split()[0] for line in call(capsys, "presets")[1].splitlines()[1:]]
         assert names == keras_vit.list_presets()

@@ -4,10 +4,13 @@ import re
 import shutil
 from unittest import mock
 
+import keras
+import numpy as np
 import pytest
 
 import keras_vit
-from tests.helpers import ROOT, colour_folder, photo, tiny, trained
+from keras_vit.data.lazy import tf
+from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
 
 pytestmark = pytest.mark.any_backend
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,6 +62,38 @@ def test_a_pages_examples_run(page, a_users_folder):
         for real, small in STAND_INS.items():
             source = source.replace(real, small)
         exec(compile(source, page.name, "exec"), names)
+
+
+def code_in_tables(page):
+    """Returns each call in a table, but for other libraries' in the first column."""
+    rows = re.findall(r"^\|(.*)\|$", page.read_text(), re.MULTILINE)
+    cells = [row.partition("|")[2] if page.stem == "migrating" else row for row in rows]
+    spans = [span for cell in cells for span in re.findall(r"`([^`]+)`", cell)]
+    return [span for span in spans if re.search(r"[\w\]]\(", span) and "..." not in span]
+
+
+@pytest.mark.parametrize("page", list(filter(code_in_tables, PAGES)), ids=lambda page: page.stem)
+def test_the_code_in_a_pages_tables_runs(page, a_users_folder):
+    import onnxruntime
+    from ai_edge_litert.interpreter import Interpreter
+
+    model = keras_vit.ViT.from_preset("tiny.keras")
+    names = vars(keras_vit) | vars(keras_vit.data) | {"keras_vit": keras_vit, "keras": keras}
+    names |= {"onnxruntime": onnxruntime, "Interpreter": Interpreter, "tf": tf, "blocks": [0]}
+    names |= {"model": model, "compile": model.compile, "x": pixels().astype("float32")}
+    names |= {"split": keras_vit.data.load("photos").test, "image": "cat.jpg", "path": "cat.jpg"}
+    names |= {"folder": ROOT / "tests/checkpoints/files/timm_vit"}
+    formats = {"onnxruntime.": "m.onnx", "Interpreter(": "m.tflite", "saved_model.": "m"}
+    for source in code_in_tables(page):
+        source = re.sub(r'from_preset\("[^"]*"', 'from_preset("tiny.keras"', source)
+        file = next((file for word, file in formats.items() if word in source), None)
+        if file is None:
+            exec(source, names)
+            continue
+        *statements, last = source.split("; ")
+        names["path"] = str(keras_vit.export.save(model, file).path)
+        exec("\n".join(statements), names)
+        close(np.array(eval(last, names)), model.predict_on_batch(names["x"]), 1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,16 +1,17 @@
 """Runs each notebook's cells on the CPU, with small values for its parameters."""
 
+import importlib.metadata
 import importlib.util
 import json
-import re
 import subprocess
-import tomllib
+import sys
 
 import keras
 import matplotlib
 import pytest
 
 from keras_vit.training import devices
+from tests.files import put
 from tests.helpers import ROOT, colour_folder, tiny, trained
 
 NOTEBOOKS = sorted((ROOT / "examples").glob("*.ipynb"))
@@ -36,7 +37,8 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     small = {"PRESET": "tiny.keras", "DATA": "photos", "EPOCHS": 1, "IMAGE_SIZE": 16, "TPU": False}
     names = {}
     for source, tags in cells(path):
-        exec(source, names)
+        if "check" not in tags or path.stem == "own_photos":  # It is the same in all of them.
+            exec(source, names)
         names |= small if "parameters" in tags else {}
     if path.stem == "quickstart":
         assert len(names["model"].classify(names["photo"])[0]) == 3
@@ -46,19 +48,41 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
 
 
 @pytest.mark.any_backend
-def test_the_install_cell_brings_what_is_missing_and_replaces_no_backend(monkeypatch):
-    [source] = {cells(path)[0][0] for path in NOTEBOOKS}
+class TestTheInstallCell:
+    """`make test-colab` runs it for real. Here pip is staged, to see what it is asked."""
 
-    def installed_beside(*present):
-        commands = []
-        with monkeypatch.context() as patch:
-            patch.setattr(importlib.util, "find_spec", lambda name: name in present or None)
-            patch.setattr(subprocess, "run", lambda command, check: commands.append(command[5:]))
-            exec(source, {})
-        assert commands[1] == ["--no-deps", ".."]
-        return {name.removesuffix("-cpu") for name in commands[0]}
+    @pytest.fixture
+    def install(self, monkeypatch, tmp_path):
+        [source] = {cells(path)[0][0] for path in NOTEBOOKS}
+        needs = ["jax", "tensorflow>=2.18", "tensorflow-datasets>=4.9"]
+        report = json.dumps({"install": [{"metadata": {"requires_dist": needs}}]})
 
-    assert not {"jax", "tensorflow"} & installed_beside("jax", "tensorflow")
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = {n if "keras" in n else re.split("[<>=]", n)[0] for n in project["dependencies"]}
-    assert installed_beside() == needed - {"ml_dtypes", "numpy", "rich"}  # Keras brings those.
+        def run(folder, has_tensorflow=True):
+            commands = []
+            with monkeypatch.context() as patch:
+                patch.chdir(folder)
+                patch.setattr(importlib.metadata, "distributions", lambda name: [])
+                patch.setattr(importlib.util, "find_spec", lambda name: has_tensorflow or None)
+                patch.setattr(subprocess, "check_output", lambda command: report)
+                patch.setattr(subprocess, "run", lambda words, check: commands.append(words[5:]))
+                exec(source.replace("/kaggle/input", str(tmp_path / "input")), {})
+            return commands
+
+        return run
+
+    def test_it_takes_the_clone_that_it_is_in(self, install):
+        needs, package = install(ROOT / "examples")
+        assert needs == ["jax", "tensorflow-datasets>=4.9"] and package == ["--no-deps", ROOT]
+
+    @pytest.mark.parametrize("folder", ["work", "input/wheel", "input/datasets/owner/wheel"])
+    def test_it_finds_an_uploaded_or_attached_wheel(self, install, tmp_path, folder):
+        put(tmp_path, "work/a.txt", wheel := f"{folder}/keras_vit-0.1.0-py3-none-any.whl")
+        assert install(tmp_path / "work")[1] == ["--no-deps", tmp_path / wheel]
+
+    def test_it_says_what_to_upload(self, install, tmp_path):
+        with pytest.raises(FileNotFoundError, match="Upload keras_vit-.*make wheel"):
+            install(tmp_path)
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has tensorflow-cpu")
+    def test_a_tpu_host_gets_tensorflow_for_its_cpu(self, install):
+        assert install(ROOT, has_tensorflow=False)[0][-1] == "tensorflow-cpu"

@@ -118,16 +118,20 @@ def to_host(tensor: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """Under a JAX distribution, models made inside are whole and in this host's memory."""
+    """Under a JAX distribution, models made inside are whole and on this host alone."""
     distribution = keras.distribution.distribution()
     if distribution is None or keras.config.backend() != "jax":
         yield
         return
     import jax
 
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS=cuda or tpu leaves JAX no CPU.
+        device = jax.local_devices()[0]
     keras.distribution.set_distribution(None)
     try:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with jax.default_device(device):
             yield
     finally:
         keras.distribution.set_distribution(distribution)
@@ -172,7 +176,7 @@ def _on_tensorflow(model: keras.Model, images: Any) -> Any:
     logger = logging.getLogger("tensorflow")
     logger.addFilter(quiet := lambda record: "retracing" not in record.getMessage())
     try:
-        return model.predict_on_batch(images)
+        return keras.Model.predict_on_batch(model, images)  # The images have been checked.
     finally:
         logger.removeFilter(quiet)
 

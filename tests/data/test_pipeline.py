@@ -145,3 +145,21 @@ def test_a_model_of_four_channels_gets_a_files_fourth_channel(tmp_path):
         model.embed(tmp_path / "a.png")[0],
         reference.features(bands[0], arrays(model), model.config),
     )
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_sample_weights_stay_with_their_images(as_stream):
+    images = np.arange(7, dtype="uint8")[:, None, None, None] * np.ones((16, 16, 3), "uint8")
+    source = (images, np.arange(7) % 3, np.arange(7) / 10)
+    source = tf.data.Dataset.from_tensor_slices(source) if as_stream else source
+    [(found, labels, weights)] = data.prepare(source, tiny(), 7, training=True, augment=[])
+    order = found.numpy()[:, 0, 0, 0]
+    assert order.tolist() != list(range(7)) and labels.numpy().tolist() == list(order % 3)
+    close(weights.numpy(), order / 10)
+    with pytest.raises(ValueError, match="no sample weights"):
+        data.prepare(source, tiny(), training=True, augment="mixup")
+
+
+def test_sample_weights_of_the_wrong_shape_are_refused():
+    with pytest.raises(ValueError, match="one number for each of the 2 images"):
+        data.prepare((pixels(), np.arange(2), np.ones(3)), tiny())

@@ -1,37 +1,18 @@
 """A real TFDS data set, built in a temporary folder."""
 
+import importlib.util
+import inspect
+import sys
+
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
 from keras_vit import data, evaluation, training
 from keras_vit.data import streams
+from keras_vit.evaluation.vtab_tasks import TASKS
+from tests.colour_patches import ColourPatches
 from tests.helpers import COLOURS, tiny
-
-
-class ColourPatches(tfds.core.GeneratorBasedBuilder):
-    VERSION = tfds.core.Version("1.0.0")
-
-    def _info(self):
-        features = {
-            "picture": tfds.features.Image(encoding_format="jpeg"),
-            "mask": tfds.features.Image(),
-            "colour": tfds.features.ClassLabel(names=list(COLOURS)),
-        }
-        return tfds.core.DatasetInfo(
-            builder=self,
-            features=tfds.features.FeaturesDict(features),
-            supervised_keys=("picture", "colour"),
-        )
-
-    def _split_generators(self, manager):
-        return {"train": self._generate_examples(20), "test": self._generate_examples(5)}
-
-    def _generate_examples(self, count):
-        for name, colour in COLOURS.items():
-            for index in range(count):
-                picture = np.full((20 + index, 30, 3), colour, "uint8") + np.uint8(index)
-                yield f"{name}{index}", {"picture": picture, "mask": picture, "colour": name}
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +64,19 @@ class TestLoading:
         monkeypatch.setattr(ColourPatches, "_split_generators", fail)
         with pytest.raises(OSError, match="could not download or prepare colour_patches: no route"):
             data.load("colour_patches", data_dir=tmp_path)
+
+    def test_a_half_imported_tfds_gets_the_cure(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "tensorflow_datasets", type(sys)("tensorflow_datasets"))
+        with pytest.raises(ImportError, match='pip install "tensorflow-metadata<1.21"'):
+            data.load("colour_patches")
+
+    def test_builders_that_need_opencv_fail_before_their_download(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "cv2" or None)
+        needing = set()
+        for name, task in TASKS.items():
+            kind = tfds.builder_cls(task.source.split(":")[0].split("/")[0])
+            if "lazy_imports.cv2" in inspect.getsource(inspect.getmodule(kind)):
+                needing.add(name)
+                with pytest.raises(ImportError, match="pip install opencv-python-headless"):
+                    task.load(name, tmp_path)
+        assert needing == {"sun397", "kitti_distance", "retinopathy"}

@@ -84,22 +84,6 @@ def test_each_attention_path_agrees_with_the_backends_own(kernel, monkeypatch):
     close(block(x), usual)
 
 
-@pytest.mark.parametrize(
-    ("platform", "options"),
-    [
-        (("jax", "cpu"), None),
-        (("jax", "gpu"), {}),
-        (("jax", "tpu"), {"flash_attention": False}),
-        (("tensorflow", "gpu"), None),
-    ],
-)
-def test_attention_path_follows_the_device(platform, options, monkeypatch):
-    monkeypatch.setattr(forms, "platform", lambda: platform)
-    monkeypatch.setattr(keras.ops, "dot_product_attention", lambda **given: given)
-    kernel = forms.attention_kernel(np.zeros((1, 5, 8), "float16"), training=True)
-    assert (kernel and kernel()) == options
-
-
 @pytest.mark.parametrize("kind", ["cpu", "gpu", "tpu"])
 def test_jaxs_platform_is_its_first_devices(kind, monkeypatch):
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")

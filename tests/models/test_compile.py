@@ -135,6 +135,43 @@ def test_callbacks_can_watch_accuracy_and_change_the_rate():
     assert history["learning_rate"] == [0.5, 0.5]
 
 
+def rates_seen(*callbacks, epochs=4):
+    """Returns the rate that each update reported and the one that it took, and the history."""
+    model, reported, biases = tiny(num_layers=1, num_classes=2), [], [0]
+    for layer in model.layers[:-1]:
+        layer.trainable = False
+    model.compile(loss=lambda _, logits: logits[:, 0], metrics=[])
+
+    class Record(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            reported.append(float(numpy(self.model.optimizer.learning_rate)))
+
+        def on_train_batch_end(self, batch, logs=None):
+            biases.append(-numpy(self.model.get_layer("head").bias)[0])
+
+    data = (pixels(1).repeat(5, 0), np.zeros(5))
+    history = model.fit(*data, 1, epochs, 0, [*callbacks, Record()]).history
+    close(np.diff(biases) / 5, reported, 1e-6)
+    return np.array(reported), history, model
+
+
+def test_the_logged_rate_is_the_one_that_is_taken():
+    reported, history, model = rates_seen(keras.callbacks.ReduceLROnPlateau("loss"))
+    shape = [1 / 3, 2 / 3, *(1 + np.cos(np.pi * np.arange(19) / 18)) / 2]
+    close(reported / 3e-4, shape[:20], 1e-4)
+    close(np.divide(history["learning_rate"], 3e-4), shape[5::5], 1e-4)
+    assert numpy(model.optimizer.learning_rate) == pytest.approx(3e-4)
+
+
+def test_a_callback_that_sets_the_rate_is_in_charge():
+    halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    close(rates_seen(halving, epochs=2)[0], [1.5e-4] * 5 + [0.75e-4] * 5, 1e-9)
+    once = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: once.model.optimizer.learning_rate.assign(1e-3)
+    )
+    close(rates_seen(once, epochs=2)[0][5:], [1e-3] * 5, 1e-9)
+
+
 def test_frozen_layers_stay_frozen_in_a_saved_model(tmp_path):
     model = tiny(num_layers=1)
     model.get_layer("embedding").trainable = model.get_layer("block_0").mlp.trainable = False

@@ -51,6 +51,19 @@ def test_only_kernels_decay_and_lower_blocks_go_slower():
         close(after, before[name] - 0.1 * scales.get(name.split("/")[0], 3) * direction, 1e-6)
 
 
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_weights_can_be_excluded_from_decay(is_reloaded):
+    model, optimizer = trained(tiny(num_layers=1)), AdamW(0.1, weight_decay=0.5)
+    before, variables = arrays(model), model.trainable_variables
+    optimizer.exclude_from_weight_decay([model.get_layer("head").kernel], ["attention"])
+    if is_reloaded:
+        optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(optimizer))
+    optimizer.apply([keras.ops.zeros(variable.shape) for variable in variables], variables)
+    for name, after in arrays(model).items():
+        decays = name.endswith("kernel") and name.startswith(("embedding", "block_0/mlp"))
+        close(after, before[name] * (0.95 if decays else 1), 1e-6)
+
+
 @pytest.mark.any_backend
 def test_a_resnets_levels_are_its_stages_and_a_stem_is_one_level():
     def scales(model):

@@ -134,6 +134,7 @@ def restored(monkeypatch):
         ({"platform": "gpu", "compute_capability": "8.9"}, "mixed_bfloat16"),
         ({"platform": "gpu", "compute_capability": "7.5"}, "mixed_float16"),
         ({"platform": "gpu", "compute_capability": "6.0"}, "mixed_float16"),
+        ({"platform": "gpu", "compute_capability": "6.1"}, "float32"),
         ({"platform": "gpu", "compute_capability": "gfx90a"}, "float32"),
         ({"platform": "cpu"}, "float32"),
     ],

@@ -129,6 +129,7 @@ def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: 
     classes = outputs("head")
     return ViTConfig(
         **NUMERICS["google"],
+        family="vit",
         image_size=size or 224 // step * step,
         channels=channels,
         num_classes=classes,

@@ -25,11 +25,11 @@ def _local_path(preset: Source) -> Path | None:
 
 
 def keras_file(preset: Source) -> Path | None:
-    """Returns the `.keras` file that `preset` names, itself or as a run folder, if it does."""
+    """Returns the Keras file that `preset` names, itself or as a run folder, if it does."""
     path = _local_path(preset)
     if path and path.is_dir() and not (path / "config.json").exists():
         path = path / "model.keras"
-    return path if path and path.suffix == ".keras" and path.is_file() else None
+    return path if path and path.suffix in (".keras", ".h5", ".hdf5") and path.is_file() else None
 
 
 def wrong_family(preset: object, config_class: type[ModelConfig]) -> ValueError:
@@ -61,7 +61,8 @@ def read(
             checkpoint = _read_repository(row.address, load_weights)
     else:
         checkpoint = _read_repository(name, load_weights)
-    config = checkpoint.config.replace(source=name if load_weights else None)
+    origin = {"source": name} if load_weights else {"source": None, "family": None}
+    config = checkpoint.config.replace(**origin)
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)
 
 

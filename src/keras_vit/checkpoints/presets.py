@@ -27,6 +27,10 @@ NUMERICS: dict[str, dict[str, Any]] = {
 TIMM_STEM = {"norm_epsilon": 1e-5, "kernel_epsilon": 1e-8, "kernel_epsilon_on": "variance"}
 IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
+# Fine-tuning rates, measured by benchmarks/defaults.py. The head's is a multiple of the first.
+USUAL_RATES: dict[str, Any] = {"learning_rate": 3e-4, "head_rate": 5.0, "layer_decay": 0.9}
+_FAMILY_RATES = {"dinov2": {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}}
+
 # Commits whose files have been read. The other repositories are read at their head.
 _REVISIONS = {
     "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
@@ -54,6 +58,7 @@ class Preset:
     repository: str | None = None
     top1: float | None = None
     config_class: type[ModelConfig] = ViTConfig
+    family: str = "vit"
 
     @property
     def licence(self) -> str | None:
@@ -68,7 +73,7 @@ class Preset:
 
     def config(self) -> ModelConfig:
         """Returns the architecture without a download."""
-        config = self.config_class(**self.settings)
+        config = self.config_class(**self.settings, family=self.repository and self.family)
         named = self.repository and config.num_classes == 1000
         return config.replace(class_names=imagenet_classes()) if named else config
 
@@ -120,7 +125,9 @@ def _augreg(name: str, timm_name: str, top1_by_size: dict[int, float]) -> dict[s
 def _dinov2(size: str, repository: str) -> Preset:
     numerics = {"layer_scale": 1.0, "position_resize": "bicubic", "num_classes": 0}
     resizing = {"interpolation": "bicubic", "crop_fraction": 224 / 256, **IMAGENET_STATISTICS}
-    return Preset({**SIZES[size], "patch_size": 14, **numerics, **resizing}, repository)
+    return Preset(
+        {**SIZES[size], "patch_size": 14, **numerics, **resizing}, repository, family="dinov2"
+    )
 
 
 def _bit(depth: int, factor: int) -> Preset:
@@ -167,6 +174,7 @@ PRESETS: dict[str, Preset] = {
         "google/bit-50",
         80.4,
         BiTConfig,
+        "bit",
     ),
     **{
         f"bit_r{depth}x{factor}": _bit(depth, factor)
@@ -174,6 +182,16 @@ PRESETS: dict[str, Preset] = {
         for factor in factors
     },
 }
+
+
+def fine_tuning_rates(config: ModelConfig) -> dict[str, float]:
+    """Returns the rates that suit the checkpoint that a model's weights came from."""
+    # A model of format 1 may name its preset or its repository, but not its family.
+    rows = (
+        row for name, row in PRESETS.items() if config.source in (name, f"hf://{row.repository}")
+    )
+    family = config.family or next((row.family for row in rows), None)
+    return _FAMILY_RATES.get(family or "", USUAL_RATES)
 
 
 def list_presets() -> list[str]:

@@ -90,6 +90,7 @@ def _architecture(source: str, settings: dict[str, Any], saved: dict[str, Any]) 
     if stem:
         found["stem"] = {"depths": STEMS[_STEMS[stem]], **TIMM_STEM}
         patch = 8 if stem == "r_s16_p8" else 1
+    found["family"] = "dinov2" if resolution == "dinov2" else "vit"
     if resolution == "dinov2":
         found["layer_scale"] = 1e-5
 

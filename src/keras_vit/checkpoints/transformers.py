@@ -66,7 +66,7 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Checkpoi
     config = _bit(source, settings) if family == "bit" else _vit(source, settings)
     preprocessing = _preprocessing(files, family, config.channels)
     size = preprocessing.pop("image_size", config.image_size)
-    config = config.replace(**preprocessing)
+    config = config.replace(**preprocessing, family=family)
 
     tensors: Tensors = {}
     has_head = any("Classification" in name for name in settings.get("architectures") or [])

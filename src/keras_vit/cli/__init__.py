@@ -1,5 +1,6 @@
 """The `keras-vit` command. It parses arguments, calls the library and prints."""
 
+import io
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ _EXPLAINED = (ValueError, TypeError, OSError, ImportError, FloatingPointError, M
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's code page may lack "±", or a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")

@@ -87,6 +87,7 @@ def parser() -> argparse.ArgumentParser:
     _add_data_arguments(add)
     _add_run_arguments(add)
 
+    command(commands.check)
     command(commands.presets)
     command(commands.recipes)("name", metavar="NAME", nargs="?", help="show this one in full")
     return root

@@ -16,6 +16,8 @@ from keras_vit.config import checks
 from keras_vit.evaluation.report import MultiLabelReport
 from keras_vit.models import guards
 from keras_vit.models.base import ImageModel
+from keras_vit.training import diagnosis
+from keras_vit.training.devices import say
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -199,6 +201,12 @@ def _overrides(arguments: Namespace) -> dict[str, Any]:
     overrides = dict(arguments.set) | {k: v for k, v in flags.items() if v is not None}
     checks.known_arguments(overrides, training.get_recipe()._fields(), "A recipe")
     return overrides
+
+
+def check(_: Namespace) -> None:
+    """Print versions and devices, and try a small fit, save and reload on them."""
+    for line in diagnosis.lines():
+        say(line)
 
 
 def presets(_: Namespace) -> None:

@@ -75,6 +75,8 @@ class ModelConfig(Record):
             the aspect ratio: the image is resized to cover `image_size / crop_fraction`
             and its centre is cut out.
         source: The name of the checkpoint that the weights started from, if any.
+        family: That checkpoint's family, such as "dinov2". It decides the default rates for
+            fine-tuning.
 
     Example:
         >>> ModelConfig(image_size=64, class_names=["cat", "dog"]).num_classes
@@ -93,6 +95,7 @@ class ModelConfig(Record):
     interpolation: str = "bilinear"
     crop_fraction: float | None = None
     source: str | None = None
+    family: str | None = None
 
     def __post_init__(self) -> None:
         self._check("image_size", checks.pair)

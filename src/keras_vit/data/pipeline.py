@@ -40,6 +40,7 @@ def prepare(
     Args:
         split: A split from `data.load`; a `tf.data` set of single `(image, label)` examples,
             of dicts with those keys or of images; or arrays, `(images, labels)` or `images`.
+            A third part of an example or of the arrays is the sample weight.
         model: A `ViT`, a `BiT` or any Keras image model. It sets the size and the classes.
         batch_size: Images in a batch, on all devices together.
         training: Whether to shuffle and augment, anew in each pass.
@@ -113,14 +114,20 @@ def as_split(source: Any) -> Split:
         if first:
             warn_if_scaled(np.concatenate([np.ravel(image) for image in first]), stacklevel=3)
     elif not isinstance(source, Split):
-        source = _from_arrays(*source) if isinstance(source, tuple) else _from_arrays(source)
+        parts = source if isinstance(source, tuple) else (source,)
+        if not 1 <= len(parts) <= 3:
+            raise ValueError(
+                "A tuple must be (images, labels) or (images, labels, sample weights). Received "
+                f"one of {len(parts)} parts."
+            )
+        source = _from_arrays(*parts)
         warn_if_scaled(source.images[:16], stacklevel=3)
     if not len(source):
         raise ValueError("The split is empty: it has no images.")
     return source
 
 
-def _from_arrays(images: Any, labels: Any = None) -> ArraySplit:
+def _from_arrays(images: Any, labels: Any = None, weights: Any = None) -> ArraySplit:
     pixels = as_array(images)
     if pixels.ndim not in (3, 4) or pixels.dtype.kind not in "uif":
         raise ValueError(
@@ -133,7 +140,15 @@ def _from_arrays(images: Any, labels: Any = None) -> ArraySplit:
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if labels.shape[:1] != pixels.shape[:1]:
             raise ValueError(f"There are {len(pixels)} images, but labels of shape {labels.shape}.")
-    return ArraySplit(pixels if pixels.ndim == 4 else pixels[..., None], labels, [])
+    if weights is not None:
+        weights = as_array(weights)
+        weights = weights[:, 0] if weights.shape[1:] == (1,) else weights
+        if weights.shape != pixels.shape[:1] or weights.dtype.kind not in "buif":
+            raise ValueError(
+                f"Sample weights must be one number for each of the {len(pixels)} images. "
+                f"Received {weights.dtype} of shape {weights.shape}."
+            )
+    return ArraySplit(pixels if pixels.ndim == 4 else pixels[..., None], labels, [], weights)
 
 
 def batches(
@@ -194,10 +209,11 @@ def batches(
         if is_integer:  # A quarter of the bytes to batch, and to send to the device.
             image = tf.saturate_cast(image + 0.5, tf.uint8)
         parts = {"images": image, "seeds": seed, "positions": position}
-        return parts | ({} if label is None else {"labels": label})
+        parts |= {"labels": label, "weights": split._weight(record)}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def finish(batch: dict[str, Tensor]) -> Any:
-        images, labels = batch["images"], batch.get("labels")
+        images, labels, weights = batch["images"], batch.get("labels"), batch.get("weights")
         holds_indices = labels is not None and labels.shape.rank == 1
         if outputs is not None and holds_indices:
             labels = tf.gather(outputs, labels)
@@ -206,6 +222,8 @@ def batches(
         if classes and holds_indices:
             labels = assert_in_range(tf, labels, classes)
         if augmenter.mixes:
+            if weights is not None:
+                raise ValueError("MixUp and CutMix blend images, so they take no sample weights.")
             if labels is None or (holds_indices and not config.num_classes > 1):
                 raise ValueError("MixUp and CutMix need labels, and a head of two classes or more.")
             labels = tf.one_hot(tf.cast(labels, tf.int32), classes) if holds_indices else labels
@@ -213,10 +231,11 @@ def batches(
         if augmenter.mixes or augmenter.layers:
             images, labels = augmenter.on_batch(images, labels, batch["seeds"][0])
         if update_size and left_over:
-            weights = tf.where(
-                batch["positions"] < len(split) - left_over, 1.0, update_size / left_over
-            )
-            weights = tf.where(batch["positions"] < len(split), weights, 0.0)
+            place = batch["positions"]
+            counts = tf.where(place < len(split) - left_over, 1.0, update_size / left_over)
+            counts = tf.where(place < len(split), counts, 0.0)
+            weights = counts if weights is None else counts * weights
+        if weights is not None:
             return images, weights if labels is None else labels, weights  # Keras needs three.
         return images if labels is None else (images, labels)
 
@@ -228,7 +247,10 @@ def batches(
     dataset = dataset.map(graph_function(finish), None if augmenter.layers else tf.data.AUTOTUNE)
     dataset = dataset.skip(replayed)
     count = math.ceil(len(split) / batch_size) if steps is None else len(steps)
-    return dataset.apply(tf.data.experimental.assert_cardinality(count)).prefetch(tf.data.AUTOTUNE)
+    dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+    dataset = dataset.prefetch(tf.data.AUTOTUNE)
+    dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
+    return dataset
 
 
 def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) -> Tensor:

@@ -86,6 +86,10 @@ class Split(abc.ABC):
     def _read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         """Returns a record's pixels, `(height, width, channels)`, and its label."""
 
+    def _weight(self, record: Tensor) -> Tensor | None:
+        """Returns a record's sample weight, if the split has them."""
+        return None
+
     def _for_channels(self, channels: int) -> "Split":
         """Returns the split as a model with this many channels reads it."""
         return self
@@ -175,16 +179,25 @@ class ArraySplit(_Indexed):
     """Images of one size in memory, `(images, height, width, channels)`."""
 
     def __init__(
-        self, images: np.ndarray, labels: np.ndarray | None, class_names: list[str]
+        self,
+        images: np.ndarray,
+        labels: np.ndarray | None,
+        class_names: list[str],
+        weights: np.ndarray | None = None,
     ) -> None:
         self.images, self.labels, self.class_names = images, labels, class_names
+        self.weights = weights
         self._multi_label = is_multi_hot(labels)
 
     def __len__(self) -> int:
         return len(self.images)
 
     def _subset(self, indices: np.ndarray) -> Split:
-        return ArraySplit(self.images[indices], self._labels_at(indices), self.class_names)
+        weights = None if self.weights is None else self.weights[indices]
+        return ArraySplit(self.images[indices], self._labels_at(indices), self.class_names, weights)
+
+    def _weight(self, record: Tensor) -> Tensor | None:
+        return None if self.weights is None else tf.gather(self.weights.astype("float32"), record)
 
     def _read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         with tf.init_scope(), tf.device("CPU"):

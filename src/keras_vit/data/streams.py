@@ -96,6 +96,9 @@ class StreamSplit(Split):
         image = image[..., None] if image.shape.rank == 2 else image
         return decoding.crop(image, window), record.get("label")
 
+    def _weight(self, record: Tensor) -> Tensor | None:
+        return tf.cast(tf.reshape(record["weight"], []), tf.float32) if "weight" in record else None
+
 
 def _shuffle(records: TFDataset, capacity: int, seed: Tensor) -> TFDataset:
     """`Dataset.shuffle` mixes in the global seed, and fails on a tensor when that seed is 0."""
@@ -130,13 +133,13 @@ def from_tf_data(dataset: TFDataset) -> StreamSplit:
 
     def as_record(*parts: Any) -> dict[str, Tensor]:
         if not isinstance(parts[0], dict):
-            return dict(zip(("image", "label"), parts, strict=False))
+            return dict(zip(("image", "label", "weight"), parts, strict=False))
         return {key: parts[0][key] for key in ("image", "label") if key in parts[0]}
 
     spec = dataset.element_spec
     parts = spec if isinstance(spec, tuple) else (spec,)
     image = as_record(*parts).get("image")
-    if len(parts) > 2 or not isinstance(image, tf.TensorSpec):
+    if len(parts) > 3 or not isinstance(image, tf.TensorSpec):
         raise ValueError(
             "Each element must be `(image, label)`, a dict with those keys, or an image. With "
             f"`tfds.load`, pass `as_supervised=True`. Received {spec}."

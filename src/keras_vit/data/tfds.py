@@ -1,8 +1,10 @@
 """Data sets from the TensorFlow Datasets catalogue."""
 
 import functools
+import importlib.util
 import itertools
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +14,10 @@ from keras_vit.data.splits import Dataset, Split
 from keras_vit.data.streams import StreamSplit
 
 _SPLITS = {"train": ("train",), "validation": ("validation", "val", "valid"), "test": ("test",)}
-
+_NEED_OPENCV = re.compile(
+    "(sun397|kitti|diabetic_retinopathy_detection(?!/original)|caltech_birds2011|open_images_v4"
+    "|curated_breast_imaging_ddsm|controlled_noisy_web_labels|imagenet2012_corrupted)/"
+)
 
 Path = str | os.PathLike[str] | None
 
@@ -24,6 +29,12 @@ def library() -> Any:
         import tensorflow_datasets
     except ImportError as error:
         raise ImportError("TFDS data sets need `pip install tensorflow-datasets`.") from error
+    if not hasattr(tensorflow_datasets, "core"):  # TFDS logs a failed import, and carries on.
+        raise ImportError(
+            "TFDS is installed, but failed to import. The usual cause is tensorflow-metadata 1.21 "
+            "beside a protobuf older than 6.31, as on Colab. Run "
+            '`pip install "tensorflow-metadata<1.21"`, and restart Python.'
+        )
     return tensorflow_datasets
 
 
@@ -40,6 +51,13 @@ def find(name: str, data_dir: Path) -> Any:
 
 def fetch(builder: Any) -> None:
     """Downloads and prepares a data set, unless that has been done."""
+    if builder.is_prepared():
+        return
+    if _NEED_OPENCV.match(builder.info.full_name) and not importlib.util.find_spec("cv2"):
+        raise ImportError(
+            f"TFDS needs OpenCV to prepare {builder.name}, and would fail after the download. "
+            "Run `pip install opencv-python-headless`."
+        )
     try:
         builder.download_and_prepare()
     except Exception as error:  # Builders raise whatever their sources and parsers do.

@@ -1,6 +1,6 @@
 """Classifies a labelled split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -8,10 +8,10 @@ import numpy as np
 
 from keras_vit.config import checks
 from keras_vit.config.base import config_of
-from keras_vit.data import pipeline
+from keras_vit.config.labels import check_range
+from keras_vit.data import batched, pipeline
 from keras_vit.data.labels import head_indices
-from keras_vit.data.lazy import TFDataset
-from keras_vit.data.splits import FileSplit
+from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
 from keras_vit.evaluation.report import MultiLabelReport, Report
 from keras_vit.models import guards, inference
 from keras_vit.models.base import ImageModel
@@ -39,8 +39,8 @@ def evaluate(
     Args:
         model: A `ViT`, a `BiT` or any Keras classifier that takes pixels from 0 to 255 and
             returns logits or probabilities.
-        split: Anything that `data.prepare` takes, with labels.
-        batch_size: Images computed at once.
+        split: Anything that `data.prepare` takes, with labels; or batches, as `fit` takes them.
+        batch_size: Images computed at once, unless they come in batches.
         class_names: The name of each output, for a model that does not carry them.
         verbose: Whether to show a progress bar.
 
@@ -50,14 +50,18 @@ def evaluate(
         >>> evaluate(model, keras_vit.data.load("sample").test).examples
         500
     """
-    split, config = pipeline.as_split(split), config_of(model)
+    source, config, is_batched = split, config_of(model), batched.is_batched(split)
+    if is_batched:  # Keras's `image_dataset_from_directory` names its classes.
+        split = ArraySplit(np.empty(0), None, list(getattr(source, "class_names", None) or []))
+    else:
+        split = pipeline.as_split(source)
     if isinstance(model, ImageModel):
         guards.check_head(model)
     elif not config.num_classes:
         raise ValueError(f"A classifier returns (batch, classes), not {model.output_shape}.")
     if class_names is not None:
         config = config.replace(class_names=class_names)
-    head_indices(split, config, strict=True)
+    indices = head_indices(split, config, strict=True)
     classes = max(config.num_classes, 2)
     if not config.class_names and len(split.class_names) not in (0, classes):
         raise ValueError(
@@ -65,7 +69,10 @@ def evaluate(
             "so they cannot be matched. Pass the model's `class_names=`."
         )
 
-    batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
+    if is_batched:
+        batches = batched.each_batch(source, config, indices)
+    else:
+        batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
     names = config.class_names if config.num_classes > 1 or config.multi_label else None
     if split.multi_label or config.multi_label:
         outputs = list(names or split.class_names or map(str, range(config.num_classes)))
@@ -73,7 +80,7 @@ def evaluate(
 
     parts, mistakes, seen = [], [], 0
     for images, labels, scores in streaming.outputs(model, batches, verbose):
-        labels = labels.astype(int) if labels.ndim == 1 else labels.argmax(-1)
+        labels = _as_indices(labels, classes)
         chances = _probabilities(model, scores)
         top = np.argsort(-(scores if scores.shape[-1] > 1 else chances), kind="stable")[
             :, :5
@@ -85,6 +92,8 @@ def evaluate(
         mistakes = sorted(mistakes, key=lambda mistake: mistake[:2])[:_KEPT_MISTAKES]
         seen += len(labels)
 
+    if not parts:
+        raise ValueError("The split is empty: it has no images.")
     labels, top, confidence = map(np.concatenate, zip(*parts, strict=True))
     return Report(
         list(names or split.class_names or map(str, range(classes))),
@@ -96,8 +105,24 @@ def evaluate(
     )
 
 
+def _as_indices(labels: np.ndarray, classes: int) -> np.ndarray:
+    if labels.ndim == 1:
+        check_range(labels, classes)
+        return labels.astype(int)
+    if labels.shape[1:] != (classes,):
+        raise ValueError(
+            f"The labels are one-hot over {labels.shape[-1]} classes, but the model has {classes}."
+        )
+    if is_multi_hot(labels):
+        raise ValueError(
+            "The data has several labels for each image, but the model picks one class. Build "
+            "it with `multi_label=True`."
+        )
+    return labels.argmax(axis=1)
+
+
 def _multi_label(
-    model: keras.Model, batches: TFDataset, names: list[str], verbose: bool
+    model: keras.Model, batches: Iterable[Any], names: list[str], verbose: bool
 ) -> MultiLabelReport:
     truths, chances = [], []
     for _, labels, scores in streaming.outputs(model, batches, verbose):

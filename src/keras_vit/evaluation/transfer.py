@@ -10,6 +10,7 @@ import keras
 
 from keras_vit import training
 from keras_vit.config import checks
+from keras_vit.data import tfds
 from keras_vit.evaluation.vtab_tasks import TASKS
 from keras_vit.models.base import ImageModel
 from keras_vit.models.wrapped import as_image_model
@@ -107,6 +108,7 @@ def vtab(
         "size": probe.count_params(),
     }
     del probe
+    tfds.library()  # Without it, each task would fail alike.
 
     with RunFolder(output) as folder:
         settings = {"recipe": recipe._deciding(), "seed": seed, "model": identity}
@@ -118,7 +120,7 @@ def vtab(
                 continue
             try:
                 dataset = TASKS[name].load(name, data_dir)
-            except OSError as error:
+            except (OSError, ImportError) as error:
                 report.failures[name] = str(error)
             else:
                 own = (

@@ -3,6 +3,7 @@
 Every form computes the same as the Keras operation that it stands for.
 """
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -25,6 +26,32 @@ def platform() -> tuple[str, str]:
         kinds = {device.device_type for device in tf.config.get_visible_devices()}
         return backend, next((kind.lower() for kind in ("TPU", "GPU") if kind in kinds), "cpu")
     return backend, "any"
+
+
+@functools.cache
+def check_kernels() -> None:
+    """Refuses a GPU that this build of PyTorch cannot compute on, before a model is built."""
+    if keras.config.backend() != "torch":
+        return
+    try:
+        ops.add(ops.ones(1), 1)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise ValueError(
+            "This build of PyTorch has no kernels for this GPU. Kaggle's has none for the P100. "
+            "Choose another GPU, such as the T4, or set the environment variable KERAS_BACKEND "
+            'to "jax" before Keras is imported.'
+        ) from error
+
+
+def outside_the_graph() -> contextlib.AbstractContextManager[Any]:
+    """A scope in which variables can be read, even while TensorFlow traces a step."""
+    if keras.config.backend() != "tensorflow":
+        return contextlib.nullcontext()
+    import tensorflow as tf
+
+    return tf.init_scope()
 
 
 def _is_jax_cpu(x: Tensor) -> bool:
@@ -103,12 +130,23 @@ def attention_kernel(tokens: Tensor, training: bool | None) -> Function | None:
         from keras_vit.layers import tensorflow_cpu
 
         return tensorflow_cpu.attention
-    return {
-        ("torch", "any"): _torch_attention,
-        ("jax", "gpu"): ops.dot_product_attention,
-        # The TPU's flash kernel needs blocks of 128 tokens, which a ViT does not have.
-        ("jax", "tpu"): functools.partial(ops.dot_product_attention, flash_attention=False),
-    }.get(platform())
+    if platform() == ("torch", "any"):
+        return _torch_attention
+    # JAX's own attention names an algorithm for its products. XLA refuses bfloat16's on a GPU
+    # before the A100 and float16's on a TPU, where plain products run in any precision.
+    if platform() == ("jax", "gpu") and jax_capability() >= 8:
+        from keras_vit.layers import jax_gpu
+
+        return jax_gpu.attention
+    return None
+
+
+def jax_capability() -> float:
+    """Returns the compute capability of JAX's NVIDIA GPUs, and 0 for any other device."""
+    import jax
+
+    capability = str(getattr(jax.devices()[0], "compute_capability", ""))  # AMD's is a name.
+    return float(capability) if capability[:1].isdigit() else 0.0
 
 
 def _torch_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What `ViT` and `BiT` share: loading, adapting, classifying, compiling and saving."""
 
+import inspect
 import json
 import os
 import weakref
@@ -9,10 +10,21 @@ import keras
 import numpy as np
 
 from keras_vit import checkpoints, replicas
+from keras_vit.checkpoints.presets import fine_tuning_rates
 from keras_vit.config import ModelConfig, checks, versions
 from keras_vit.layers.common import without_random_weights
+from keras_vit.layers.forms import check_kernels
 from keras_vit.layers.normalization import PixelNormalization
-from keras_vit.models import annealing, guards, inference, objectives, quantization, weights
+from keras_vit.models import (
+    annealing,
+    enclosing,
+    guards,
+    inference,
+    objectives,
+    quantization,
+    weights,
+)
+from keras_vit.models import metrics as measures
 from keras_vit.models.fitting import Fitting
 
 # Kept outside the models, where Keras would take them for layers and save them.
@@ -21,6 +33,7 @@ _feature_models: weakref.WeakKeyDictionary[keras.Model, keras.Model] = weakref.W
 
 def normalization_layer(config: ModelConfig, dtype: Any) -> keras.Layer:
     """Returns a model's first layer."""
+    check_kernels()
     return PixelNormalization(config.mean, config.std, name="normalization", dtype=dtype)
 
 
@@ -201,13 +214,14 @@ class ImageModel(Fitting, keras.Model):
         """As Keras's `compile`, with defaults for fine-tuning.
 
         Args:
-            optimizer: Defaults to AdamW with a peak rate of 3e-4, faster in the head and
-                slower in the lower blocks. It warms up and decays over each call of `fit`.
+            optimizer: Defaults to AdamW at the rates that suit the checkpoint, faster in the
+                head and slower in the lower blocks. It warms up and decays over each `fit`.
             loss: Defaults to softmax cross-entropy on integer or one-hot labels, or to the
                 sigmoid one with `multi_label`. A loss given by name is applied to logits; a
                 loss object needs `from_logits=True`.
             loss_weights: As in Keras.
-            metrics: Defaults to accuracy.
+            metrics: Defaults to accuracy. Keras's classification metrics are given
+                probabilities, and the labels in the form that each expects.
             *args: As in Keras.
             **kwargs: As in Keras.
 
@@ -219,18 +233,20 @@ class ImageModel(Fitting, keras.Model):
         """
         with replicas.scope(self):
             if self.num_classes:
-                several = self.config.multi_label
-                loss = objectives.for_logits(loss, self.num_classes, several)
+                head = (self.num_classes, self.config.multi_label)
+                loss = objectives.for_logits(loss, *head)
                 if (weighted := kwargs.get("weighted_metrics")) is not None:
-                    kwargs["weighted_metrics"] = objectives.metrics_for(loss, weighted, several)
-                elif metrics is None:
-                    metrics = objectives.default_metrics(loss)
-                metrics = objectives.metrics_for(loss, metrics, several)
-            optimizer = annealing.AnnealedAdamW() if optimizer is None else optimizer
+                    kwargs["weighted_metrics"] = measures.for_logits(weighted, *head)
+                elif metrics is None and objectives.activation_of(loss):
+                    metrics = ["accuracy"]
+                metrics = measures.for_logits(metrics, *head)
+            if optimizer is None:
+                optimizer = annealing.AnnealedAdamW(**fine_tuning_rates(self.config))
         super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         guards.check_batch(self.config, inputs)
+        enclosing.check(self)
         return super().__call__(inputs, *args, **kwargs)
 
     def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
@@ -239,25 +255,31 @@ class ImageModel(Fitting, keras.Model):
         return super().stateless_call(*args, **kwargs)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `fit`, but first checks the images' size and the labels' range."""
+        """As Keras's `fit`, but first checks the images and the labels."""
+        names = list(inspect.signature(keras.Model.fit).parameters)[3:]
+        kwargs = dict(zip(names, args, strict=False), **kwargs)
         guards.check_trainable(self)
         if self.config.multi_label and kwargs.get("class_weight"):
             raise ValueError(
                 "Keras's `class_weight` reads one label for each image. For several, compile with "
                 '`loss=keras_vit.training.CrossEntropy("sigmoid", class_weights=...)`.'
             )
-        if len(args) < 4:  # Otherwise the callbacks were passed by position.
-            kwargs["callbacks"] = annealing.with_span(self, kwargs.get("callbacks"))
         validation = kwargs.get("validation_data")
         if isinstance(validation, list | tuple):
             guards.checked_data(self, *validation[:2])
         elif validation is not None:
             kwargs["validation_data"] = guards.checked_data(self, validation)
-        return super().fit(guards.checked_data(self, x, y), y, *args, **kwargs)
+        x = guards.checked_data(self, x, y)
+        with annealing.over_one_fit(self, kwargs.pop("callbacks", None)) as callbacks:
+            return super().fit(x, y, callbacks=callbacks, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `evaluate`, but first checks the images' size and the labels' range."""
+        """As Keras's `evaluate`, but first checks the images and the labels."""
         return super().evaluate(guards.checked_data(self, x, y), y, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """As Keras's `predict`, but first checks the images."""
+        return super().predict(guards.checked_images(self, x), *args, **kwargs)
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
         """As Keras's `quantize`, in place. The result saves and loads, but cannot be changed.

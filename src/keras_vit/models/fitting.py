@@ -11,7 +11,8 @@ import numpy as np
 
 from keras_vit import replicas
 from keras_vit.images import as_array
-from keras_vit.models import guards
+from keras_vit.models import guards, hdf5
+from keras_vit.models.metrics import Accuracy, ExactMatch
 from keras_vit.models.optimizers import SharedLossScale
 
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "OOM when", "can't allocate memory")
@@ -46,8 +47,23 @@ class Fitting(_Model):
         if config:
             # JAX's default of `True` would start `torch.compile` on PyTorch.
             config = config | {"jit_compile": "auto"}
-            self.compile(**keras.saving.deserialize_keras_object(config))
+            # In format 1, a model that a callback saved during a run names its accuracy thus.
+            former = {"WithoutFiller": ExactMatch if self.config.multi_label else Accuracy}
+            self.compile(**keras.saving.deserialize_keras_object(config, former))
             self.optimizer.build(self.trainable_variables)
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        super().save(filepath, *args, **kwargs)
+        hdf5.name_the_class(self, filepath)
+
+    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().train_on_batch(guards.checked_images(self, x), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(guards.checked_images(self, x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(guards.checked_images(self, x))
 
     def make_train_function(self, force: bool = False) -> Any:
         if keras.config.backend() == "torch":

@@ -1,5 +1,7 @@
 """Checks of what a model is given, where Keras's own errors are obscure or absent."""
 
+import inspect
+import itertools
 import math
 import sys
 import warnings
@@ -11,7 +13,7 @@ import numpy as np
 from keras_vit import replicas
 from keras_vit.config import ModelConfig
 from keras_vit.config.labels import assert_in_range, check_range
-from keras_vit.images import as_array
+from keras_vit.images import as_array, warn_if_scaled
 from keras_vit.models import objectives
 
 
@@ -24,6 +26,12 @@ def check_batch(config: ModelConfig, images: Any) -> None:
     if config.channels == 1 and len(shape) == 3:  # Keras adds the missing axis.
         shape = (*shape, 1)
     expected = config.input_shape
+    if len(shape) == 4 and shape[1] == config.channels and shape[3] not in (None, shape[1]):
+        raise ValueError(
+            f"The model takes the channels last, as (batch, height, width, {config.channels}), "
+            f"but received {shape}. Transpose the batch with `keras.ops.transpose(images, "
+            "(0, 2, 3, 1))`, and keep its pixels from 0 to 255."
+        )
     if len(shape) != 4 or any(
         None not in (size, need) and size != need
         for size, need in zip(shape[1:], expected, strict=True)
@@ -44,6 +52,59 @@ def is_tf_dataset(x: Any) -> bool:
     return tf is not None and isinstance(x, tf.data.Dataset)
 
 
+def checked_images(model: keras.Model, x: Any) -> Any:
+    """Checks the first images of any data that Keras takes, and returns data that is as whole."""
+    if type(x).__module__.startswith("keras_vit.data"):
+        raise ValueError(
+            f"Keras takes batches, not {x!r}. Pass `keras_vit.data.prepare(dataset.train, model, "
+            "training=True)`, or `prepare(dataset.test, model)` to evaluate."
+        )
+    if is_tf_dataset(x):
+        spec = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
+        check_batch(model.config, spec)
+        is_float = hasattr(spec, "dtype") and spec.dtype.is_floating
+        return _watching_pixels(x) if is_float and not hasattr(x, "pixels_checked") else x
+    images: Any
+    if inspect.isgenerator(x):
+        first = list(itertools.islice(x, 1))
+        images = _images_of(first[0]) if first else None
+        x = (batch for batch in itertools.chain(first, x))
+    elif isinstance(x, keras.utils.PyDataset):
+        images = _images_of(x[0])
+    elif hasattr(getattr(x, "dataset", None), "__len__") and hasattr(x, "batch_sampler"):
+        images = _images_of(x.dataset[0])  # A DataLoader, whose batches draw random numbers.
+    else:
+        images = x
+        check_batch(model.config, images)
+    if len(getattr(images, "shape", ())) > 2:
+        warn_if_scaled(as_array(images if len(images.shape) == 3 else images[:16]), stacklevel=3)
+    return x
+
+
+def _images_of(batch: Any) -> Any:
+    return batch[0] if isinstance(batch, tuple | list) else batch
+
+
+def _watching_pixels(batches: Any) -> Any:
+    """Looks at a `tf.data` set's first batch as it passes. To read ahead would reshuffle it."""
+    tf, is_first = sys.modules["tensorflow"], True
+
+    def look(extremes: np.ndarray) -> bool:
+        nonlocal is_first
+        was_first, is_first = is_first, False
+        return was_first and warn_if_scaled(extremes, stacklevel=1)
+
+    def watch(images: Any, *rest: Any) -> Any:
+        extremes = tf.cast([tf.reduce_min(images), tf.reduce_max(images)], tf.float32)
+        with tf.control_dependencies([tf.numpy_function(look, [extremes], tf.bool)]):
+            images = tf.identity(images)
+        return (images, *rest) if rest else images
+
+    watched = batches.map(tf.autograph.experimental.do_not_convert(watch))
+    watched.pixels_checked = True
+    return watched
+
+
 def checked_data(model: keras.Model, x: Any, y: Any = None) -> Any:
     """Checks the data of `fit` or `evaluate`. A `tf.data` set comes back checking itself.
 
@@ -54,25 +115,23 @@ def checked_data(model: keras.Model, x: Any, y: Any = None) -> Any:
             "This model has no head to train. Attach one with "
             "`model.reconfigure(class_names=...)`, or pass a `loss` to `compile`."
         )
-    if type(x).__module__.startswith("keras_vit.data"):
-        raise ValueError(
-            f"Keras takes batches, not {x!r}. Pass `keras_vit.data.prepare(dataset.train, model, "
-            "training=True)`, or `prepare(dataset.test, model)` to evaluate."
-        )
-    classes = model.num_classes if objectives.takes_class_indices(model.loss) else 0
-    if is_tf_dataset(x):
-        tf = sys.modules["tensorflow"]
-        spec = x.element_spec if isinstance(x.element_spec, tuple) else (x.element_spec,)
-        check_batch(model.config, spec[0])
-        if classes and len(spec) > 1 and _holds_indices(getattr(spec[1], "shape", None)):
-            check = tf.autograph.experimental.do_not_convert(
-                lambda images, labels, *rest: (images, assert_in_range(tf, labels, classes), *rest)
-            )
-            return x.map(check)
+    x = checked_images(model, x)
+    if is_tf_dataset(x) and isinstance(x.element_spec, tuple) and len(x.element_spec) > 1:
+        shape = getattr(x.element_spec[1], "shape", None)
+    else:
+        shape = None if y is None else np.shape(y)
+    if not model.num_classes or not _holds_indices(shape):
         return x
-    check_batch(model.config, x)
-    if classes and y is not None and _holds_indices(np.shape(y)):
+    classes = objectives.classes_of_indices(model.loss, model.num_classes)
+    if classes and y is not None:
         check_range(as_array(y), classes)
+    elif classes:
+        tf = sys.modules["tensorflow"]
+        check = tf.autograph.experimental.do_not_convert(
+            lambda images, labels, *rest: (images, assert_in_range(tf, labels, classes), *rest)
+        )
+        x = x.map(check)
+        x.pixels_checked = True
     return x
 
 

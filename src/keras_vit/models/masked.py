@@ -147,6 +147,10 @@ class MaskedPatchModel(Fitting, keras.Model):
         with replicas.scope(self):
             super().compile(AdamW(2e-4) if optimizer is None else optimizer, **kwargs)
 
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As Keras's `fit`, but first checks the images."""
+        return super().fit(guards.checked_images(self, x), *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         vit = keras.saving.serialize_keras_object(self.vit)
         vit.pop("compile_config", None)

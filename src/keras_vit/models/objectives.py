@@ -1,9 +1,11 @@
-"""Losses and metrics on logits, and the rules by which `compile` picks them."""
+"""Losses on logits, and the rules by which `compile` pairs a loss with a head."""
 
+import functools
+import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 from keras import losses, ops
 
@@ -11,7 +13,7 @@ from keras_vit.config import checks
 from keras_vit.layers.common import Tensor, register
 
 
-def _targets(labels: Tensor, logits: Tensor) -> Tensor:
+def as_targets(labels: Tensor, logits: Tensor) -> Tensor:
     """Returns a distribution over classes, from either class indices or distributions."""
     labels, classes = ops.convert_to_tensor(labels), logits.shape[-1]
     if len(labels.shape) == 2 and labels.shape[-1] != 1:
@@ -21,6 +23,8 @@ def _targets(labels: Tensor, logits: Tensor) -> Tensor:
                 f"{classes}. Build the model with the data's `class_names=` or `num_classes=`."
             )
         return ops.cast(labels, logits.dtype)
+    if classes == 1:  # One output decides between two classes.
+        return ops.cast(ops.reshape(labels, (-1, 1)), logits.dtype)
     return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=logits.dtype)
 
 
@@ -56,7 +60,7 @@ class CrossEntropy(losses.Loss):
 
     def call(self, labels: Tensor, logits: Tensor) -> Tensor:
         smoothing = self.label_smoothing
-        targets = _targets(labels, logits) * (1 - smoothing) + smoothing / logits.shape[-1]
+        targets = as_targets(labels, logits) * (1 - smoothing) + smoothing / logits.shape[-1]
         present = targets
         if self.class_weights:
             weights = self.class_weights + [1.0] * (logits.shape[-1] - len(self.class_weights))
@@ -71,105 +75,127 @@ class CrossEntropy(losses.Loss):
         return super().get_config() | {name: getattr(self, name) for name in own}
 
 
-@register
-class Accuracy(keras.metrics.CategoricalAccuracy):
-    """Top-1 accuracy for either kind of label. A mixed label counts as its largest part."""
-
-    def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
-        super().__init__(name=name, dtype=dtype)
-
-    def update_state(self, labels: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
-        super().update_state(_targets(labels, logits), logits, sample_weight)
+@functools.cache
+def _family(name: str) -> tuple[Any, ...]:
+    """Returns a Keras loss as a class and as a function, if this Keras has it."""
+    spelled = name.replace("_", "")
+    found = [getattr(losses, key) for key in dir(losses) if key.replace("_", "").lower() == spelled]
+    return tuple(sorted(found, key=inspect.isfunction))
 
 
-@register
-class ExactMatch(keras.metrics.Mean):
-    """The accuracy of several labels: the share of images with every one of them right."""
-
-    def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
-        super().__init__(name=name, dtype=dtype)
-
-    def update_state(self, labels: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
-        matches = ops.all(ops.equal(_targets(labels, logits) > 0.5, logits > 0), axis=-1)
-        super().update_state(ops.cast(matches, self.dtype), sample_weight)
-
-
-# Keras's losses that read probabilities unless told otherwise.
-_ON_LOGITS = {
-    losses.sparse_categorical_crossentropy: losses.SparseCategoricalCrossentropy,
-    losses.categorical_crossentropy: losses.CategoricalCrossentropy,
-    losses.categorical_focal_crossentropy: losses.CategoricalFocalCrossentropy,
-    losses.binary_crossentropy: losses.BinaryCrossentropy,
-    losses.binary_focal_crossentropy: losses.BinaryFocalCrossentropy,
-}
-_BINARY = (losses.BinaryCrossentropy, losses.BinaryFocalCrossentropy)
+# Keras's losses that read probabilities unless told otherwise, by the labels that they take.
+_OF_INDICES = ("sparse_categorical_crossentropy", "sparse_categorical_focal_crossentropy")
+_OF_ONE_HOT = ("categorical_crossentropy", "categorical_focal_crossentropy")
+_BINARY = ("binary_crossentropy", "binary_focal_crossentropy")
+_CAN_READ_LOGITS = (*_OF_INDICES, *_OF_ONE_HOT, *_BINARY)
+_NEED_PROBABILITIES = ("kl_divergence", "categorical_generalized_cross_entropy", "dice", "tversky")
+# These compare each output with a number of its own.
+_OF_EACH_OUTPUT = (
+    *(*_OF_ONE_HOT, *_BINARY, "hinge", "squared_hinge", "categorical_hinge", "poisson", "huber"),
+    *("mean_squared_error", "mean_absolute_error", "mean_absolute_percentage_error"),
+    *("mean_squared_logarithmic_error", "cosine_similarity", "log_cosh"),
+)
 
 
-def for_logits(loss: Any, num_classes: int, multi_label: bool) -> Any:
-    """Returns the loss to compile with, or raises if it would misread logits."""
-    if loss is None and multi_label:
-        return CrossEntropy("sigmoid")
-    if loss is None:
-        return CrossEntropy() if num_classes > 1 else losses.BinaryCrossentropy(from_logits=True)
-    if isinstance(loss, dict) and "class_name" in loss:
-        loss = losses.get(loss)
-    if isinstance(loss, list | tuple | dict) and len(loss) == 1:  # The model has one output.
-        return for_logits(keras.tree.flatten(loss)[0], num_classes, multi_label)
-
+def _name_of(loss: Any) -> str | None:
+    """Names the Keras loss behind a name, a function or an object."""
     resolved = losses.get(loss) if isinstance(loss, str) else loss
-    if resolved is losses.kl_divergence or isinstance(resolved, losses.KLDivergence):
-        raise ValueError(
-            "KL divergence expects probabilities, but the model returns logits. Write "
-            '`loss="categorical_crossentropy"`, which has the same gradient.'
-        )
-    for function, kind in _ON_LOGITS.items():
-        if resolved is function or isinstance(resolved, kind):
-            if isinstance(loss, str):
-                return kind(from_logits=True)
-            if resolved is function or not resolved.get_config()["from_logits"]:
-                raise ValueError(
-                    "This loss expects probabilities, but the model returns logits. Write "
-                    f"`loss=keras.losses.{kind.__name__}(from_logits=True)`."
-                )
+    for name in (*_OF_INDICES, *_OF_EACH_OUTPUT, *_NEED_PROBABILITIES):
+        for form in _family(name):
+            if resolved is form or (inspect.isclass(form) and isinstance(resolved, form)):
+                return name
+    return None
+
+
+def _only(loss: Any) -> Any:
+    """Unwraps the list or the dict that Keras allows around the loss of a single output."""
+    if isinstance(loss, dict) and "class_name" in loss:
+        return losses.get(loss)
+    if isinstance(loss, list | tuple | dict) and len(loss) == 1:
+        return _only(next(iter(loss.values() if isinstance(loss, dict) else loss)))
     return loss
 
 
-def default_metrics(loss: Any) -> list[str] | None:
-    """Returns accuracy, if the loss is a classifier's."""
-    return ["accuracy"] if isinstance(loss, (CrossEntropy, *_ON_LOGITS.values())) else None
+def _picks_by_shape(loss: Any) -> bool:
+    return isinstance(loss, str) and loss.lower() in ("crossentropy", "ce")
 
 
-def metrics_for(loss: Any, metrics: Any, multi_label: bool) -> Any:
-    """Returns the metrics to compile with, with any accuracy read from logits."""
-    if not isinstance(metrics, list | tuple):
-        return metrics
-
-    def resolve(metric: Any) -> Any:
-        if multi_label and metric in ("accuracy", "acc"):
-            return ExactMatch(name=metric)
-        if multi_label and metric == "binary_accuracy":
-            return keras.metrics.BinaryAccuracy(threshold=0.0)
-        if metric in ("accuracy", "acc", "binary_accuracy") and isinstance(loss, _BINARY):
-            return keras.metrics.BinaryAccuracy(name=metric, threshold=0.0)
-        return Accuracy(name=metric) if metric in ("accuracy", "acc") else metric
-
-    return [resolve(metric) for metric in metrics]
-
-
-def takes_class_indices(loss: Any) -> bool:
-    """Whether every integer label of this loss must be one of the head's classes."""
-    if isinstance(loss, losses.SparseCategoricalCrossentropy):
-        return loss.get_config().get("ignore_class") is None
-    return isinstance(loss, CrossEntropy)
+def check_reads_logits(loss: Any) -> None:
+    """Raises a `ValueError` for a loss that would take logits for probabilities."""
+    loss = _only(loss)
+    name = _OF_INDICES[0] if _picks_by_shape(loss) else _name_of(loss)
+    if name in _NEED_PROBABILITIES:
+        raise ValueError(
+            f"The loss {name} expects probabilities, but the model returns logits. Use a "
+            "cross-entropy, or train `keras.Sequential([model, keras.layers.Softmax()])`."
+        )
+    is_told = isinstance(loss, losses.Loss) and name and loss.get_config().get("from_logits")
+    if name in _CAN_READ_LOGITS and not is_told:
+        raise ValueError(
+            "This loss expects probabilities, but the model returns logits. Write "
+            f"`loss=keras.losses.{_family(name)[0].__name__}(from_logits=True)`."
+        )
 
 
-def accuracy_without_filler(multi_label: bool) -> keras.Metric:
-    """Returns a weighted metric that counts each image once, and not at all if its weight is 0."""
-    kind: Any = ExactMatch if multi_label else Accuracy
+def for_logits(loss: Any, num_classes: int, multi_label: bool) -> Any:
+    """Returns the loss to compile with, or raises if it would misread the logits or the head."""
+    loss = _only(loss)
+    if loss is None or _picks_by_shape(loss):
+        if multi_label:
+            return CrossEntropy("sigmoid")
+        return CrossEntropy() if num_classes > 1 else losses.BinaryCrossentropy(from_logits=True)
+    name = _name_of(loss)
+    if name in _CAN_READ_LOGITS and isinstance(loss, str):
+        loss = _family(name)[0](from_logits=True)
+    check_reads_logits(loss)
 
-    class WithoutFiller(kind):
-        def update_state(self, labels: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
-            counts = None if sample_weight is None else ops.sign(sample_weight)
-            super().update_state(labels, logits, counts)
+    is_softmax = activation_of(loss) == "softmax"
+    if is_softmax and num_classes == 1:
+        raise ValueError(
+            "A softmax over one output is always 1, so this loss would learn nothing. Write "
+            '`loss="binary_crossentropy"`, or give the model two classes.'
+        )
+    if is_softmax and multi_label:
+        warnings.warn(
+            "This loss picks one class for each image, but the model has `multi_label=True`, so "
+            '`classify` reads each output as a sigmoid. Write `loss="binary_crossentropy"`.',
+            stacklevel=3,
+        )
+    if name in _BINARY and num_classes > 1 and not multi_label:
+        warnings.warn(
+            "This loss judges each class alone, but the model picks one class for each image. "
+            "For several labels, build it with `multi_label=True`. For one, leave `loss` out.",
+            stacklevel=3,
+        )
+    if name in ("poisson", "mean_squared_logarithmic_error"):
+        warnings.warn(
+            f"The loss {name} takes the outputs' logarithm, but they are logits and may be "
+            'negative. Put `keras.layers.Activation("softplus")` after the model.',
+            stacklevel=3,
+        )
+    return loss
 
-    return WithoutFiller()
+
+def activation_of(loss: Any) -> str | None:
+    """Returns "softmax" or "sigmoid" for a cross-entropy, and `None` for any other loss."""
+    if isinstance(loss, CrossEntropy):
+        return loss.kind
+    name = _name_of(loss)
+    return "sigmoid" if name in _BINARY else "softmax" if name in _CAN_READ_LOGITS else None
+
+
+def classes_of_indices(loss: Any, num_classes: int) -> int:
+    """Returns the classes that labels of one number may name, or 0 if they may be any number.
+
+    It raises a `ValueError` if the loss cannot take such labels, which Keras might broadcast.
+    """
+    name = _name_of(loss)
+    if name in _OF_EACH_OUTPUT and num_classes > 1:
+        raise ValueError(
+            f"The loss {name} needs a label for each of the model's {num_classes} outputs, but "
+            "each image has one number. For class indices, leave `loss` out or write "
+            '`loss="sparse_categorical_crossentropy"`.'
+        )
+    if name in _OF_INDICES:
+        return num_classes if loss.get_config().get("ignore_class") is None else 0
+    return max(num_classes, 2) if isinstance(loss, CrossEntropy) or name in _BINARY else 0

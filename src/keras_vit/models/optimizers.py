@@ -11,7 +11,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -61,6 +61,23 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
         self.clip_norm = None if clip_norm is None else checks.positive("clip_norm", clip_norm)
         self.accumulation = checks.integer("accumulation", accumulation)
         self.averaging = None if averaging is None else checks.rate("averaging", averaging)
+        self._without_decay: tuple[str, ...] = ()  # Patterns of the weights' names or paths.
+
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[keras.Variable] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
+        """As Keras's. A name may also match a weight's path, and the choice is saved."""
+        super().exclude_from_weight_decay(var_list, var_names)  # Refuses once it is too late.
+        paths = (f"^{re.escape(variable.path)}$" for variable in var_list or ())
+        self._without_decay = (*paths, *(var_names or ()))
+
+    def _decay_of(self, weight: keras.Variable) -> float:
+        for pattern in self._without_decay:
+            if re.search(pattern, weight.name) or re.search(pattern, weight.path):
+                return 0.0
+        return self.weight_decay if weight.path.endswith("kernel") else 0.0
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -72,7 +89,7 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
             _Part(
                 weight,
                 scale,
-                self.weight_decay * weight.path.endswith("kernel"),
+                self._decay_of(weight),
                 [add(weight, name) for name in self._slot_names],
                 add(weight, "average") if self.averaging else None,
                 None,
@@ -80,7 +97,8 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
             for weight, scale in zip(variables, scales, strict=True)
         ]
         if self.accumulation > 1:
-            self._pending = self.add_variable((), dtype="int32", name="pending")
+            # "int" is int64 on TensorFlow, which would keep an int32 variable off the GPU.
+            self._pending = self.add_variable((), dtype="int", name="pending")
             for part in self._parts:
                 part.total = add(part.weight, "total")
 
@@ -171,7 +189,7 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
 
     def _rate(self) -> Tensor:
         """Returns the learning rate of the next update."""
-        return ops.cast(self.learning_rate, "float32")
+        return ops.cast(super().learning_rate, "float32")
 
     def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         """Returns the direction to move a weight against, and then its slots' new values."""
@@ -180,7 +198,17 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         own = ("weight_decay", "layer_decay", "head_rate", "clip_norm", "accumulation", "averaging")
         config = {name: getattr(self, name) for name in ("name", *own)}
+        if self._without_decay:
+            config["without_decay"] = list(self._without_decay)
         return config | {"learning_rate": super().get_config()["learning_rate"]}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = dict(config)
+        patterns = config.pop("without_decay", None)
+        optimizer = super().from_config(config, custom_objects)
+        optimizer.exclude_from_weight_decay(var_names=patterns)
+        return optimizer
 
 
 @register

@@ -11,6 +11,7 @@ import keras
 from keras_vit import replicas
 from keras_vit.checkpoints import Checkpoint, LazyArray
 from keras_vit.layers.common import without_random_weights
+from keras_vit.models import hdf5
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
@@ -46,7 +47,7 @@ def snapshot(model: keras.Model, with_weights: bool) -> Checkpoint:
             copy.set_weights([replicas.to_host(weight) for weight in stem.weights])
         config = config.replace(stem=copy)
     if not with_weights:
-        return Checkpoint(config, None)
+        return Checkpoint(config.replace(source=None, family=None), None)
     read = replicas.to_host
     return Checkpoint(
         config, {name: functools.partial(read, w) for name, w in named_weights(model).items()}
@@ -92,11 +93,13 @@ def digest(model: keras.Model) -> str:
 
 
 def load_keras_file(file: Path) -> keras.Model:
-    """Opens a `.keras` file in Keras's safe mode, without its optimiser."""
-    if not zipfile.is_zipfile(file):
+    """Opens a `.keras` or `.h5` file in Keras's safe mode, without its optimiser."""
+    is_legacy = file.suffix in hdf5.SUFFIXES
+    if not is_legacy and not zipfile.is_zipfile(file):
         raise ValueError(f"{file} is truncated, or is not a .keras file.")
+    classes = hdf5.classes() if is_legacy else None
     try:
         with without_random_weights():
-            return keras.saving.load_model(file, compile=False, safe_mode=True)
+            return keras.saving.load_model(file, classes, compile=False, safe_mode=True)
     except (zipfile.BadZipFile, KeyError, OSError, TypeError) as error:
         raise ValueError(f"Cannot open {file} as a Keras model: {error}") from error

@@ -2,18 +2,23 @@
 
 from typing import Any
 
+from keras_vit.checkpoints.presets import USUAL_RATES
 from keras_vit.config import checks
 from keras_vit.data import FixedCrop, Flip, MixUp, PadCrop, RandAugment, RandomCrop
-from keras_vit.models.annealing import CLIP_NORM, FINE_TUNING, WEIGHT_DECAY
+from keras_vit.models.annealing import CLIP_NORM, WEIGHT_DECAY
 from keras_vit.training.recipe import Recipe
+
+# A checkpoint that the user gives by its path is there for its weights, whatever the recipe.
+_FROM_SCRATCH: dict[str, Any] = {"load_weights": False, "checkpoint_decides": ("load_weights",)}
 
 _FINETUNE = Recipe(
     epochs=5,
     batch_size=16,
     weight_decay=WEIGHT_DECAY,
     clip_norm=CLIP_NORM,
-    **FINE_TUNING,
     warmup=0.1,
+    checkpoint_decides=tuple(USUAL_RATES),
+    **USUAL_RATES,
 )
 
 _PAPER_AUGMENT = (RandomCrop(min_area=0.05, antialias=False), Flip())
@@ -39,7 +44,7 @@ _SMALL_RATES = (0.001, 0.003, 0.01, 0.03)
 _PAPER_MODEL = {"activation": "gelu_tanh", "norm_epsilon": 1e-6, "crop_fraction": None}
 _PAPER_HEAD = {**_PAPER_MODEL, "pre_logits_dim": "hidden_dim", "head_bias": -10.0}
 _PRETRAIN = Recipe(
-    load_weights=False,
+    **_FROM_SCRATCH,
     image_size=(224, 224),
     architecture={**_PAPER_HEAD, "dropout": 0.1},
     epochs=90,
@@ -66,7 +71,7 @@ _JFT_BY_PRESET: dict[str, dict[str, Any]] = {
 
 _CIFAR = Recipe(
     preset=None,
-    load_weights=False,
+    **_FROM_SCRATCH,
     image_size=(32, 32),
     architecture={"patch_size": 4, "hidden_dim": 48, "num_layers": 4, "num_heads": 4},
     epochs=40,
@@ -124,7 +129,7 @@ RECIPES = {
     ),
     # Appendix B.1.2.
     "pretrain_masked": Recipe(
-        load_weights=False,
+        **_FROM_SCRATCH,
         image_size=(224, 224),
         architecture=_PAPER_MODEL,
         steps=1_000_000,
@@ -138,7 +143,7 @@ RECIPES = {
     # arXiv 2205.01580. Its weight decay of 1e-4 is not multiplied by the rate, so here it is 0.1.
     "imagenet_s16": Recipe(
         preset="vit_s16",
-        load_weights=False,
+        **_FROM_SCRATCH,
         image_size=(224, 224),
         architecture={
             **_PAPER_MODEL,

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +51,13 @@ class Devices:
         return f"{self.count} × {self.name}{hosts}{layout} in {self.precision}{scaled}"
 
 
+def say(text: str) -> None:
+    """Prints a line, even to a file in a code page that lacks some of its characters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = text if "×".encode(encoding, "ignore") else text.replace("×", "x")
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def setup_devices(
     layout: str | None = None,
     precision: str = "auto",
@@ -93,7 +101,7 @@ def setup_devices(
     keras.config.set_dtype_policy(plan.devices.precision)
     _asked.update(precision=precision, tpu=tpu, cluster=cluster)
     if verbose and not replicas.hosts()[0]:
-        print(plan, flush=True)
+        say(str(plan))
     return plan.devices
 
 

@@ -80,8 +80,20 @@ class RunFolder:
         """Whether the run has written that file."""
         return (self.path / name).exists()
 
-    def claim(self, settings: dict[str, Any], results: Sequence[str] = _RESULTS) -> None:
-        """Records the settings, or raises if the folder holds work done under others."""
+    def has_work(self) -> bool:
+        """Whether a run has begun here, and has saved something."""
+        return self.has(SETTINGS) and any(map(self.has, _RESULTS))
+
+    def claim(
+        self,
+        settings: dict[str, Any],
+        results: Sequence[str] = _RESULTS,
+        notes: Mapping[str, Any] = {},
+    ) -> None:
+        """Records the settings, or raises if the folder holds work done under others.
+
+        `notes` are recorded with them, and may differ.
+        """
         results = [name for name in results if self.has(name)]
         if not self.has(SETTINGS):
             if results:
@@ -89,16 +101,18 @@ class RunFolder:
                     f"{self.path} holds {results[0]} but no {SETTINGS}, so it is not a run that "
                     "can be resumed. Choose another folder."
                 )
-        elif "recipe" not in (saved := self._settings()) or results:
+        elif "recipe" not in (saved := self.settings()) or results:
+            saved = {key: value for key, value in saved.items() if key not in notes}
             if listed := list(_differences(saved, json.loads(json.dumps(settings)))):
                 raise ValueError(
                     f"{self.path} holds a run with other settings. Repeat its settings to resume "
                     "it, or choose another folder.\n  " + "\n  ".join(listed[:20])
                 )
             return
-        self.write_json(SETTINGS, versions.stamped(settings))
+        self.write_json(SETTINGS, versions.stamped({**settings, **notes}))
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
+        """Returns what `claim` recorded."""
         saved = self.read_json(SETTINGS)
         if not isinstance(saved, dict):
             raise ValueError(f"{self.path / SETTINGS} is not a run's. Choose another folder.")

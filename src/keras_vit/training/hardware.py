@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_vit import replicas
+from keras_vit.layers import forms
 
 _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "COLAB_TPU_ADDR")
 _USE_JAX = 'Set the environment variable KERAS_BACKEND to "jax" before Keras is imported.'
@@ -30,7 +31,8 @@ class Hardware:
         """The fastest policy that these devices have hardware for."""
         if self.platform == "tpu" or self.capability >= 8:
             return "mixed_bfloat16"
-        return "mixed_float16" if self.capability >= 6 else "float32"  # A P100 is 6, a T4 7.5.
+        # A P100 is 6 and a T4 7.5. Between them, the GTX 10 series is slow in float16.
+        return "mixed_float16" if self.capability == 6 or self.capability >= 7 else "float32"
 
 
 def find(tpu: bool | str | None, cluster: bool | None) -> Hardware:
@@ -72,10 +74,8 @@ def _jax(expects_tpu: bool, needs_tpu: bool, cluster: bool | None) -> Hardware:
         if needs_tpu:
             raise ValueError(message)
         warnings.warn(message, stacklevel=5)
-    capability = str(getattr(first, "compute_capability", ""))  # AMD's is a name.
-    number = float(capability) if capability[:1].isdigit() else 0.0
     name = "CPU" if first.platform == "cpu" else first.device_kind
-    return Hardware(first.platform, name, jax.device_count(), number)
+    return Hardware(first.platform, name, jax.device_count(), forms.jax_capability())
 
 
 def _torch(cluster: bool | None) -> Hardware:
@@ -89,6 +89,7 @@ def _torch(cluster: bool | None) -> Hardware:
                 f"PyTorch could not join the cluster: {error}. Launch with torchrun, under "
                 "Keras 3.16 or later."
             ) from error
+    forms.check_kernels()
     device, count = keras.ops.zeros(()).device, replicas.hosts()[1]
     if device.type != "cuda":
         return Hardware(device.type, device.type.upper(), count)

@@ -18,10 +18,10 @@ from keras_vit.data.lazy import TFDataset, tf
 from keras_vit.data.steps import Augmenter
 from keras_vit.models import MaskedPatchModel
 from keras_vit.models.base import ImageModel
-from keras_vit.models.objectives import accuracy_without_filler
+from keras_vit.models.metrics import Unweighted, accuracy
 from keras_vit.models.weights import named_weights
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
-from keras_vit.training.devices import Plan
+from keras_vit.training.devices import Plan, say
 from keras_vit.training.folder import CHECKPOINT, HISTORY, MODEL, RunFolder
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.start import training_changes
@@ -51,7 +51,7 @@ class Options:
     def say(self, message: str) -> None:
         """Prints a line of progress, unless the run is silent."""
         if self.verbose:
-            print(message, flush=True)
+            say(message)
 
 
 class Loop:
@@ -88,7 +88,7 @@ class Loop:
         if recipe.loss == "masked":
             self.trainee = MaskedPatchModel(self.network, recipe.mask_target, recipe.mask_rate)
         else:
-            metrics = [accuracy_without_filler(model.config.multi_label)]
+            metrics = [Unweighted(accuracy(model.num_classes, model.config.multi_label))]
         self.optimizer = recipe.make_optimizer(self.updates)
         loss = recipe.make_loss(self._class_weights())
         self.trainee.compile(

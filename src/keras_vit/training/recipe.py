@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from keras_vit import replicas
+from keras_vit.checkpoints.presets import USUAL_RATES
 from keras_vit.config import checks
 from keras_vit.config.base import Record
 from keras_vit.data import steps as augmentation
@@ -57,6 +58,9 @@ class Recipe(Record):
         curriculum: Smaller image sizes to pass through, in order, before the model's own.
         curriculum_fraction: The share of the epochs that those sizes divide among them.
         by_preset: Fields that change with the architecture, by the start of a preset's name.
+        checkpoint_decides: Fields that the starting checkpoint decides, until you set them. It
+            has its own "learning_rate", "head_rate" and "layer_decay". With "load_weights", a
+            checkpoint that is given by its path keeps its weights.
 
     Example:
         >>> recipe = keras_vit.training.get_recipe("finetune", epochs=2, label_smoothing=0.1)
@@ -94,6 +98,7 @@ class Recipe(Record):
     curriculum: tuple[tuple[int, int], ...] = ()
     curriculum_fraction: float = 0.5
     by_preset: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    checkpoint_decides: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "device_batch_size"):
@@ -109,6 +114,7 @@ class Recipe(Record):
         self._check("image_size", checks.pair, optional=True)
         self._check("architecture", _mapping)
         self._check("by_preset", _mapping)
+        self._check("checkpoint_decides", _decided_fields)
         self._check("batch_size", checks.integer)
         self._check("optimizer", checks.choice, _OPTIMIZERS)
         self._check("learning_rate", _rates)
@@ -140,7 +146,13 @@ class Recipe(Record):
                 name: {key: value for key, value in fields.items() if key not in changes}
                 for name, fields in self.by_preset.items()
             }
-        return super().replace(**changes)
+        left = tuple(name for name in self.checkpoint_decides if name not in changes)
+        return super().replace(**{"checkpoint_decides": left} | changes)
+
+    def _open_rates(self) -> list[str]:
+        """The rates that are left to the checkpoint, and that nobody has changed."""
+        usual = [name for name in USUAL_RATES if getattr(self, name) == USUAL_RATES[name]]
+        return [name for name in usual if name in self.checkpoint_decides]
 
     def _for_preset(self, preset: str | None) -> Self:
         """Returns the recipe with its `by_preset` entry for that preset applied."""
@@ -153,8 +165,8 @@ class Recipe(Record):
 
     def _deciding(self) -> dict[str, Any]:
         """As `to_dict`, less what only saves memory and so may change when a run resumes."""
-        savings = ("device_batch_size", "rematerialize")
-        return {key: value for key, value in self.to_dict().items() if key not in savings}
+        free = ("device_batch_size", "rematerialize", "checkpoint_decides")
+        return {key: value for key, value in self.to_dict().items() if key not in free}
 
     def __str__(self) -> str:
         return "\n".join(f"{key} = {json.dumps(value)}" for key, value in self.to_dict().items())
@@ -202,6 +214,12 @@ def _mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"`{name}` must be a dict. Received {value!r}.")
     return dict(value)
+
+
+def _decided_fields(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"`{name}` must be a list of fields. Received {value!r}.")
+    return tuple(checks.choice(name, field, (*USUAL_RATES, "load_weights")) for field in value)
 
 
 def _rates(name: str, value: Any) -> float | tuple[float, ...]:

@@ -5,13 +5,16 @@ import dataclasses
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_vit import data, replicas
+from keras_vit.checkpoints.presets import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import checks
 from keras_vit.data.sources import SAMPLE, is_sample
 from keras_vit.data.splits import fingerprint
@@ -124,7 +127,10 @@ def train(
     with contextlib.ExitStack() as stack:
         place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(place)
-        place.claim(_settings(model, dataset, recipe, seed))
+        open_rates = recipe._open_rates()
+        rates = fine_tuning_rates(model.config) | _earlier_rates(place)
+        recipe = recipe.replace(**{name: rates[name] for name in open_rates})
+        place.claim(_settings(model, dataset, recipe, seed), notes={"default_rates": open_rates})
         if dataset.skipped:
             place.write_json(SKIPPED, dataset.skipped)
         if place.has(METRICS):
@@ -136,11 +142,43 @@ def train(
                 _carry_out(model, dataset, recipe, place, options)
         model.compile()  # The run's own optimiser has decayed to a rate of zero.
         place.change(lambda: (place.path / CHECKPOINT).unlink(missing_ok=True))
-        return Run(
-            model,
-            place.read_json(METRICS),
-            place.read_json(HISTORY),
-            folder.path if folder else None,
+        metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
+        _warn_near_chance(dataset, metrics, history)
+        return Run(model, metrics, history, folder.path if folder else None)
+
+
+def _earlier_rates(folder: RunFolder) -> dict[str, Any]:
+    """Returns the default rates that the folder's run began under, and so resumes with."""
+    if not folder.has_work():
+        return {}
+    saved = folder.settings()
+    recipe = saved.get("recipe", {})
+    # Where a record does not say which were defaults, every checkpoint had the usual ones.
+    usual = [name for name, rate in USUAL_RATES.items() if recipe.get(name) == rate]
+    return {name: recipe[name] for name in saved.get("default_rates", usual)}
+
+
+def _warn_near_chance(
+    dataset: data.Dataset, metrics: dict[str, Any], history: dict[str, list[Any]]
+) -> None:
+    measured = [
+        (metrics.get("test_accuracy"), dataset.test),
+        (metrics.get("validation_accuracy"), dataset.validation),
+        (history.get("accuracy", [None])[-1], dataset.train),
+    ]
+    accuracy, split = next((pair for pair in measured if pair[0] is not None), (None, None))
+    if split is None or split.labels is None or replicas.hosts()[0]:
+        return
+    chance = np.unique(split.labels, axis=0, return_counts=True)[1].max() / len(split)
+    # The margin is 7.5 points for two classes, 12 for ten and 2 for a thousand.
+    if accuracy < chance + min(0.15 * (1 - chance), chance + 0.02):
+        warnings.warn(
+            f"The run ends at an accuracy of {accuracy:.3f}, which is near chance: always giving "
+            f"the commonest answer scores {chance:.3f}. In a new folder, try the recipe "
+            '"linear_probe". If that learns, fine-tune with more epochs, or with a tenth of '
+            f"the `learning_rate` of {metrics['learning_rate']:g}. If it does not, check that the "
+            "labels belong to their images and that the pixels run from 0 to 255.",
+            stacklevel=3,
         )
 
 
@@ -158,6 +196,7 @@ def _settings(
     """Everything that decides the result, and so must be the same when a run is resumed."""
     splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
     config = model.config.to_dict()
+    del config["family"]  # It has become the recipe's rates.
     if isinstance(config.get("stem"), dict) and "class_name" in config["stem"]:
         config["stem"] = f"A Keras model of {model.config.stem.count_params()} weights"  # type: ignore[attr-defined]
     fields = recipe._deciding()

@@ -36,7 +36,7 @@ def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel
     elif start is None or isinstance(start, str | os.PathLike):
         head: dict[str, Any] = {"num_classes": 0}
         if not is_masked:
-            head = {"class_names": dataset.class_names, "multi_label": dataset.multi_label}
+            head = {"class_names": tuple(dataset.class_names), "multi_label": dataset.multi_label}
         model = _build(recipe.preset if start is None else start, recipe, head)
     else:
         raise TypeError(f"`model` must be a ViT, a BiT, a preset or None. Received {start!r}.")
@@ -87,14 +87,14 @@ def _build(preset: Any, recipe: Recipe, head: dict[str, Any]) -> ImageModel:
     if preset in PRESETS:
         settings = _settings(recipe, PRESETS[preset].config())
         return ImageModel.from_preset(preset, recipe.load_weights, **settings | head)
-    # A checkpoint of the user's is there for its weights, and keeps a head that fits the data.
-    saved = ImageModel.from_preset(preset)
+    load_weights = recipe.load_weights or "load_weights" in recipe.checkpoint_decides
+    saved = ImageModel.from_preset(preset, load_weights)
     is_for_pre_training = saved.config.head_bias or getattr(saved.config, "pre_logits_dim", None)
-    fits = saved.class_names == head.get("class_names", [])
-    if fits and saved.config.multi_label == head["multi_label"] and not is_for_pre_training:
+    fits = all(getattr(saved.config, key) == value for key, value in head.items())
+    if fits and not is_for_pre_training:  # A head that fits the data is kept.
         head = {}
     settings = _settings(recipe, saved.config) | head
-    return ImageModel.from_preset(preset, **settings) if settings else saved
+    return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
 
 
 def _checked(model: ImageModel, dataset: Dataset, recipe: Recipe) -> ImageModel:

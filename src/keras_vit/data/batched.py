@@ -1,0 +1,59 @@
+"""Data that is already in batches, as Keras's `fit` takes it."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit.config import ModelConfig
+from keras_vit.data.lazy import tf
+from keras_vit.images import as_array, resize, warn_if_scaled
+
+
+def is_batched(source: Any) -> bool:
+    """Whether this is a batched tf.data set, a `PyDataset`, a `DataLoader` or a generator."""
+    if isinstance(source, tf.data.Dataset):
+        spec = source.element_spec
+        return isinstance(spec, tuple) and getattr(spec[0], "shape", tf.TensorShape([])).rank == 4
+    is_loader = hasattr(source, "batch_sampler")
+    return isinstance(source, keras.utils.PyDataset) or is_loader or inspect.isgenerator(source)
+
+
+def each_batch(source: Any, config: ModelConfig, outputs: np.ndarray | None) -> Iterator[Any]:
+    """Yields the batches as arrays. Images are resized only if they lack the model's size.
+
+    `outputs` is the model's output for each of the source's classes, if the two differ.
+    """
+    is_endless = False
+    if isinstance(source, keras.utils.PyDataset):
+        is_endless = source.num_batches is None
+        source = map(source.__getitem__, range(source.num_batches or 0))
+    elif isinstance(source, tf.data.Dataset):
+        is_endless = source.cardinality() == tf.data.INFINITE_CARDINALITY
+    if is_endless:
+        raise ValueError("The data has no end. Pass one pass over it, without `.repeat()`.")
+
+    for index, batch in enumerate(source):
+        images, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        images = as_array(images)
+        if images.ndim != 4:
+            raise ValueError(
+                f"A batch must be (images, height, width, channels). Received {images.shape}."
+            )
+        if index == 0:
+            warn_if_scaled(images, stacklevel=4)
+        if images.shape[1:] != (*config.image_size, config.channels):
+            images = np.stack([resize(image, config) for image in images])
+        yield images, None if labels is None else _for_head(labels, config, outputs), weights
+
+
+def _for_head(labels: Any, config: ModelConfig, outputs: np.ndarray | None) -> np.ndarray:
+    labels = as_array(labels)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if outputs is None:
+        return labels
+    if labels.ndim == 1:
+        return outputs[labels.astype(int)]
+    return labels @ (outputs[:, None] == np.arange(config.num_classes))

@@ -1,0 +1,162 @@
+"""What Keras users do by habit gives the right result, or a message."""
+
+import json
+import warnings
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import torch
+
+from keras_vit import MaskedPatchModel, ViT, data, evaluation, training
+from keras_vit.data.lazy import tf
+from tests import reference
+from tests.helpers import arrays, close, colour_folder, pixels, tiny, trained
+
+IMAGES, LABELS = pixels(6), np.arange(6) % 3
+SPARSE = "sparse_categorical_crossentropy"
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, images, labels):
+        super().__init__()
+        self.images, self.labels = images, labels
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.images[4 * index : 4 * index + 4], self.labels[4 * index : 4 * index + 4]
+
+
+SOURCES = {
+    "tf.data": lambda *arrays: tf.data.Dataset.from_tensor_slices(arrays).batch(4),
+    "PyDataset": Batches,
+    "generator": lambda *arrays: (Batches(*arrays)[index] for index in range(2)),
+    "DataLoader": lambda *arrays: torch.utils.data.DataLoader(list(zip(*arrays, strict=True)), 4),
+}
+
+
+class TestInsideAnotherModel:
+    def test_a_loss_on_probabilities_is_refused(self):
+        model = keras.Sequential([keras.layers.RandomFlip(), tiny(num_layers=1)])
+        model.compile("adam", SPARSE)
+        with pytest.raises(Exception, match=r"ends in vit.*Crossentropy\(from_logits=True\)"):
+            model.fit(IMAGES, LABELS, verbose=0)
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        assert model.fit(IMAGES, LABELS, verbose=0).history["loss"] == [pytest.approx(np.log(3))]
+
+    @pytest.mark.any_backend
+    @pytest.mark.parametrize("softmax", [keras.ops.softmax, keras.layers.Softmax()])
+    def test_a_softmax_after_it_is_fine(self, softmax):
+        images = keras.Input((16, 16, 3))
+        model = keras.Model(images, softmax(tiny(num_layers=1)(images)))
+        model.compile("adam", SPARSE)
+        assert model.evaluate(IMAGES, LABELS, verbose=0) == pytest.approx(np.log(3))
+
+    def test_rescaling_before_it_and_metrics_of_probabilities_get_warnings(self):
+        images = keras.Input((16, 16, 3))
+        logits = tiny(num_layers=1, num_classes=1)(keras.layers.Rescaling(1 / 255)(images))
+        model = keras.Model(images, logits)
+        model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True), metrics=["auc"])
+        with pytest.warns(UserWarning) as caught:
+            model.evaluate(IMAGES, LABELS % 2, verbose=0)
+        said = "".join(str(warning.message) for warning in caught)
+        assert said.count("metric auc expects probabilities") == said.count("`Rescaling`") == 1
+
+
+@pytest.mark.parametrize("kind", ["arrays", *SOURCES])
+def test_scaled_pixels_get_a_warning_and_no_batch_is_lost(kind):
+    model, scaled = trained(tiny(num_layers=1)), (IMAGES / 255).astype("float32")
+    model.compile()
+    source = SOURCES.get(kind, lambda images, _: images)
+    with pytest.warns(UserWarning, match="0 to 255"):
+        found = model.predict(source(scaled, LABELS), verbose=0)
+    close(found, reference.logits(scaled, arrays(model), model.config), 1e-4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.predict(source(IMAGES.astype("float32"), LABELS), verbose=0)
+    assert not [warning for warning in caught if "0 to 255" in str(warning.message)]
+
+
+@pytest.mark.any_backend
+def test_each_loop_looks_at_the_pixels():
+    model, scaled = tiny(num_layers=1), (IMAGES / 255).astype("float32")
+    masked = MaskedPatchModel(tiny(num_layers=1))
+    model.compile()
+    masked.compile()
+    rescaled = data.prepare((IMAGES, LABELS), model).map(lambda x, y: (x / 255, y))
+    for call in (
+        lambda: model.fit(scaled, LABELS, verbose=0),
+        lambda: model.fit(rescaled, verbose=0),
+        lambda: model.fit(IMAGES, LABELS, validation_data=(scaled, LABELS), verbose=0),
+        lambda: model.evaluate(scaled, LABELS, verbose=0),
+        lambda: model.train_on_batch(scaled, LABELS),
+        lambda: model.predict_on_batch(scaled),
+        lambda: masked.fit(scaled, verbose=0),
+    ):
+        with pytest.warns(UserWarning, match="0 to 255"):
+            call()
+    with pytest.raises(ValueError, match="channels last.*Transpose"):
+        model.predict(IMAGES.transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2, "stem": {"depths": ()}}])
+def test_an_h5_file_opens_again(settings, tmp_path):
+    model = trained(tiny(class_names=["a", "b", "鳥"], num_layers=1, **settings))
+    model.compile(metrics=["accuracy", "auc"])
+    model.fit(IMAGES, LABELS, callbacks=keras.callbacks.ModelCheckpoint(tmp_path / "m.h5"))
+    loaded = keras.models.load_model(tmp_path / "m.h5")
+    close(loaded.evaluate(IMAGES, LABELS), model.evaluate(IMAGES, LABELS))
+    keras.saving.save_model(model, tmp_path / "bare.h5")  # This names the class without a package.
+    found = ViT.from_preset(tmp_path / "bare.h5")
+    assert found.config == model.config
+    close(found.predict_on_batch(IMAGES), model.predict_on_batch(IMAGES))
+
+
+def test_a_checkpoint_that_a_callback_saves_during_a_run_opens(tmp_path, blank_pictures):
+    photos, file = data.load(colour_folder(tmp_path / "photos", 4)), tmp_path / "best.keras"
+    saver = keras.callbacks.ModelCheckpoint(file, "val_accuracy", save_best_only=True)
+    run = training.train(tiny(num_layers=1), photos, epochs=1, callbacks=[saver], verbose=0)
+
+    with zipfile.ZipFile(file) as new, zipfile.ZipFile(tmp_path / "v1.keras", "w") as old:
+        saved = json.loads(new.read("config.json"))
+        metric = {"class_name": "WithoutFiller", "registered_name": "WithoutFiller"}
+        metric |= {"module": "keras_vit.models.objectives", "config": {"name": "accuracy"}}
+        saved["compile_config"]["weighted_metrics"] = [metric]  # As format 1 first had it.
+        for name in new.namelist():
+            old.writestr(name, json.dumps(saved) if name == "config.json" else new.read(name))
+    for model in map(keras.models.load_model, (file, tmp_path / "v1.keras")):
+        found = model.evaluate(data.prepare(photos.validation, model), verbose=0)
+        close(found, [run.metrics["validation_loss"], run.metrics["validation_accuracy"]])
+
+
+@pytest.mark.any_backend
+class TestEvaluatingBatches:
+    @pytest.mark.parametrize("kind", SOURCES)
+    @pytest.mark.parametrize("labels", [LABELS, np.eye(3)[LABELS]], ids=["indices", "one_hot"])
+    def test_batches_are_not_cropped_again(self, kind, labels):
+        model = trained(tiny(num_layers=1, crop_fraction=0.5))
+        report = evaluation.evaluate(model, SOURCES[kind](IMAGES, labels))
+        logits = reference.logits(IMAGES, arrays(model), model.config)
+        assert report.labels.tolist() == LABELS.tolist()
+        close(report.confidence, np.exp(logits.max(1)) / np.exp(logits).sum(1))
+
+    @pytest.mark.parametrize("mode", ["int", "categorical"])
+    def test_keras_folders_are_matched_by_name_and_resized(self, tmp_path, mode):
+        batches = keras.utils.image_dataset_from_directory(
+            colour_folder(tmp_path, 2), label_mode=mode, shuffle=False, verbose=False
+        )
+        model = trained(tiny(num_layers=1, class_names=["red", "x", "blue", "green"]))
+        assert evaluation.evaluate(model, batches).labels.tolist() == [2, 2, 3, 3, 0, 0]
+
+    @pytest.mark.parametrize("source", [tuple, lambda arrays: Batches(*arrays)])
+    @pytest.mark.parametrize("width", [2, 4])
+    def test_one_hot_labels_of_another_width_are_refused(self, source, width):
+        with pytest.raises(ValueError, match=f"one-hot over {width} classes, but the model has 3"):
+            evaluation.evaluate(trained(tiny()), source((IMAGES, np.eye(width)[LABELS % 2])))
+
+    def test_endless_batches_are_refused(self):
+        with pytest.raises(ValueError, match="no end"):
+            evaluation.evaluate(trained(tiny()), SOURCES["tf.data"](IMAGES, LABELS).repeat())

@@ -72,7 +72,7 @@ def recipes():
 
 
 def interface():
-    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "keras_vit").rglob("*.py"))
     saved = (name for name in keras.saving.get_custom_objects() if name.startswith("keras_vit>"))
     lines = {*flags(), *recipes(), *(f"saved class {name}" for name in saved)}
     lines |= {f"preset {name} {row.repository}" for name, row in PRESETS.items()}

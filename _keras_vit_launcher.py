@@ -38,7 +38,7 @@ def main() -> int:
     try:
         with _quiet_start() if is_quiet else contextlib.nullcontext():
             from keras_vit import cli
-            from keras_vit.data.lazy import tensorflow
+            from keras_vit.backend.tf_data import tensorflow
 
             if any(command in sys.argv[1:2] for command in _USE_TENSORFLOW):
                 tensorflow()

@@ -1,7 +1,7 @@
 import pytest
 
-from keras_vit.inspection import figures
-from keras_vit.training import pictures
+from keras_vit import figures
+from keras_vit.images import pictures
 
 
 @pytest.fixture(scope="session", autouse=True)

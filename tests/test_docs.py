@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_vit
-from keras_vit.data.lazy import tf
+from keras_vit.backend.tf_data import tf
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
 
 pytestmark = pytest.mark.any_backend
@@ -34,7 +34,7 @@ def examples(page):
 @pytest.fixture
 def a_users_folder(tmp_path, monkeypatch, blank_pictures):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(keras_vit.training.devices, "_asked", {})
+    monkeypatch.setattr(keras_vit.backend.devices, "_asked", {})
     real = keras_vit.evaluation.imagenet_real  # It needs ImageNet, so only the call is checked.
     monkeypatch.setattr(keras_vit.evaluation, "imagenet_real", mock.create_autospec(real))
     trained(tiny(num_layers=1, class_names=["blue", "green", "red"])).save("tiny.keras")

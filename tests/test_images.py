@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit.config import ModelConfig
+from keras_vit.config.records import ModelConfig
 from keras_vit.data import read_image
-from keras_vit.images import as_pixels, resize
+from keras_vit.images.reading import as_pixels
+from keras_vit.images.resizing import resize
 from tests import files
 from tests.helpers import close, photo, pixels
 

@@ -13,7 +13,7 @@ import pytest
 import keras_vit
 from keras_vit.checkpoints.presets import PRESETS
 from keras_vit.cli.arguments import parser
-from keras_vit.data.steps import NAMED
+from keras_vit.data.augmentation.augmenter import NAMED
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.any_backend

@@ -10,7 +10,7 @@ import keras
 import matplotlib
 import pytest
 
-from keras_vit.training import devices
+from keras_vit.backend import devices
 from tests.files import put
 from tests.helpers import ROOT, colour_folder, tiny, trained
 

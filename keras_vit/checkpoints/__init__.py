@@ -3,3 +3,4 @@
 from keras_vit.checkpoints.adaptation import adapt
 from keras_vit.checkpoints.layout import Checkpoint, LazyArray
 from keras_vit.checkpoints.loading import keras_file, read, wrong_family
+from keras_vit.checkpoints.presets import PRESETS, USUAL_RATES, fine_tuning_rates

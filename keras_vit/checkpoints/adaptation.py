@@ -9,8 +9,17 @@ import keras
 import numpy as np
 
 from keras_vit.checkpoints.layout import Checkpoint, LazyArray
-from keras_vit.config import ModelConfig, ViTConfig, checks
-from keras_vit.layers.interpolation import interpolation_matrix
+from keras_vit.config import (
+    BiTConfig,
+    ModelConfig,
+    ViTConfig,
+    checks,
+    output_dim,
+    resnet_of,
+    stored_grid,
+    weight_channels,
+)
+from keras_vit.layers import interpolation_matrix
 
 Weights = dict[str, LazyArray]
 
@@ -39,7 +48,7 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     if isinstance(old, ViTConfig):
         # A model of variable size keeps its positions as they are, so they are resized once.
         keeps = has_weights and changes.get("variable_size", old.variable_size)
-        changes = {"position_grid": old._stored_grid if keeps else None} | changes
+        changes = {"position_grid": stored_grid(old) if keeps else None} | changes
     new = old.replace(**changes)
     if checkpoint.weights is None:
         return Checkpoint(new, None)
@@ -58,7 +67,7 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
         weights = _with_positions(weights, old, new)
         if old.lora_rank != new.lora_rank:
             weights = _with_adapters(weights, new)
-    if old._weight_channels != new._weight_channels:
+    if weight_channels(old) != weight_channels(new):
         weights = _with_channels(weights, old, new)
     return Checkpoint(new, weights)
 
@@ -67,9 +76,14 @@ def _then(read: LazyArray, change: Callable[[np.ndarray], np.ndarray]) -> LazyAr
     return lambda: change(np.asarray(read(), "float64"))
 
 
+def _body_width(config: Any) -> int:
+    is_bit = isinstance(config, BiTConfig)
+    return output_dim(resnet_of(config)) if is_bit else config.stem.output_shape[-1]
+
+
 def _with_new_head(weights: Weights, config: Any) -> Weights:
     kept = {k: v for k, v in weights.items() if not k.startswith(("head/", "pre_logits/"))}
-    width = config._feature_dim
+    width = config.hidden_dim if isinstance(config, ViTConfig) else _body_width(config)
     if hidden := getattr(config, "pre_logits_dim", None):
         kept["pre_logits/kernel"] = _drawn(width, hidden)
         kept["pre_logits/bias"] = lambda: np.zeros(hidden)
@@ -100,7 +114,7 @@ def _drawn(*shape: int) -> LazyArray:
 
 
 def _with_positions(weights: Weights, old: ViTConfig, new: ViTConfig) -> Weights:
-    if old._stored_grid == new._stored_grid:
+    if stored_grid(old) == stored_grid(new):
         return weights
     if old.positions == "relative":
         raise ValueError(
@@ -109,12 +123,12 @@ def _with_positions(weights: Weights, old: ViTConfig, new: ViTConfig) -> Weights
         )
     rows, columns = (
         keras.ops.convert_to_numpy(interpolation_matrix(before, after, new.position_resize))
-        for before, after in zip(old._stored_grid, new._stored_grid, strict=True)
+        for before, after in zip(stored_grid(old), stored_grid(new), strict=True)
     )
 
     def resize_table(table: np.ndarray) -> np.ndarray:
         for_class, patches = np.split(table, [int(old.class_token)])
-        grid = np.tensordot(rows, patches.reshape(*old._stored_grid, -1), axes=1)
+        grid = np.tensordot(rows, patches.reshape(*stored_grid(old), -1), axes=1)
         return np.concatenate([for_class, (columns @ grid).reshape(-1, table.shape[-1])])
 
     resizers = {"table": resize_table, "y_table": rows.__matmul__, "x_table": columns.__matmul__}
@@ -143,7 +157,7 @@ def _statistics(old: ModelConfig, channels: int) -> dict[str, Any]:
     """Returns the mean and deviation for another number of channels."""
     found = {}
     for name in ("mean", "std"):
-        values = np.broadcast_to(getattr(old, name), old._weight_channels)
+        values = np.broadcast_to(getattr(old, name), weight_channels(old))
         if channels == 1 and len(values) == 3 and _starts_with_convolution(old):
             # Summed kernels would be standardised to another scale, so the weights keep
             # their three channels and normalisation repeats the grey one.
@@ -158,7 +172,7 @@ def _statistics(old: ModelConfig, channels: int) -> dict[str, Any]:
 def _with_channels(weights: Weights, old: Any, new: ModelConfig) -> Weights:
     if isinstance(getattr(old, "stem", None), keras.Model):
         raise ValueError("A Keras stem's channels cannot be changed. Build a new stem for them.")
-    before, after = old._weight_channels, new._weight_channels
+    before, after = weight_channels(old), weight_channels(new)
     old_mean, old_std = (np.broadcast_to(values, before) for values in (old.mean, old.std))
     new_mean, new_std = (np.broadcast_to(values, after) for values in (new.mean, new.std))
     # In normalised pixels, old = mixing @ new + offset.

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.config import BiTConfig, ModelConfig, ResNetConfig, ViTConfig
+from keras_vit.config import (
+    BiTConfig,
+    ModelConfig,
+    ResNetConfig,
+    ViTConfig,
+    output_dim,
+    resnet_of,
+    stages,
+    stored_grid,
+    weight_channels,
+)
 
 LazyArray = Callable[[], np.ndarray]
 Layout = Iterator[tuple[str, tuple[int, ...]]]
@@ -32,8 +42,8 @@ def layout(config: ModelConfig) -> Layout:
     config claims to be.
     """
     if isinstance(config, BiTConfig):
-        yield from _resnet("resnet", config._resnet, config._weight_channels, preactivation=True)
-        width = config._resnet._output_dim
+        yield from _resnet("resnet", resnet_of(config), weight_channels(config), preactivation=True)
+        width = output_dim(resnet_of(config))
     else:
         assert isinstance(config, ViTConfig)
         yield from _transformer(config)
@@ -54,15 +64,15 @@ def _norm(name: str, width: int) -> Layout:
 
 
 def _transformer(config: ViTConfig) -> Layout:
-    width, channels = config.hidden_dim, config._weight_channels
+    width, channels = config.hidden_dim, weight_channels(config)
     if config.stem:
         yield from _resnet("stem", config.stem, channels, preactivation=False)
-        channels = config.stem._output_dim
+        channels = output_dim(config.stem)
     yield from _dense("embedding/projection", config.patch_size**2 * channels, width)
     if config.class_token:
         yield "embedding/class_token", (width,)
     if config.positions == "1d":
-        rows, columns = config._stored_grid
+        rows, columns = stored_grid(config)
         yield "embedding/positions/table", (config.class_token + rows * columns, width)
     for index in range(config.num_layers):
         block = f"block_{index}"
@@ -82,9 +92,9 @@ def _transformer(config: ViTConfig) -> Layout:
 
 def _resnet(name: str, resnet: ResNetConfig, channels: int, preactivation: bool) -> Layout:
     yield f"{name}/root/kernel", (7, 7, channels, resnet.width)
-    yield from _norm(f"{name}/norm", resnet._output_dim if preactivation else resnet.width)
+    yield from _norm(f"{name}/norm", output_dim(resnet) if preactivation else resnet.width)
     inputs = resnet.width
-    for stage, (depth, inner, outputs) in enumerate(resnet._stages):
+    for stage, (depth, inner, outputs) in enumerate(stages(resnet)):
         for index in range(depth):
             unit = f"{name}/stage_{stage}_unit_{index}"
             convolutions = ((1, inputs, inner), (3, inner, inner), (1, inner, outputs))

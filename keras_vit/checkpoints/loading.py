@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from keras_vit.checkpoints import google, presets, timm, transformers
+from keras_vit.checkpoints import presets
 from keras_vit.checkpoints.adaptation import adapt
+from keras_vit.checkpoints.formats import google, timm, transformers
 from keras_vit.checkpoints.layout import Checkpoint
 from keras_vit.checkpoints.tensors import Files, Folder, read_json, refuse_pickle
 from keras_vit.config import ModelConfig, checks

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from keras_vit.data import names
-from keras_vit.images import as_pixels
-from keras_vit.images.formats import may_be_image
-from keras_vit.models.base import ImageModel
+from keras_vit.images import as_pixels, may_be_image
+from keras_vit.models import ImageModel
 
 Answer = list[tuple[str, float]]
 _BATCH = 16

@@ -7,9 +7,8 @@ import json
 from typing import Any
 
 import keras_vit
+from keras_vit.backend import LAYOUTS, PRECISIONS
 from keras_vit.cli import commands
-from keras_vit.training.devices import PRECISIONS
-from keras_vit.training.layouts import LAYOUTS
 
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'

@@ -3,21 +3,19 @@
 import contextlib
 import json
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from keras_vit import data, evaluation, inspection, replicas, training
+from keras_vit import data, evaluation, inspection, training
 from keras_vit import export as exporting
-from keras_vit.checkpoints.presets import PRESETS
+from keras_vit.backend import replicas
+from keras_vit.checkpoints import PRESETS
 from keras_vit.cli import answers
-from keras_vit.config import checks
-from keras_vit.evaluation.report import MultiLabelReport
-from keras_vit.models import guards
-from keras_vit.models.base import ImageModel
+from keras_vit.config import checks, fields_of, say, warn
+from keras_vit.evaluation import MultiLabelReport
+from keras_vit.models import ImageModel, guards
 from keras_vit.training import diagnosis
-from keras_vit.training.devices import say
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -82,7 +80,7 @@ def predict(arguments: Namespace) -> None:
                 form = answers.as_json if arguments.json else answers.as_text
                 print(form(image, answer), flush=True)
     if others:
-        warnings.warn(f"{len(others):,} files are not images, such as {others[0]}.", stacklevel=1)
+        warn(f"{len(others):,} files are not images, such as {others[0]}.")
     if not count + faults:
         raise ValueError(f"There are no images in {', '.join(arguments.images)}.")
     if arguments.csv and not arguments.json:
@@ -102,10 +100,9 @@ def evaluate(arguments: Namespace) -> None:
         model = ImageModel.from_preset(arguments.model)
         report = evaluation.evaluate(model, getattr(dataset, name), verbose=sys.stderr.isatty())
     if name == "train":
-        warnings.warn(
+        warn(
             f"{dataset.name} has no test or validation split, so all its images were measured. "
-            "If the model trained on them, this overstates its accuracy.",
-            stacklevel=1,
+            "If the model trained on them, this overstates its accuracy."
         )
     if arguments.output:
         report.save(arguments.output)
@@ -199,7 +196,7 @@ def _set_up_devices(arguments: Namespace) -> None:
 def _overrides(arguments: Namespace) -> dict[str, Any]:
     flags = {name: getattr(arguments, name) for name in ("image_size", "epochs", "batch_size")}
     overrides = dict(arguments.set) | {k: v for k, v in flags.items() if v is not None}
-    checks.known_arguments(overrides, training.get_recipe()._fields(), "A recipe")
+    checks.known_arguments(overrides, fields_of(training.get_recipe()), "A recipe")
     return overrides
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_vit.config import checks
-from keras_vit.config.base import ModelConfig, Record
+from keras_vit.config.records import ModelConfig, Record, create, fields_of, weight_channels
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
 MLPS = ("dense", "locality")
@@ -53,7 +53,7 @@ class ResNetConfig(Record):
                 f"`stage_dims` needs one entry for each of the {len(self.depths)} stages. "
                 f"Received {self.stage_dims}."
             )
-        for dim in (self.width, *(dim for stage in self._stages for dim in stage[1:])):
+        for dim in (self.width, *(dim for stage in stages(self) for dim in stage[1:])):
             if dim % self.groups:
                 raise ValueError(
                     f"The ResNet has a layer of {dim} channels, which `groups={self.groups}` "
@@ -61,20 +61,20 @@ class ResNetConfig(Record):
                 )
 
     @property
-    def _stages(self) -> list[tuple[int, int, int]]:
-        """Each stage's units, inner channels and output channels."""
-        dims = self.stage_dims or [self.width * 4 * 2**i for i in range(len(self.depths))]
-        return [(n, round_channels(dim / 4), dim) for n, dim in zip(self.depths, dims, strict=True)]
-
-    @property
     def stride(self) -> int:
         """Input pixels for each step of the output."""
         return 4 << max(len(self.depths) - 1, 0)
 
-    @property
-    def _output_dim(self) -> int:
-        """Channels of the output."""
-        return self._stages[-1][2] if self.depths else self.width
+
+def stages(resnet: ResNetConfig) -> list[tuple[int, int, int]]:
+    """Returns each stage's units, inner channels and output channels."""
+    dims = resnet.stage_dims or [resnet.width * 4 * 2**i for i in range(len(resnet.depths))]
+    return [(n, round_channels(dim / 4), dim) for n, dim in zip(resnet.depths, dims, strict=True)]
+
+
+def output_dim(resnet: ResNetConfig) -> int:
+    """Returns the channels of a ResNet's output."""
+    return stages(resnet)[-1][2] if resnet.depths else resnet.width
 
 
 def round_channels(count: float) -> int:
@@ -109,27 +109,16 @@ class BiTConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in self._resnet._fields().items():
+        for name, value in fields_of(resnet_of(self)).items():
             if hasattr(self, name):
                 object.__setattr__(self, name, value)
 
-    @property
-    def _feature_dim(self) -> int:
-        """The width of the features that the head reads."""
-        return self._resnet._output_dim
 
-    @property
-    def _resnet(self) -> ResNetConfig:
-        """The body's record."""
-        return ResNetConfig(
-            depths=self.depths,
-            width=self.width,
-            stage_dims=self.stage_dims,
-            groups=self.groups,
-            norm_epsilon=self.norm_epsilon,
-            kernel_epsilon=self.kernel_epsilon,
-            kernel_epsilon_on="variance",
-        )
+def resnet_of(bit: BiTConfig) -> ResNetConfig:
+    """Returns the record of a BiT's body."""
+    names = ("depths", "width", "stage_dims", "groups", "norm_epsilon", "kernel_epsilon")
+    shared = {name: getattr(bit, name) for name in names}
+    return ResNetConfig(**shared, kernel_epsilon_on="variance")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -230,7 +219,7 @@ class ViTConfig(ModelConfig):
             raise ValueError("`pre_logits_dim` is part of the head, and `num_classes=0` has none.")
         self._check_positions()
         self._check_savings()
-        self._check_size(*self.image_size)
+        check_size(self, *self.image_size)
 
     def _check_positions(self) -> None:
         self._check("positions", checks.choice, (*ADDED_POSITIONS, "relative"))
@@ -278,11 +267,6 @@ class ViTConfig(ModelConfig):
             )
 
     @property
-    def _feature_dim(self) -> int:
-        """The width of the features that the head reads."""
-        return self.hidden_dim
-
-    @property
     def class_token(self) -> bool:
         """Whether a class token precedes the patches."""
         return self.pooling == "token"
@@ -290,55 +274,59 @@ class ViTConfig(ModelConfig):
     @property
     def grid(self) -> tuple[int, int]:
         """Rows and columns of patches at `image_size`."""
-        rows, columns = self._feature_size(*self.image_size)
+        rows, columns = _feature_size(self, *self.image_size)
         return rows // self.patch_size, columns // self.patch_size
 
-    @property
-    def _stored_grid(self) -> tuple[int, int]:
-        """The grid that learned positions are stored at."""
-        return self.position_grid or self.grid
 
-    def _feature_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size of the map that patches are cut from."""
-        if not isinstance(self.stem, keras.Layer):
-            stride = self.stem.stride if self.stem else 1
-            return height // stride, width // stride
-        shape = (None, height, width, self._weight_channels)
-        takes = getattr(self.stem, "input_shape", shape)
-        needed = (None, None, None, shape[-1]) if self.variable_size else shape
-        if len(takes) != 4 or any(
-            size not in (None, need) for size, need in zip(takes, needed, strict=True)
-        ):
-            raise ValueError(
-                f"The stem takes {takes[1:]}, but the model's images are {needed[1:]}. "
-                f"Build the stem with `input_shape=(None, None, {shape[-1]})`."
-            )
-        output = self.stem.compute_output_spec(keras.KerasTensor(shape))
-        if not isinstance(output, keras.KerasTensor) or len(output.shape) != 4:
-            raise ValueError(
-                "The stem must return one feature map, (batch, rows, columns, channels). It "
-                f"returns {output}. With `keras.applications`, pass `include_top=False`."
-            )
-        return output.shape[1], output.shape[2]
+def stored_grid(config: ViTConfig) -> tuple[int, int]:
+    """Returns the grid that learned positions are stored at."""
+    return config.position_grid or config.grid
 
-    def _check_size(self, height: int, width: int) -> None:
-        """Raises a `ValueError` unless whole patches cover images of this size."""
-        if isinstance(self.stem, keras.Layer):
-            rows, columns = self._feature_size(height, width)
-            if rows % self.patch_size or columns % self.patch_size:
-                raise ValueError(
-                    f"`patch_size={self.patch_size}` does not divide the stem's {rows}x{columns} "
-                    f"feature map of a {height}x{width} image."
-                )
-            return
-        step = self.patch_size * (self.stem.stride if self.stem else 1)
-        for side in (height, width):
-            if side % step:
-                nearest = sorted({max(step, side // step * step), (side // step + 1) * step})
-                raise ValueError(
-                    f"The image size {height}x{width} is not divisible by the patch size of "
-                    f"{step} pixels. In place of {side}, use {' or '.join(map(str, nearest))}."
-                )
+
+def _feature_size(config: ViTConfig, height: int, width: int) -> tuple[int, int]:
+    """The size of the map that patches are cut from."""
+    if not isinstance(config.stem, keras.Layer):
+        stride = config.stem.stride if config.stem else 1
+        return height // stride, width // stride
+    shape = (None, height, width, weight_channels(config))
+    takes = getattr(config.stem, "input_shape", shape)
+    needed = (None, None, None, shape[-1]) if config.variable_size else shape
+    if len(takes) != 4 or any(
+        size not in (None, need) for size, need in zip(takes, needed, strict=True)
+    ):
+        raise ValueError(
+            f"The stem takes {takes[1:]}, but the model's images are {needed[1:]}. "
+            f"Build the stem with `input_shape=(None, None, {shape[-1]})`."
+        )
+    output = config.stem.compute_output_spec(keras.KerasTensor(shape))
+    if not isinstance(output, keras.KerasTensor) or len(output.shape) != 4:
+        raise ValueError(
+            "The stem must return one feature map, (batch, rows, columns, channels). It "
+            f"returns {output}. With `keras.applications`, pass `include_top=False`."
+        )
+    return output.shape[1], output.shape[2]
+
+
+def check_size(config: ModelConfig, height: int, width: int) -> None:
+    """Raises a `ValueError` unless whole patches cover images of this size."""
+    if not isinstance(config, ViTConfig):
+        return
+    if isinstance(config.stem, keras.Layer):
+        rows, columns = _feature_size(config, height, width)
+        if rows % config.patch_size or columns % config.patch_size:
+            raise ValueError(
+                f"`patch_size={config.patch_size}` does not divide the stem's {rows}x{columns} "
+                f"feature map of a {height}x{width} image."
+            )
+        return
+    step = config.patch_size * (config.stem.stride if config.stem else 1)
+    for side in (height, width):
+        if side % step:
+            nearest = sorted({max(step, side // step * step), (side // step + 1) * step})
+            raise ValueError(
+                f"The image size {height}x{width} is not divisible by the patch size of "
+                f"{step} pixels. In place of {side}, use {' or '.join(map(str, nearest))}."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -346,11 +334,6 @@ class WrappedConfig(ModelConfig):
     """The settings of a head on any Keras model, its `stem`, that returns features."""
 
     stem: Any
-
-    @property
-    def _feature_dim(self) -> int:
-        """The width of the features that the head reads."""
-        return self.stem.output_shape[-1]
 
 
 def check_rematerialization(rematerialize: bool, dropout: float, attention_dropout: float) -> None:
@@ -365,7 +348,7 @@ def check_rematerialization(rematerialize: bool, dropout: float, attention_dropo
 
 def _stem(name: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return ResNetConfig._create(**value)
+        return create(ResNetConfig, value)
     if not isinstance(value, ResNetConfig | keras.Model):
         raise ValueError(
             f"`{name}` must be a ResNetConfig, a dict of its fields or a Keras model. "

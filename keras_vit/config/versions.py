@@ -3,7 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import keras
+
 FORMAT_VERSION = 1
+
+# Keras looks a saved class up by this name first, so the module that a file records may move.
+register = keras.saving.register_keras_serializable(package="keras_vit")
 
 
 def stamped(record: Mapping[str, Any]) -> dict[str, Any]:

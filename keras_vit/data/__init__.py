@@ -1,6 +1,10 @@
 """Data sets, augmentation and the tf.data pipeline. TensorFlow is imported on first use."""
 
-from keras_vit.data.augmentation import (
+from keras_vit.data import batched, names, pipeline
+from keras_vit.data.augmentation import augmenter
+from keras_vit.data.augmentation.augmenter import Augmenter
+from keras_vit.data.augmentation.randaugment import RandAugment
+from keras_vit.data.augmentation.steps import (
     CutMix,
     FixedCrop,
     Flip,
@@ -9,10 +13,21 @@ from keras_vit.data.augmentation import (
     RandomCrop,
     RandomErasing,
 )
+from keras_vit.data.labels import head_indices
 from keras_vit.data.pipeline import prepare
-from keras_vit.data.randaugment import RandAugment
-from keras_vit.data.sources import load
-from keras_vit.data.splits import Dataset, Split
+from keras_vit.data.sources import folders, tfds
+from keras_vit.data.sources.opening import SAMPLE, is_sample, load
+from keras_vit.data.sources.tfds import Location
+from keras_vit.data.splits import (
+    ArraySplit,
+    Dataset,
+    FileSplit,
+    Split,
+    fingerprint,
+    hold_out,
+    is_multi_hot,
+)
+from keras_vit.data.streams import StreamSplit
 from keras_vit.images import read_image
 
 __all__ = [

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.backend import tf
 from keras_vit.config import ModelConfig
-from keras_vit.data.lazy import tf
 from keras_vit.images import as_array, resize, warn_if_scaled
 
 
@@ -43,7 +43,7 @@ def each_batch(source: Any, config: ModelConfig, outputs: np.ndarray | None) -> 
                 f"A batch must be (images, height, width, channels). Received {images.shape}."
             )
         if index == 0:
-            warn_if_scaled(images, stacklevel=4)
+            warn_if_scaled(images)
         if images.shape[1:] != (*config.image_size, config.channels):
             images = np.stack([resize(image, config) for image in images])
         yield images, None if labels is None else _for_head(labels, config, outputs), weights

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_vit.data.lazy import Tensor, tf
+from keras_vit.backend import Tensor, tf
 from keras_vit.images import LUMA, as_pixels, check_channels, jpeg, to_uint8
 
 # Maps an image's shape to the `(top, left, height, width)` to keep.

@@ -1,13 +1,11 @@
 """Matches a split's classes to a model's outputs."""
 
 import re
-import warnings
 
 import numpy as np
 
-from keras_vit.config import ModelConfig
-from keras_vit.config.labels import check_range
-from keras_vit.data.names import normal, some
+from keras_vit.config import ModelConfig, check_range, some, warn
+from keras_vit.data.names import normal
 from keras_vit.data.splits import Split
 from keras_vit.data.streams import StreamSplit
 
@@ -39,7 +37,7 @@ def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray 
         )
         if strict or len(theirs) > config.num_classes:
             raise ValueError(message)
-        warnings.warn(message, stacklevel=4)
+        warn(message)
     if split.multi_label and len(theirs) not in (0, config.num_classes):
         raise ValueError(
             f"The model has {config.num_classes} classes and the data has {len(theirs)}. Build "

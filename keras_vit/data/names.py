@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 # What macOS, Windows and Synology's file servers leave among photos.
 _LITTER = {
@@ -83,14 +83,3 @@ def files(
             yield from files(entry.path, on_error, above | {real})
         elif entry.is_file():
             yield entry.path
-
-
-def some(names: Sequence[object], count: int = 4) -> str:
-    """Lists the first few for a message."""
-    rest = f" and {len(names) - count:,} more" if names[count:] else ""
-    return ", ".join(map(repr, names[:count])) + rest
-
-
-def listed(lines: Iterable[str]) -> str:
-    """Lists them all for a message, one to a line."""
-    return "".join(f"\n  {line}" for line in lines)

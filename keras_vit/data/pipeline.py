@@ -8,15 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit import replicas
-from keras_vit.config import ModelConfig, checks
-from keras_vit.config.base import config_of
-from keras_vit.config.labels import assert_in_range
+from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf
+from keras_vit.config import ModelConfig, assert_in_range, checks, config_of
 from keras_vit.data import decoding, streams
+from keras_vit.data.augmentation.augmenter import Augmenter
+from keras_vit.data.augmentation.steps import window_of
 from keras_vit.data.labels import head_indices
-from keras_vit.data.lazy import Tensor, TFDataset, fold, graph_function, tf
-from keras_vit.data.splits import ArraySplit, Dataset, Split
-from keras_vit.data.steps import Augmenter
+from keras_vit.data.splits import ArraySplit, Dataset, Readable, Split
 from keras_vit.images import as_array, covered_size, warn_if_scaled
 
 
@@ -110,9 +108,9 @@ def as_split(source: Any) -> Split:
         raise ValueError("Pass one split, such as `dataset.train`, not a whole data set.")
     if isinstance(source, tf.data.Dataset):
         source = streams.from_tf_data(source)
-        first = [image for image in source._first_images if not isinstance(image, bytes)]
+        first = [image for image in source.first_images if not isinstance(image, bytes)]
         if first:
-            warn_if_scaled(np.concatenate([np.ravel(image) for image in first]), stacklevel=3)
+            warn_if_scaled(np.concatenate([np.ravel(image) for image in first]))
     elif not isinstance(source, Split):
         parts = source if isinstance(source, tuple) else (source,)
         if not 1 <= len(parts) <= 3:
@@ -121,7 +119,7 @@ def as_split(source: Any) -> Split:
                 f"one of {len(parts)} parts."
             )
         source = _from_arrays(*parts)
-        warn_if_scaled(source.images[:16], stacklevel=3)
+        warn_if_scaled(source.images[:16])
     if not len(source):
         raise ValueError("The split is empty: it has no images.")
     return source
@@ -175,7 +173,8 @@ def batches(
             weights then make the last update's loss the mean over that pass's images in it.
     """
     outputs = head_indices(split, config, strict=seeds is not None)
-    split = split._for_channels(config.channels)
+    assert isinstance(split, Readable)
+    split = split.for_channels(config.channels)
     classes = max(config.num_classes, 2) if config.num_classes else 0
 
     keras_shards = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
@@ -186,9 +185,9 @@ def batches(
 
     def one_pass(seed: Tensor) -> TFDataset:
         if steps is None:
-            records = split._records(None if seeds is None else fold(seed, -1))
+            records = split.one_pass(None if seeds is None else fold(seed, -1))
         else:
-            shuffled = graph_function(lambda number: split._records(fold(seed, -1 - number)))
+            shuffled = graph_function(lambda number: split.one_pass(fold(seed, -1 - number)))
             records = tf.data.Dataset.counter().flat_map(shuffled).take(steps.stop * batch_size)
         numbered = tf.data.Dataset.zip(
             tf.data.Dataset.from_tensors(seed).repeat(), tf.data.Dataset.counter(), records
@@ -199,8 +198,8 @@ def batches(
 
     def example(seed: Tensor, position: Tensor, record: Tensor) -> dict[str, Tensor]:
         seed, crop = fold(seed, position), augmenter.crop
-        window = None if crop is None else functools.partial(crop._window, seed=seed)
-        image, label = split._read(record, window)
+        window = None if crop is None else functools.partial(window_of, crop, seed=seed)
+        image, label = split.read(record, window)
         is_integer = image.dtype == tf.uint8
         image = _resize(
             image, config, stretch=crop is not None, antialias=not crop or crop.antialias
@@ -209,7 +208,7 @@ def batches(
         if is_integer:  # A quarter of the bytes to batch, and to send to the device.
             image = tf.saturate_cast(image + 0.5, tf.uint8)
         parts = {"images": image, "seeds": seed, "positions": position}
-        parts |= {"labels": label, "weights": split._weight(record)}
+        parts |= {"labels": label, "weights": split.weight(record)}
         return {name: part for name, part in parts.items() if part is not None}
 
     def finish(batch: dict[str, Tensor]) -> Any:

@@ -6,13 +6,23 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from keras_vit.backend import Tensor, TFDataset, tf
 from keras_vit.data import decoding, names
-from keras_vit.data.lazy import Tensor, TFDataset, tf
-from keras_vit.data.scanning import Form
 from keras_vit.images import as_pixels
+
+
+class Form(NamedTuple):
+    """How a file decodes. `is_plain` marks a JPEG that TensorFlow reads just as Pillow does."""
+
+    is_plain: bool = False
+    bands: int = 3
+    has_alpha: bool = False
+    is_float: bool = False
+    looks_scaled: bool = False
 
 
 class Split(abc.ABC):
@@ -31,7 +41,6 @@ class Split(abc.ABC):
 
     class_names: list[str]
     labels: np.ndarray | None
-    _multi_label = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -40,9 +49,9 @@ class Split(abc.ABC):
         return f"<Split of {len(self):,} images in {len(self.class_names):,} classes>"
 
     @property
+    @abc.abstractmethod
     def multi_label(self) -> bool:
         """Whether an image may have any number of the classes."""
-        return self._multi_label
 
     def class_weights(self) -> dict[int, float]:
         """Returns a weight for each label that balances the classes, for `fit(class_weight=)`.
@@ -68,41 +77,54 @@ class Split(abc.ABC):
         pairs = zip(wanted.tolist(), counts.tolist(), strict=True)
         return {label: a / b if a and b else 1.0 for label, (a, b) in enumerate(pairs)}
 
+    @abc.abstractmethod
     def subset(self, which: Sequence[int] | np.ndarray) -> "Split":
         """Returns the images at these indices, or where this mask is true, in stored order."""
+
+
+class Readable(Split):
+    """What the pipeline asks of a split. Every split is one, but this side is not public."""
+
+    has_several_labels = False
+
+    @property
+    def multi_label(self) -> bool:
+        return self.has_several_labels
+
+    def subset(self, which: Sequence[int] | np.ndarray) -> "Readable":
         which = np.asarray(which)
-        subset = self._subset(np.unique(np.arange(len(self))[which if which.size else []]))
-        subset._multi_label = self.multi_label  # Even if each of these has just one label.
+        subset = self._at(np.unique(np.arange(len(self))[which if which.size else []]))
+        subset.has_several_labels = self.multi_label  # Even if each of these has just one label.
         return subset
 
     @abc.abstractmethod
-    def _subset(self, indices: np.ndarray) -> "Split": ...
+    def _at(self, indices: np.ndarray) -> "Readable": ...
 
     @abc.abstractmethod
-    def _records(self, seed: Tensor | None) -> TFDataset:
+    def one_pass(self, seed: Tensor | None) -> TFDataset:
         """Returns one pass over undecoded records, shuffled if there is a seed."""
 
     @abc.abstractmethod
-    def _read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
+    def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         """Returns a record's pixels, `(height, width, channels)`, and its label."""
 
-    def _weight(self, record: Tensor) -> Tensor | None:
+    def weight(self, record: Tensor) -> Tensor | None:
         """Returns a record's sample weight, if the split has them."""
         return None
 
-    def _for_channels(self, channels: int) -> "Split":
+    def for_channels(self, channels: int) -> "Readable":
         """Returns the split as a model with this many channels reads it."""
         return self
 
-    def _identity(self) -> bytes:
+    def identity(self) -> bytes:
         """Returns bytes that change when the images do, beyond their number and labels."""
         return b""
 
 
-class _Indexed(Split):
+class _Indexed(Readable):
     """A split with random access, which is shuffled by permuting its indices."""
 
-    def _records(self, seed: Tensor | None) -> TFDataset:
+    def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:
             return tf.data.Dataset.range(len(self))
         draws = tf.random.stateless_uniform([len(self)], seed, dtype=tf.float64)
@@ -134,18 +156,18 @@ class FileSplit(_Indexed):
     ) -> None:
         self.paths, self.forms = list(paths), list(forms)
         self.labels, self.class_names = labels, class_names
-        self._multi_label = labels is not None and labels.ndim == 2
+        self.has_several_labels = labels is not None and labels.ndim == 2
         bands = {form.bands for form in set(forms)} - {1}
         self.channels = bands.pop() if len(bands) == 1 else 3 if bands else 1
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def _subset(self, indices: np.ndarray) -> Split:
+    def _at(self, indices: np.ndarray) -> Readable:
         paths, forms = [self.paths[i] for i in indices], [self.forms[i] for i in indices]
         return FileSplit(paths, forms, self._labels_at(indices), self.class_names)
 
-    def _for_channels(self, channels: int) -> Split:
+    def for_channels(self, channels: int) -> Readable:
         for form, path in dict(zip(self.forms, self.paths, strict=True)).items():
             if form.bands != channels:  # One that does not fit fails now, and by its name.
                 as_pixels(path, channels, check=False)
@@ -153,7 +175,7 @@ class FileSplit(_Indexed):
         split.channels = 3 if any(form.is_plain for form in self.forms) else channels
         return split
 
-    def _read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
+    def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         with tf.init_scope():  # Captured as tensors, they stay out of the graph.
             paths = tf.constant([os.fsencode(path) for path in self.paths], tf.string)
             is_plain = tf.constant(np.array([form.is_plain for form in self.forms]))
@@ -171,7 +193,7 @@ class FileSplit(_Indexed):
             return fast() if ways.pop() else general(), self._label(record)
         return tf.cond(tf.gather(is_plain, record), fast, general), self._label(record)
 
-    def _identity(self) -> bytes:
+    def identity(self) -> bytes:
         return os.fsencode(names.normal("/".join(map(os.path.basename, self.paths))))
 
 
@@ -187,24 +209,24 @@ class ArraySplit(_Indexed):
     ) -> None:
         self.images, self.labels, self.class_names = images, labels, class_names
         self.weights = weights
-        self._multi_label = is_multi_hot(labels)
+        self.has_several_labels = is_multi_hot(labels)
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def _subset(self, indices: np.ndarray) -> Split:
+    def _at(self, indices: np.ndarray) -> Readable:
         weights = None if self.weights is None else self.weights[indices]
         return ArraySplit(self.images[indices], self._labels_at(indices), self.class_names, weights)
 
-    def _weight(self, record: Tensor) -> Tensor | None:
+    def weight(self, record: Tensor) -> Tensor | None:
         return None if self.weights is None else tf.gather(self.weights.astype("float32"), record)
 
-    def _read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
+    def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         with tf.init_scope(), tf.device("CPU"):
             images = tf.constant(self.images)
         return decoding.crop(tf.gather(images, record), window), self._label(record)
 
-    def _identity(self) -> bytes:
+    def identity(self) -> bytes:
         return self.images[:: len(self) // 16 + 1].tobytes()
 
 
@@ -212,7 +234,8 @@ def fingerprint(split: Split | None) -> str | None:
     """Describes a split's content wherever it is stored, so that a run can recognise it."""
     if split is None:
         return None
-    digest = hashlib.sha256(split._identity())
+    assert isinstance(split, Readable)
+    digest = hashlib.sha256(split.identity())
     if split.labels is not None:
         digest.update(split.labels.astype("<i8").tobytes())
     return f"{len(split)} images, digest {digest.hexdigest()[:12]}"

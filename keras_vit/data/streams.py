@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf
 from keras_vit.data import decoding
-from keras_vit.data.lazy import Tensor, TFDataset, fold, graph_function, tf
-from keras_vit.data.splits import Split, is_multi_hot
+from keras_vit.data.splits import Readable, is_multi_hot
 
 SHUFFLE_BYTES = 2**30  # The most that a shuffle holds in memory.
 _PROBE = 512  # Labels that are read to tell whether a stream is sorted by class.
 
 
-class StreamSplit(Split):
+class StreamSplit(Readable):
     """Records `{"image": ..., "label": ...}`, with images either encoded or decoded.
 
     `shuffled_files`, where the source has it, reads its files in an order set by a seed.
@@ -40,13 +40,13 @@ class StreamSplit(Split):
         return _labels(self.records)
 
     @functools.cached_property
-    def _multi_label(self) -> bool:  # type: ignore[override]
+    def has_several_labels(self) -> bool:  # type: ignore[override]
         spec = self.records.element_spec.get("label")
         is_vector = spec is not None and spec.shape.rank == 1
         return is_vector and is_multi_hot(_labels(self.records.take(_PROBE)))
 
     @functools.cached_property
-    def _first_images(self) -> list[Any]:
+    def first_images(self) -> list[Any]:
         return [record["image"] for record in self.records.take(16).as_numpy_iterator()]
 
     @functools.cached_property
@@ -58,7 +58,7 @@ class StreamSplit(Split):
         runs = 1 + np.count_nonzero(np.diff(labels))
         return bool(runs == len(np.unique(labels)) and runs < len(labels))
 
-    def _subset(self, indices: np.ndarray) -> Split:
+    def _at(self, indices: np.ndarray) -> Readable:
         mask = np.zeros(len(self), bool)
         mask[indices] = True
         subset = StreamSplit(_where(self.records, mask), len(indices), self.class_names)
@@ -66,11 +66,11 @@ class StreamSplit(Split):
             subset.labels = self.__dict__["labels"][indices]
         return subset
 
-    def _records(self, seed: Tensor | None) -> TFDataset:
+    def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:
             return self.records
         with tf.init_scope():
-            sizes = [len(x) if isinstance(x, bytes) else x.nbytes for x in self._first_images]
+            sizes = [len(x) if isinstance(x, bytes) else x.nbytes for x in self.first_images]
             capacity = max(2, min(len(self), int(SHUFFLE_BYTES / (np.mean(sizes) + 256))))
             passes = math.ceil(len(self) / capacity)
             needs_passes = passes > 1 and self._is_sorted
@@ -87,7 +87,7 @@ class StreamSplit(Split):
             graph_function(lambda group: shuffle(_where(self.records, groups == group), group))
         )
 
-    def _read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
+    def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         image = record["image"]
         if image.dtype == tf.string:
             return decoding.decode_bytes(image, window), record.get("label")
@@ -96,7 +96,7 @@ class StreamSplit(Split):
         image = image[..., None] if image.shape.rank == 2 else image
         return decoding.crop(image, window), record.get("label")
 
-    def _weight(self, record: Tensor) -> Tensor | None:
+    def weight(self, record: Tensor) -> Tensor | None:
         return tf.cast(tf.reshape(record["weight"], []), tf.float32) if "weight" in record else None
 
 

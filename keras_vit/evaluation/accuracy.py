@@ -6,15 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import checks
-from keras_vit.config.base import config_of
-from keras_vit.config.labels import check_range
-from keras_vit.data import batched, pipeline
-from keras_vit.data.labels import head_indices
-from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
+from keras_vit import inference
+from keras_vit.config import check_range, checks, config_of
+from keras_vit.data import ArraySplit, FileSplit, batched, head_indices, is_multi_hot, pipeline
 from keras_vit.evaluation.report import MultiLabelReport, Report
-from keras_vit.models import guards, inference
-from keras_vit.models.base import ImageModel
+from keras_vit.models import ImageModel, guards
 from keras_vit.training import streaming
 
 _KEPT_MISTAKES = 48

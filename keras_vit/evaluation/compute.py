@@ -4,8 +4,16 @@ import math
 
 import keras
 
-from keras_vit.config import BiTConfig, ResNetConfig, ViTConfig
-from keras_vit.layers.merging import merged_count
+from keras_vit.config import (
+    BiTConfig,
+    ResNetConfig,
+    ViTConfig,
+    output_dim,
+    resnet_of,
+    stages,
+    weight_channels,
+)
+from keras_vit.layers import merged_count
 
 
 def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
@@ -26,7 +34,7 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
     """
     config = getattr(model, "config", model)
     if isinstance(config, BiTConfig):
-        return _resnet(config._resnet, config) + config._feature_dim * config.num_classes
+        return _resnet(resnet_of(config), config) + config._feature_dim * config.num_classes
     if not isinstance(config, ViTConfig) or isinstance(config.stem, keras.Model):
         raise ValueError(
             "Only a ViT, a hybrid with the ResNet stem or a BiT can be counted: the layers of "
@@ -34,7 +42,7 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
         )
     width, patches = config.hidden_dim, math.prod(config.grid)
     tokens = patches + config.class_token
-    channels = config.stem._output_dim if config.stem else config._weight_channels
+    channels = output_dim(config.stem) if config.stem else weight_channels(config)
     total = _resnet(config.stem, config) if config.stem else 0
     total += patches * config.patch_size**2 * channels * width
 
@@ -63,9 +71,9 @@ def _resnet(resnet: ResNetConfig, config: BiTConfig | ViTConfig) -> int:
     def places(stride: int) -> int:
         return math.prod(-(-side // stride) for side in config.image_size)
 
-    total = places(2) * 49 * config._weight_channels * resnet.width
+    total = places(2) * 49 * weight_channels(config) * resnet.width
     inputs, before = resnet.width, places(4)
-    for stage, (depth, inner, outputs) in enumerate(resnet._stages):
+    for stage, (depth, inner, outputs) in enumerate(stages(resnet)):
         after = places(4 << stage)
         total += after * inputs * outputs  # The shortcut.
         for _ in range(depth):

@@ -6,10 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import checks
-from keras_vit.config.base import config_of
+from keras_vit.config import checks, config_of, headless
 from keras_vit.data import Split, pipeline
-from keras_vit.models.wrapped import without_head
+from keras_vit.models import without_head
 from keras_vit.training import streaming
 
 
@@ -113,7 +112,7 @@ def _name(split: Split, label: int) -> str:
 def _features(
     model: keras.Model, splits: Sequence[Split], batch_size: int, verbose: bool
 ) -> list[np.ndarray]:
-    config = config_of(model)._headless()
+    config = headless(config_of(model))
     body, features = without_head(model), []
     for split in splits:
         found = streaming.outputs(body, pipeline.prepare(split, config, batch_size), verbose)

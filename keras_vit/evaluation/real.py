@@ -1,20 +1,16 @@
 """ImageNet accuracy under the reassessed labels of Beyer et al. (arXiv 2006.07159)."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.config.base import config_of
-from keras_vit.data import Split, folders, pipeline, tfds
-from keras_vit.data.lazy import graph_function, tf
-from keras_vit.data.streams import StreamSplit
+from keras_vit.backend import graph_function, tf
+from keras_vit.config import config_of
+from keras_vit.data import Location, Split, StreamSplit, folders, pipeline, tfds
 from keras_vit.training import streaming
-
-Location = str | os.PathLike[str] | None
 
 
 def imagenet_real(

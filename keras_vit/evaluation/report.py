@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit import figures
 from keras_vit.config import checks
-from keras_vit.inspection import figures
-from keras_vit.inspection.figures import Axes, Figure
+from keras_vit.figures import Axes, Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

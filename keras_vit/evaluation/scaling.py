@@ -8,15 +8,14 @@ from typing import Any
 
 import keras
 
-from keras_vit import data, training
-from keras_vit.checkpoints.presets import PRESETS
+from keras_vit import data, figures, training
+from keras_vit.checkpoints import PRESETS
 from keras_vit.config import ViTConfig, checks
-from keras_vit.data.splits import hold_out
+from keras_vit.data import hold_out
 from keras_vit.evaluation.compute import multiply_adds
-from keras_vit.inspection import figures
-from keras_vit.inspection.figures import Figure
-from keras_vit.models.base import ImageModel
-from keras_vit.training.folder import RunFolder
+from keras_vit.figures import Figure
+from keras_vit.models import ImageModel
+from keras_vit.training import RunFolder
 
 Row = dict[str, Any]
 _COLOURS = {"ViT": "tab:blue", "hybrid": "tab:orange", "BiT": "tab:gray"}

@@ -12,10 +12,8 @@ from keras_vit import training
 from keras_vit.config import checks
 from keras_vit.data import tfds
 from keras_vit.evaluation.vtab_tasks import TASKS
-from keras_vit.models.base import ImageModel
-from keras_vit.models.wrapped import as_image_model
-from keras_vit.training.folder import RunFolder
-from keras_vit.training.start import adapted_copy
+from keras_vit.models import ImageModel, as_image_model
+from keras_vit.training import RunFolder, adapted_copy
 
 _RESULTS = "vtab.json"
 

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras_vit.data import Dataset, FixedCrop, Flip, Split, tfds
-from keras_vit.data.lazy import Tensor, graph_function, tf
-from keras_vit.data.streams import StreamSplit
+from keras_vit.backend import Tensor, graph_function, tf
+from keras_vit.data import Dataset, FixedCrop, Flip, Split, StreamSplit, tfds
 
 # A part of a TFDS split: its name, and the percentages at which the part starts and ends.
 Part = tuple[str, int, int]
@@ -56,7 +55,7 @@ class Task:
         """BiT's augmentation for this task, which the paper follows."""
         return [FixedCrop()] * self.crops + [Flip()] * self.flips
 
-    def load(self, name: str, data_dir: tfds.Path) -> Dataset:
+    def load(self, name: str, data_dir: tfds.Location) -> Dataset:
         """Opens 800 training and 200 validation images to train on, and the whole test split."""
         builder = tfds.find(self.source, data_dir)
         tfds.fetch(builder)

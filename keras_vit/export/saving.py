@@ -14,11 +14,11 @@ import keras
 import numpy as np
 from PIL import Image
 
-from keras_vit import replicas
+from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, ViTConfig, checks, versions
-from keras_vit.export import formats
+from keras_vit.export import converters
 from keras_vit.images import covered_size, each_image, resize
-from keras_vit.models.base import ImageModel
+from keras_vit.models import ImageModel
 
 _FORMATS = {".onnx": "onnx", ".tflite": "litert", "": "saved_model"}
 _PACKAGES = {"onnx": ("tf2onnx", "onnxruntime"), "litert": ("ai_edge_litert",), "saved_model": ()}
@@ -156,10 +156,10 @@ def _pixels(images: Any, config: ModelConfig) -> np.ndarray:
 def _convert(model: ImageModel, kind: str, draft: Path, int8: bool, pixels: np.ndarray) -> float:
     """Only TensorFlow reaches all three formats, and a process has one backend."""
     if keras.config.backend() == "tensorflow" and replicas.strategy() is None:
-        return formats.convert(model, kind, draft, int8, pixels)
+        return converters.convert(model, kind, draft, int8, pixels)
     model.save(draft.parent / "source.keras")
     np.save(draft.parent / "pixels.npy", pixels)
-    code = "import sys; from keras_vit.export import formats; formats.main(*sys.argv[1:])"
+    code = "import sys; from keras_vit.export import converters; converters.main(*sys.argv[1:])"
     done = subprocess.run(
         [sys.executable, "-c", code, kind, str(draft), str(int8)],
         env=os.environ | {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""},

@@ -1,5 +1,15 @@
 """Decoding and resizing one image, without TensorFlow."""
 
-from keras_vit.images.pixels import LUMA, as_array, check_channels, to_uint8, warn_if_scaled
+from keras_vit.images import jpeg, limits, pictures, reading, signatures
+from keras_vit.images.limits import Limit
+from keras_vit.images.pixels import (
+    LUMA,
+    as_array,
+    check_channels,
+    looks_scaled,
+    to_uint8,
+    warn_if_scaled,
+)
 from keras_vit.images.reading import as_pixels, each_image, read_image
 from keras_vit.images.resizing import covered_size, resize
+from keras_vit.images.signatures import is_named_as_image, may_be_image

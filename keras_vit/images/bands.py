@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from keras_vit.images import limits, pictures
-from keras_vit.images.formats import NotAnImageError
+from keras_vit.images.signatures import NotAnImageError
 
 _GREY, _RGB = (0, 1), 2  # TIFF's photometric interpretations.
 _ORIENTATION, _PROFILE = 274, 34675  # Its tags.

@@ -1,10 +1,11 @@
 """Arrays of pixels from 0 to 255: their types, their channels and their range."""
 
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
+
+from keras_vit.config import warn
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -50,13 +51,12 @@ def looks_scaled(pixels: np.ndarray) -> bool:
     return bool(pixels.max() <= 1.001 or (pixels.min() < 0 and pixels.max() < 8))
 
 
-def warn_if_scaled(pixels: np.ndarray, stacklevel: int) -> bool:
+def warn_if_scaled(pixels: np.ndarray) -> bool:
     """Warns, and returns true, if `looks_scaled`."""
     if scaled := looks_scaled(pixels):
-        warnings.warn(
+        warn(
             f"The pixels run from {pixels.min():.2g} to {pixels.max():.2g}, so they look already "
             "scaled to 0-1 or normalised. The model takes pixels from 0 to 255 and normalises "
-            "them itself.",
-            stacklevel=stacklevel + 1,
+            "them itself."
         )
     return scaled

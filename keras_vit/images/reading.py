@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from keras_vit.images import bands, jpeg, pictures
-from keras_vit.images.formats import NotAnImageError, format_of
 from keras_vit.images.pixels import as_array, to_uint8, with_channels
+from keras_vit.images.signatures import NotAnImageError, format_of
 
 ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 

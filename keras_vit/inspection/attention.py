@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.backend import gradient
 from keras_vit.config import ViTConfig, checks
 from keras_vit.inspection.tracing import (
     NotApplicableError,
-    gradient,
     model_inputs,
     stacked,
     trace,

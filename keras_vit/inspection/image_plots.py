@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
-from keras_vit import replicas
+from keras_vit import figures
+from keras_vit.backend import replicas
+from keras_vit.figures import Axes, Figure, unit_range
 from keras_vit.images import to_uint8
-from keras_vit.inspection import attention, embeddings, figures
-from keras_vit.inspection.figures import Axes, Figure, unit_range
+from keras_vit.inspection import attention, embeddings
 from keras_vit.inspection.tracing import one_image
 from keras_vit.models import ViT
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.inspection import attention, embeddings, figures
-from keras_vit.inspection.figures import Axes, Figure
+from keras_vit import figures
+from keras_vit.figures import Axes, Figure
+from keras_vit.inspection import attention, embeddings
 from keras_vit.models import ViT
 
 

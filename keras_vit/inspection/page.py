@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_vit.figures import Figure
 from keras_vit.images import each_image
 from keras_vit.inspection import image_plots, model_plots
-from keras_vit.inspection.figures import Figure
 from keras_vit.inspection.tracing import NotApplicableError, vit_config
 from keras_vit.models import ViT
 

@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_vit.backend import Tensor
 from keras_vit.config import ViTConfig
 from keras_vit.images import each_image, resize, warn_if_scaled
-from keras_vit.layers.common import Tensor
-from keras_vit.models import ViT
-from keras_vit.models.vit import check_unmerged, cut_patches, layers_by_name, run_blocks
+from keras_vit.models import ViT, check_unmerged, cut_patches, layers_by_name, run_blocks
 
 
 class NotApplicableError(ValueError):
@@ -33,7 +32,7 @@ def model_inputs(model: ViT, images: Any) -> Iterator[np.ndarray]:
     """Yields each image as the model sees it, and raises if there is none."""
     config, count, warned = vit_config(model), 0, False
     for pixels in each_image(images, config.channels):
-        warned, count = warned or warn_if_scaled(pixels, stacklevel=3), count + 1
+        warned, count = warned or warn_if_scaled(pixels), count + 1
         yield resize(pixels, config).astype("float32")
     if not count:
         raise ValueError("There are no images to inspect.")
@@ -87,23 +86,3 @@ def trace(model: ViT, pixels: np.ndarray, nudge: Tensor | None = None) -> Trace:
 def stacked(tensors: Sequence[Tensor]) -> np.ndarray:
     """Joins a trace's tensors along their batch axis, as float32."""
     return np.concatenate([keras.ops.convert_to_numpy(t).astype("float32") for t in tensors])
-
-
-def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
-    """Differentiates a scalar function. Keras has no operation for it, so each backend does."""
-    backend = keras.config.backend()
-    if backend == "jax":
-        import jax
-
-        return jax.grad(function)(at)
-    if backend == "tensorflow":
-        import tensorflow as tf
-
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(at)
-            value = function(at)
-        return tape.gradient(value, at)
-    import torch
-
-    with torch.enable_grad():
-        return torch.autograd.grad(function(at.requires_grad_()), at)[0]

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.layers.common import Shape, Tensor, as_matrix, dense
-from keras_vit.layers.forms import attention_kernel, linear
+from keras_vit.backend import Shape, Tensor, attention_kernel, linear
+from keras_vit.layers.common import as_matrix, dense
 from keras_vit.layers.lora import LowRank
 from keras_vit.layers.positions import RelativePositions
 

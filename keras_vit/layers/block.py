@@ -5,12 +5,11 @@ from typing import Any
 
 import keras
 
-from keras_vit.config import checks
-from keras_vit.config.architectures import ACTIVATIONS, MLPS, check_rematerialization
+from keras_vit.backend import Function, Shape, Tensor, normalized
+from keras_vit.config import MLPS, check_rematerialization, checks, register
 from keras_vit.layers.attention import Attention, first_rows
-from keras_vit.layers.common import Function, Grid, Shape, Tensor, register
-from keras_vit.layers.forms import normalized
-from keras_vit.layers.mlp import MLP, LocalityMLP
+from keras_vit.layers.common import Grid
+from keras_vit.layers.mlp import ACTIVATIONS, MLP, LocalityMLP
 
 
 class Branch(keras.layers.Layer):

@@ -3,19 +3,16 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import keras
 from keras import ops
 
-Tensor: TypeAlias = Any
-Function: TypeAlias = Callable[..., Tensor]
-Shape: TypeAlias = tuple[Any, ...]
+from keras_vit.backend import Shape, Tensor
+
 # `(rows, columns)`, a tensor of shape `(batch, rows, columns, ...)`, or `None` for a square.
 Grid: TypeAlias = Any
-
-register = keras.saving.register_keras_serializable(package="keras_vit")
 
 _will_be_loaded = contextvars.ContextVar("will_be_loaded", default=False)
 

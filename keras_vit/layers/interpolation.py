@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_vit.layers.common import Tensor
+from keras_vit.backend import Tensor
 
 
 def interpolation_matrix(old: int, new: Any, method: str) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.layers.common import Shape, Tensor, initializer
+from keras_vit.backend import Shape, Tensor
+from keras_vit.layers.common import initializer
 
 
 class LowRank(keras.layers.Layer):

@@ -6,9 +6,11 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_vit.backend import Tensor
+from keras_vit.config import register
 from keras_vit.layers.attention import first_rows
 from keras_vit.layers.block import TransformerBlock
-from keras_vit.layers.common import Tensor, gather, register
+from keras_vit.layers.common import gather
 
 
 def merged_count(tokens: int, wanted: int, class_token: bool) -> int:

@@ -5,10 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_vit.backend import Shape, Tensor, cheaply, depthwise_3x3, gelu, linear
 from keras_vit.layers.common import (
     Grid,
-    Shape,
-    Tensor,
     as_matrix,
     as_tokens,
     count_patches,
@@ -17,7 +16,6 @@ from keras_vit.layers.common import (
     normal,
     rows_and_columns,
 )
-from keras_vit.layers.forms import cheaply, gelu, linear
 
 ACTIVATIONS = {
     "gelu": gelu,
@@ -82,20 +80,7 @@ class LocalityMLP(keras.layers.Layer):
     def _mix(self, patches: Tensor, grid: Grid, training: bool | None) -> Tensor:
         rows, columns = rows_and_columns(grid, count_patches(patches.shape, class_token=False))
         hidden = cheaply(ops.hard_swish, linear(self.expand, as_matrix(patches)), training=training)
-        hidden = self._convolve(ops.reshape(hidden, (-1, rows, columns, self.mlp_dim)))
+        hidden = depthwise_3x3(ops.reshape(hidden, (-1, rows, columns, self.mlp_dim)), self.kernel)
         hidden = cheaply(ops.hard_swish, as_matrix(hidden), training=training)
         hidden = self.dropout(hidden, training=training)
         return as_tokens(linear(self.project, hidden), like=patches)
-
-    def _convolve(self, maps: Tensor) -> Tensor:
-        if keras.config.backend() != "jax":
-            kernel = ops.reshape(self.kernel, (3, 3, self.mlp_dim, 1))
-            return ops.depthwise_conv(maps, kernel, padding="same", data_format="channels_last")
-        # XLA fuses nine shifted products into a loop several times faster than its own.
-        _, rows, columns, _ = maps.shape
-        padded = ops.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0)))
-        return sum(
-            padded[:, i : i + rows, j : j + columns] * self.kernel[3 * i + j]
-            for i in range(3)
-            for j in range(3)
-        )

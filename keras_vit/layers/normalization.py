@@ -7,7 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.layers.common import Shape, Tensor, register
+from keras_vit.backend import Shape, Tensor
+from keras_vit.config import register
 
 
 @register

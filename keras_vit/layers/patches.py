@@ -6,17 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.config import checks
-from keras_vit.layers.common import (
-    Grid,
-    Shape,
-    Tensor,
-    as_matrix,
-    as_tokens,
-    dense,
-    initializer,
-    register,
-)
+from keras_vit.backend import Shape, Tensor
+from keras_vit.config import checks, register
+from keras_vit.layers.common import Grid, as_matrix, as_tokens, dense, initializer
 from keras_vit.layers.positions import PositionEmbedding
 
 

@@ -7,17 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.config import checks
-from keras_vit.config.architectures import ADDED_POSITIONS, POSITION_RESIZES
-from keras_vit.layers.common import (
-    Grid,
-    Shape,
-    Tensor,
-    count_patches,
-    normal,
-    register,
-    rows_and_columns,
-)
+from keras_vit.backend import Shape, Tensor
+from keras_vit.config import ADDED_POSITIONS, POSITION_RESIZES, checks, register
+from keras_vit.layers.common import Grid, count_patches, normal, rows_and_columns
 from keras_vit.layers.interpolation import interpolation_matrix
 
 

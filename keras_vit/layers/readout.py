@@ -5,7 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.layers.common import Grid, Tensor, count_patches, register, rows_and_columns
+from keras_vit.backend import Tensor
+from keras_vit.config import register
+from keras_vit.layers.common import Grid, count_patches, rows_and_columns
 
 
 @register

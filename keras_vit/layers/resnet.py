@@ -9,8 +9,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.config import ResNetConfig
-from keras_vit.layers.common import Shape, Tensor, initializer, register
+from keras_vit.backend import Shape, Tensor
+from keras_vit.config import ResNetConfig, create, output_dim, register, stages
+from keras_vit.layers.common import initializer
 
 
 def _strided(shape: Shape, stride: int, channels: int) -> Shape:
@@ -28,7 +29,7 @@ class ResNetPart(keras.layers.Layer):
         self, resnet: ResNetConfig | dict[str, Any], preactivation: bool, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.resnet = ResNetConfig._create(**resnet) if isinstance(resnet, dict) else resnet
+        self.resnet = create(ResNetConfig, resnet) if isinstance(resnet, dict) else resnet
         self.preactivation = preactivation
 
     def _part(self, kind: type[keras.Layer], name: str, inputs: int, **options: Any) -> keras.Layer:
@@ -132,9 +133,9 @@ class ResNet(ResNetPart):
         channels = self.resnet.width
         self.root = self._conv("root", input_shape[-1], channels, 7, 2)
         # The one norm outside the units follows the root in a stem, and the last unit in BiT.
-        self.norm = self._norm("norm", self.resnet._output_dim if self.preactivation else channels)
+        self.norm = self._norm("norm", output_dim(self.resnet) if self.preactivation else channels)
         self.units = []
-        for stage, (depth, inner, outputs) in enumerate(self.resnet._stages):
+        for stage, (depth, inner, outputs) in enumerate(stages(self.resnet)):
             for index in range(depth):
                 first = index == 0
                 sizes = {"inner": inner, "outputs": outputs, "stride": 2 if first and stage else 1}
@@ -153,4 +154,4 @@ class ResNet(ResNetPart):
         return ops.relu(self.norm(x)) if self.preactivation else x
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return _strided(input_shape, self.resnet.stride, self.resnet._output_dim)
+        return _strided(input_shape, self.resnet.stride, output_dim(self.resnet))

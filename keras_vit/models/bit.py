@@ -4,11 +4,9 @@ from typing import Any
 
 import keras
 
-from keras_vit.config import BiTConfig
-from keras_vit.layers.common import register
-from keras_vit.layers.readout import Pooling
-from keras_vit.layers.resnet import ResNet
-from keras_vit.models.base import ImageModel, head_layer, normalization_layer
+from keras_vit.config import BiTConfig, create, register, resnet_of
+from keras_vit.layers import Pooling, ResNet
+from keras_vit.models.image_model import ImageModel, head_layer, normalization_layer
 
 
 @register
@@ -33,11 +31,11 @@ class BiT(ImageModel):
     def __init__(
         self, *, name: str = "bit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = BiTConfig._create(**settings)
+        config = create(BiTConfig, settings)
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         pixels = normalization_layer(config, dtype)(images)
-        maps = ResNet(config._resnet, preactivation=True, name="resnet", dtype=dtype)(pixels)
+        maps = ResNet(resnet_of(config), preactivation=True, name="resnet", dtype=dtype)(pixels)
         outputs = Pooling("average", name="pooling", dtype="float32")(maps)
         if config.num_classes:
             outputs = head_layer(config)(outputs)

@@ -6,14 +6,14 @@ comes before JAX has taken the weights away for training, so nothing is lost.
 """
 
 import inspect
-import warnings
 import weakref
 from typing import Any
 
 import keras
 
-from keras_vit.layers import forms
-from keras_vit.models import metrics, objectives
+from keras_vit.backend import outside_the_graph
+from keras_vit.config import warn
+from keras_vit.optimization import measures, objectives
 
 _LOOPS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
 _PASS_THROUGH = (keras.layers.Identity, keras.layers.Dropout)
@@ -32,10 +32,9 @@ def check(model: keras.Model) -> None:
     before = steps[: steps.index(model)] if model in steps else []
     scales = [step.scale for step in before if isinstance(step, keras.layers.Rescaling)]
     if len(scales) == 1 and isinstance(scales[0], float) and scales[0] < 0.01:
-        warnings.warn(
+        warn(
             f"{outer.name} rescales its pixels before {model.name}, which takes pixels from 0 to "
-            "255 and normalises them itself. Remove the `Rescaling` layer.",
-            stacklevel=1,
+            "255 and normalises them itself. Remove the `Rescaling` layer."
         )
     _checked.add(outer.metrics[0])
 
@@ -67,18 +66,17 @@ def _check_objectives(outer: keras.Model, model: keras.Model) -> None:
     except ValueError as error:
         raise ValueError(f"{outer.name} ends in {model.name}. {error}") from None
     try:  # In their saved form, since a traced step may not make a metric's variables.
-        with forms.outside_the_graph():
+        with outside_the_graph():
             compiled = outer.get_compile_config()
     except (TypeError, NotImplementedError):  # A loss or a metric of the user's own.
         return
     for saved in _each([compiled["metrics"], compiled["weighted_metrics"]]):
-        if metrics.misreads_logits(saved, model.num_classes):
+        if measures.misreads_logits(saved, model.num_classes):
             name = saved if isinstance(saved, str) else saved["class_name"]
-            warnings.warn(
+            warn(
                 f"{outer.name} ends in {model.name}, which returns logits, but the metric {name} "
                 "expects probabilities. Add a softmax or a sigmoid layer at the end, and drop "
-                "`from_logits=True` from the loss.",
-                stacklevel=1,
+                "`from_logits=True` from the loss."
             )
 
 

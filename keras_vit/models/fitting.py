@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_vit import replicas
+from keras_vit.backend import is_tf_dataset, replicas, skip_frozen_gradients
 from keras_vit.images import as_array
 from keras_vit.models import guards, hdf5
-from keras_vit.models.metrics import Accuracy, ExactMatch
-from keras_vit.models.optimizers import SharedLossScale
+from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale
 
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "OOM when", "can't allocate memory")
 
@@ -66,14 +65,12 @@ class Fitting(_Model):
         return super().predict_on_batch(guards.checked_images(self, x))
 
     def make_train_function(self, force: bool = False) -> Any:
-        if keras.config.backend() == "torch":
-            for weight in self.weights:  # Otherwise a frozen weight's gradient is still computed.
-                weight.value.requires_grad_(weight.trainable)
+        skip_frozen_gradients(self.weights)
         return super().make_train_function(force)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        guards.check_shareable(self, x, args[0] if args else kwargs.get("batch_size"), kwargs)
-        if guards.is_tf_dataset(x):
+        replicas.check_shareable(self, x, args[0] if args else kwargs.get("batch_size"), kwargs)
+        if is_tf_dataset(x):
             kwargs.setdefault("shuffle", False)  # Keras would warn that its default cannot apply.
             if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
                 x = _with_class_weights(x, kwargs.pop("class_weight"))
@@ -108,8 +105,8 @@ class Fitting(_Model):
             callbacks.on_test_batch_end(step, logs)
             if self.stop_evaluating:
                 break
-        if keras.config.backend() == "torch" and replicas.hosts()[0]:
-            self.reset_metrics()  # Keras adds up the hosts' metrics, and each has seen all.
+        if replicas.adds_up_metrics() and replicas.hosts()[0]:
+            self.reset_metrics()  # Each host has seen all the images.
         logs = {name: _plain(value) for name, value in self.get_metrics_result().items()}
         logs = {"loss": logs.pop("loss"), **logs}
         callbacks.on_test_end(logs)

@@ -2,19 +2,16 @@
 
 import inspect
 import itertools
-import math
 import sys
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit import replicas
-from keras_vit.config import ModelConfig
-from keras_vit.config.labels import assert_in_range, check_range
+from keras_vit.backend import is_tf_dataset, replicas
+from keras_vit.config import ModelConfig, assert_in_range, check_range, check_size, warn
 from keras_vit.images import as_array, warn_if_scaled
-from keras_vit.models import objectives
+from keras_vit.optimization import objectives
 
 
 def check_batch(config: ModelConfig, images: Any) -> None:
@@ -43,13 +40,7 @@ def check_batch(config: ModelConfig, images: Any) -> None:
             "size, use `model.reconfigure(image_size=...)`."
         )
     if config.variable_size and None not in shape[1:3]:
-        config._check_size(*shape[1:3])
-
-
-def is_tf_dataset(x: Any) -> bool:
-    """Whether `x` is a `tf.data.Dataset`. TensorFlow is not imported to find out."""
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and isinstance(x, tf.data.Dataset)
+        check_size(config, *shape[1:3])
 
 
 def checked_images(model: keras.Model, x: Any) -> Any:
@@ -77,7 +68,7 @@ def checked_images(model: keras.Model, x: Any) -> Any:
         images = x
         check_batch(model.config, images)
     if len(getattr(images, "shape", ())) > 2:
-        warn_if_scaled(as_array(images if len(images.shape) == 3 else images[:16]), stacklevel=3)
+        warn_if_scaled(as_array(images if len(images.shape) == 3 else images[:16]))
     return x
 
 
@@ -92,7 +83,7 @@ def _watching_pixels(batches: Any) -> Any:
     def look(extremes: np.ndarray) -> bool:
         nonlocal is_first
         was_first, is_first = is_first, False
-        return was_first and warn_if_scaled(extremes, stacklevel=1)
+        return was_first and warn_if_scaled(extremes)
 
     def watch(images: Any, *rest: Any) -> Any:
         extremes = tf.cast([tf.reduce_min(images), tf.reduce_max(images)], tf.float32)
@@ -141,33 +132,6 @@ def _holds_indices(shape: Any) -> bool:
     return len(shape) == 1 or (len(shape) == 2 and shape[1] == 1)
 
 
-def check_shareable(
-    model: keras.Model, x: Any, batch_size: int | None, options: dict[str, Any]
-) -> None:
-    """Refuses training data that the devices cannot share. JAX would lose the weights on it."""
-    if not replicas.is_spread(model) or replicas.strategy(model):
-        return
-    advice = "`keras_vit.data.prepare(..., training=True)` makes batches that work."
-    shards_itself = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
-    if hasattr(x, "shape") and replicas.hosts()[1] > 1 and not shards_itself:
-        raise ValueError(f"Every host would train on the whole of these arrays. {advice}")
-    if keras.config.backend() != "jax":
-        return
-    parts = replicas.count() // (1 if shards_itself else replicas.share()[1])
-    if parts == 1:
-        return
-    if hasattr(x, "shape"):
-        count = math.floor(len(x) * (1 - options.get("validation_split", 0)))
-        sizes = [min(count, batch_size or 32), count % (batch_size or 32)]
-    else:
-        sizes = [keras.tree.flatten(x.element_spec)[0].shape[0]] if is_tf_dataset(x) else []
-    if any(size is None or size % parts for size in sizes):
-        raise ValueError(
-            f"Each batch, the last one too, must divide among {parts} devices. {advice} For "
-            "your own tf.data set, use `batch(..., drop_remainder=True)`."
-        )
-
-
 def check_trainable(model: keras.Model) -> None:
     """Refuses to train a model in which everything is frozen."""
     if getattr(model, "_quantized", None):
@@ -188,8 +152,7 @@ def check_head(model: keras.Model) -> None:
             "head with `class_names=` and fine-tune it."
         )
     if not replicas.to_host(model.get_layer("head").kernel).any():
-        warnings.warn(
+        warn(
             "This model's head is all zeros, so every image gets the same answer. "
-            "Fine-tune it before you classify with it.",
-            stacklevel=3,
+            "Fine-tune it before you classify with it."
         )

@@ -6,13 +6,13 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_vit import replicas
-from keras_vit.config import ViTConfig, checks, versions
-from keras_vit.layers.common import Tensor, dense, gather, normal, register
+from keras_vit.backend import Tensor, replicas
+from keras_vit.config import ViTConfig, checks, headless, register, versions
+from keras_vit.layers import dense, gather, normal
 from keras_vit.models import guards
 from keras_vit.models.fitting import Fitting
-from keras_vit.models.optimizers import AdamW
 from keras_vit.models.vit import ViT, check_unmerged, cut_patches, layers_by_name, run_blocks
+from keras_vit.optimization import AdamW
 
 TARGETS = ("mean_color", "downsampled", "pixels")
 COLORS = 512  # Three bits for each of red, green and blue.
@@ -72,7 +72,7 @@ class MaskedPatchModel(Fitting, keras.Model):
     @property
     def config(self) -> ViTConfig:
         """The ViT's settings without its head, as `data.prepare` reads them."""
-        return self.vit.config._headless()
+        return headless(self.vit.config)
 
     @property
     def vit(self) -> ViT:

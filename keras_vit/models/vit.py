@@ -1,22 +1,28 @@
 """The Vision Transformer: the paper's equations 1 to 4 as a functional Keras model."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.config import ResNetConfig, ViTConfig, checks
-from keras_vit.layers import PatchEncoder, Patches, TransformerBlock
-from keras_vit.layers.common import Grid, Tensor, initializer, register
-from keras_vit.layers.merging import MergingBlock
-from keras_vit.layers.patches import PatchGrid
-from keras_vit.layers.positions import PositionEmbedding
-from keras_vit.layers.readout import FeatureGrid, Pooling
-from keras_vit.layers.resnet import ResNet
-from keras_vit.models.base import ImageModel, head_layer, normalization_layer
+from keras_vit.backend import Tensor
+from keras_vit.config import ResNetConfig, ViTConfig, checks, create, register, stored_grid, warn
+from keras_vit.layers import (
+    FeatureGrid,
+    Grid,
+    MergingBlock,
+    PatchEncoder,
+    Patches,
+    PatchGrid,
+    Pooling,
+    PositionEmbedding,
+    ResNet,
+    TransformerBlock,
+    initializer,
+)
+from keras_vit.models.image_model import ImageModel, head_layer, normalization_layer
 
 Layers = Mapping[str, keras.Layer]
 
@@ -45,7 +51,7 @@ class ViT(ImageModel):
     def __init__(
         self, *, name: str = "vit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = ViTConfig._create(**_with_stem_defaults(settings))
+        config = create(ViTConfig, _with_stem_defaults(settings))
         layers = _create_layers(config, dtype)
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
@@ -167,7 +173,7 @@ def _create_layers(config: ViTConfig, dtype: Any) -> Layers:
         "embedding",
         PatchEncoder,
         config.hidden_dim,
-        config._stored_grid,
+        stored_grid(config),
         class_token=config.class_token,
         positions=config.positions if once and config.positions != "relative" else "none",
         position_resize=config.position_resize,
@@ -175,7 +181,7 @@ def _create_layers(config: ViTConfig, dtype: Any) -> Layers:
     )
     if not once:
         add("dropout", keras.layers.Dropout, config.dropout)
-        table = (config.positions, config._stored_grid, config.class_token, config.position_resize)
+        table = (config.positions, stored_grid(config), config.class_token, config.position_resize)
         for index in range(config.num_layers if config.position_placement == "each_block" else 1):
             add(f"positions_{index}", PositionEmbedding, *table)
 
@@ -244,11 +250,10 @@ def _with_stem_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(stem, keras.Model):
         return settings
     if "mean" not in settings and re.fullmatch(r"(resnet|vgg|densenet)\d+", stem.name):
-        warnings.warn(
+        warn(
             f"The stem will get pixels from -1 to 1, but Keras's {stem.name} weights expect what "
             "their `preprocess_input` gives. Pass `mean=` and `std=`, and for ResNet and VGG "
-            "start the stem with a layer that turns RGB into BGR.",
-            stacklevel=3,
+            "start the stem with a layer that turns RGB into BGR."
         )
     mean, std = (0.0, 1 / 255) if scales_pixels(stem) else (0.5, 0.5)
     repeats_grey = settings.get("channels") == 1 and getattr(stem, "input_shape", [0])[-1] == 3

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import keras
 
-from keras_vit import replicas
+from keras_vit.backend import replicas
 from keras_vit.checkpoints import Checkpoint, LazyArray
-from keras_vit.layers.common import without_random_weights
+from keras_vit.layers import without_random_weights
 from keras_vit.models import hdf5
 
 

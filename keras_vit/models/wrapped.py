@@ -4,11 +4,9 @@ from typing import Any
 
 import keras
 
-from keras_vit.config.architectures import WrappedConfig
-from keras_vit.config.base import config_of
-from keras_vit.layers.common import register
-from keras_vit.layers.readout import Pooling
-from keras_vit.models.base import ImageModel, feature_model, head_layer
+from keras_vit.config import WrappedConfig, config_of, create, fields_of, register
+from keras_vit.layers import Pooling
+from keras_vit.models.image_model import ImageModel, feature_model, head_layer
 
 
 @register
@@ -20,7 +18,7 @@ class Wrapped(ImageModel):
     def __init__(
         self, *, name: str = "wrapped", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = WrappedConfig._create(**settings)
+        config = create(WrappedConfig, settings)
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         outputs = Pooling("average", name="pooling", dtype="float32")(config.stem(images))
         if config.num_classes:
@@ -47,4 +45,4 @@ def as_image_model(model: keras.Model) -> ImageModel:
     if isinstance(model, ImageModel):
         return model
     config = config_of(model).replace(num_classes=0)
-    return Wrapped(stem=without_head(model), **config._fields())
+    return Wrapped(stem=without_head(model), **fields_of(config))

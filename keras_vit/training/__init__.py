@@ -1,12 +1,13 @@
 """Recipes, their optimisers, devices, and runs that survive an interruption."""
 
-from keras_vit.models.objectives import CrossEntropy
-from keras_vit.models.optimizers import AdamW, MomentumSGD
+from keras_vit.backend import Devices, setup_devices
+from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, WarmupDecay
+from keras_vit.training import diagnosis, streaming
 from keras_vit.training.catalog import get_recipe, list_recipes
-from keras_vit.training.devices import Devices, setup_devices
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.runs import Run, train
-from keras_vit.training.schedule import WarmupDecay
+from keras_vit.training.start import adapted_copy
+from keras_vit.training.store import RunFolder
 
 __all__ = [
     "AdamW",

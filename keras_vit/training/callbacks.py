@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit import replicas
-from keras_vit.models.optimizers import LayerwiseOptimizer
+from keras_vit.backend import replicas, seed_dropout
+from keras_vit.optimization import LayerwiseOptimizer
 
 Logs = dict[str, Any]
 
@@ -80,12 +80,8 @@ class Watch(keras.callbacks.Callback):
         self.saved_at = time.monotonic()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        if keras.config.backend() == "torch":
-            import torch
-
-            # There Keras's dropout draws from PyTorch's global state, not from a variable.
-            place = (self.seed, self.progress.epoch, self.first + batch, replicas.hosts()[0])
-            torch.manual_seed(hash(place) % 2**63)
+        place = (self.seed, self.progress.epoch, self.first + batch, replicas.hosts()[0])
+        seed_dropout(hash(place) % 2**63)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         assert logs is not None

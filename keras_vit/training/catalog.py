@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from keras_vit.checkpoints.presets import USUAL_RATES
+from keras_vit.checkpoints import USUAL_RATES
 from keras_vit.config import checks
 from keras_vit.data import FixedCrop, Flip, MixUp, PadCrop, RandAugment, RandomCrop
-from keras_vit.models.annealing import CLIP_NORM, WEIGHT_DECAY
+from keras_vit.optimization import CLIP_NORM, WEIGHT_DECAY
 from keras_vit.training.recipe import Recipe
 
 # A checkpoint that the user gives by its path is there for its weights, whatever the recipe.

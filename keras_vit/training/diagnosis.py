@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data
-from keras_vit.data import tfds
-from keras_vit.data.splits import ArraySplit
+from keras_vit.backend import Plan
+from keras_vit.data import ArraySplit, tfds
 from keras_vit.models import ViT
-from keras_vit.training.devices import Plan
 from keras_vit.training.runs import train
 
 _PACKAGES = (

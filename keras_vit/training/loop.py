@@ -4,27 +4,21 @@ import dataclasses
 import math
 import numbers
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit import replicas
-from keras_vit.data import Split, pipeline
-from keras_vit.data.labels import head_indices
-from keras_vit.data.lazy import TFDataset, tf
-from keras_vit.data.steps import Augmenter
-from keras_vit.models import MaskedPatchModel
-from keras_vit.models.base import ImageModel
-from keras_vit.models.metrics import Unweighted, accuracy
-from keras_vit.models.weights import named_weights
+from keras_vit.backend import Plan, TFDataset, replicas, tf
+from keras_vit.config import say, warn
+from keras_vit.data import Augmenter, Split, head_indices, pipeline
+from keras_vit.models import ImageModel, MaskedPatchModel, named_weights
+from keras_vit.optimization import Unweighted, accuracy
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
-from keras_vit.training.devices import Plan, say
-from keras_vit.training.folder import CHECKPOINT, HISTORY, MODEL, RunFolder
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.start import training_changes
+from keras_vit.training.store import CHECKPOINT, HISTORY, MODEL, RunFolder
 
 _SETS_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
@@ -75,10 +69,9 @@ class Loop:
         self.epochs = math.ceil(self.updates / self.updates_per_epoch)
         self.device_batch = recipe.batch_size // recipe.accumulation
         if recipe.warmup >= self.updates:
-            warnings.warn(
+            warn(
                 f"The run's {self.updates} updates end within its warm-up of {recipe.warmup:g}. "
-                "For a run this short, set `warmup=0.1`.",
-                stacklevel=4,
+                "For a run this short, set `warmup=0.1`."
             )
 
         keras.utils.set_random_seed(options.seed)

@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit import data
-from keras_vit.inspection import figures
-from keras_vit.inspection.figures import Figure
-from keras_vit.models import inference
-from keras_vit.models.base import ImageModel
+from keras_vit import data, figures, inference
+from keras_vit.figures import Figure
+from keras_vit.models import ImageModel
 
 
 def curves(history: dict[str, list[Any]]) -> Figure:

@@ -6,16 +6,14 @@ import shutil
 import keras
 import numpy as np
 
-from keras_vit import replicas
-from keras_vit.data import Split, prepare
-from keras_vit.data.splits import ArraySplit
-from keras_vit.models.base import ImageModel
-from keras_vit.models.wrapped import Wrapped, without_head
+from keras_vit.backend import replicas
+from keras_vit.data import ArraySplit, Split, prepare
+from keras_vit.models import ImageModel, Wrapped, without_head
 from keras_vit.training import streaming
 from keras_vit.training.callbacks import Progress
-from keras_vit.training.folder import MODEL, RunFolder
 from keras_vit.training.loop import Loop, Options
 from keras_vit.training.recipe import Recipe
+from keras_vit.training.store import MODEL, RunFolder
 
 
 def train(

@@ -6,15 +6,19 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
-from keras_vit import replicas
-from keras_vit.checkpoints.presets import USUAL_RATES
-from keras_vit.config import checks
-from keras_vit.config.base import Record
-from keras_vit.data import steps as augmentation
-from keras_vit.models.masked import TARGETS
-from keras_vit.models.objectives import CrossEntropy
-from keras_vit.models.optimizers import AdamW, LayerwiseOptimizer, MomentumSGD
-from keras_vit.training.schedule import DECAYS, WarmupDecay
+from keras_vit.backend import replicas
+from keras_vit.checkpoints import USUAL_RATES
+from keras_vit.config import Record, checks
+from keras_vit.data import augmenter
+from keras_vit.models import TARGETS
+from keras_vit.optimization import (
+    DECAYS,
+    AdamW,
+    CrossEntropy,
+    LayerwiseOptimizer,
+    MomentumSGD,
+    WarmupDecay,
+)
 
 _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {"adamw": AdamW, "sgd": MomentumSGD}
 
@@ -125,7 +129,7 @@ class Recipe(Record):
         self._check("averaging", checks.rate, optional=True)
         self._check("loss", checks.choice, ("softmax", "sigmoid", "masked"))
         self._check("mask_target", checks.choice, TARGETS)
-        self._check("augment", lambda _, value: augmentation.parse(value))
+        self._check("augment", lambda _, value: augmenter.parse(value))
         self._check("curriculum", _sizes)
         needs_images = self.augment or self.curriculum or self.loss == "masked"
         if self.linear_probe and (needs_images or isinstance(self.learning_rate, tuple)):
@@ -161,7 +165,7 @@ class Recipe(Record):
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values, which the constructor takes back."""
-        return super().to_dict() | {"augment": list(map(augmentation.describe, self.augment))}
+        return super().to_dict() | {"augment": list(map(augmenter.describe, self.augment))}
 
     def _deciding(self) -> dict[str, Any]:
         """As `to_dict`, less what only saves memory and so may change when a run resumes."""

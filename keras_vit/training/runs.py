@@ -5,7 +5,6 @@ import dataclasses
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit import data, replicas
-from keras_vit.checkpoints.presets import USUAL_RATES, fine_tuning_rates
-from keras_vit.config import checks
-from keras_vit.data.sources import SAMPLE, is_sample
-from keras_vit.data.splits import fingerprint
-from keras_vit.models import weights
-from keras_vit.models.base import ImageModel
-from keras_vit.training import pictures, probe, sweep
+from keras_vit import data
+from keras_vit.backend import Plan, replicas
+from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
+from keras_vit.config import checks, warn
+from keras_vit.data import SAMPLE, fingerprint, is_sample
+from keras_vit.images import pictures
+from keras_vit.models import ImageModel, weights
+from keras_vit.training import probe, sweep
 from keras_vit.training.catalog import get_recipe
-from keras_vit.training.devices import Plan
-from keras_vit.training.folder import CHECKPOINT, HISTORY, METRICS, MODEL, SKIPPED, RunFolder
 from keras_vit.training.loop import Loop, Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.start import Start, starting_model
+from keras_vit.training.store import CHECKPOINT, HISTORY, METRICS, MODEL, SKIPPED, RunFolder
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
 _QUICK = {"image_size": 64, "epochs": 2}
@@ -172,13 +170,12 @@ def _warn_near_chance(
     chance = np.unique(split.labels, axis=0, return_counts=True)[1].max() / len(split)
     # The margin is 7.5 points for two classes, 12 for ten and 2 for a thousand.
     if accuracy < chance + min(0.15 * (1 - chance), chance + 0.02):
-        warnings.warn(
+        warn(
             f"The run ends at an accuracy of {accuracy:.3f}, which is near chance: always giving "
             f"the commonest answer scores {chance:.3f}. In a new folder, try the recipe "
             '"linear_probe". If that learns, fine-tune with more epochs, or with a tenth of '
             f"the `learning_rate` of {metrics['learning_rate']:g}. If it does not, check that the "
-            "labels belong to their images and that the pixels run from 0 to 255.",
-            stacklevel=3,
+            "labels belong to their images and that the pixels run from 0 to 255."
         )
 
 

@@ -2,16 +2,12 @@
 
 import dataclasses
 import os
-import warnings
 from typing import Any
 
-from keras_vit.checkpoints.presets import PRESETS
-from keras_vit.config import ViTConfig
-from keras_vit.config.architectures import WrappedConfig
-from keras_vit.data import Dataset
-from keras_vit.data.labels import head_indices
-from keras_vit.models import ViT, guards, weights
-from keras_vit.models.base import ImageModel
+from keras_vit.checkpoints import PRESETS
+from keras_vit.config import ViTConfig, WrappedConfig, check_size, fields_of, warn
+from keras_vit.data import Dataset, head_indices
+from keras_vit.models import ImageModel, ViT, guards, weights
 from keras_vit.training.recipe import Recipe
 
 Start = ImageModel | str | os.PathLike[str] | None
@@ -46,7 +42,7 @@ def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel
     model.config.replace(**training_changes(recipe))
     weights.snapshot(model, with_weights=False)  # Fails now if the model could not be saved later.
     for size in recipe.curriculum:
-        model.config._check_size(*size)
+        check_size(model.config, *size)
     return model
 
 
@@ -67,7 +63,9 @@ def _settings(recipe: Recipe, config: Any) -> dict[str, Any]:
         settings["image_size"] = recipe.image_size
     if config is not None and not isinstance(config, ViTConfig):
         # The paper trains its ResNets by the same recipes, less what only a ViT has.
-        only_vit = {field.name for field in dataclasses.fields(ViTConfig)} - config._fields().keys()
+        only_vit = {field.name for field in dataclasses.fields(ViTConfig)} - fields_of(
+            config
+        ).keys()
         only_vit -= {"lora_rank", "frozen_blocks", "merge_tokens"}  # To drop these would mislead.
         return {key: value for key, value in settings.items() if key not in only_vit}
     if settings.get("pre_logits_dim") == "hidden_dim":
@@ -112,9 +110,8 @@ def _checked(model: ImageModel, dataset: Dataset, recipe: Recipe) -> ImageModel:
 
     settings = _settings(recipe, config)
     if differing := {k: v for k, v in settings.items() if getattr(config, k, None) != v}:
-        warnings.warn(
+        warn(
             f"The model is trained as it is, though the recipe would build it with {differing}. "
-            "To apply those, pass `train` a preset's name in place of the model.",
-            stacklevel=4,
+            "To apply those, pass `train` a preset's name in place of the model."
         )
     return model

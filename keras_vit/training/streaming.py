@@ -1,14 +1,14 @@
 """Runs a model over labelled batches."""
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit import replicas
+from keras_vit.backend import replicas
+from keras_vit.config import warn
 from keras_vit.images import as_array
 
 
@@ -28,7 +28,7 @@ def outputs(
                 "class's images in a folder of its name, or pass a label file."
             )
         if weights is not None and not size:
-            warnings.warn("Each image counts once here, whatever its sample weight.", stacklevel=3)
+            warn("Each image counts once here, whatever its sample weight.")
         images, size = as_array(images), max(size, len(images))
         found = np.asarray(replicas.forward(model, images.astype("float32"), size), "float32")
         if not np.isfinite(found).all():

@@ -6,13 +6,12 @@ import shutil
 
 import keras
 
-from keras_vit.data import Split
-from keras_vit.data.splits import hold_out
-from keras_vit.models.base import ImageModel
+from keras_vit.data import Split, hold_out
+from keras_vit.models import ImageModel
 from keras_vit.training.callbacks import DivergenceError
-from keras_vit.training.folder import SWEEP, RunFolder
 from keras_vit.training.loop import Loop, Options
 from keras_vit.training.recipe import Recipe
+from keras_vit.training.store import SWEEP, RunFolder
 
 
 def best_rate(

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from keras_vit import ViT
-from keras_vit.checkpoints import timm
+from keras_vit.checkpoints.formats import timm
 from keras_vit.checkpoints.presets import PRESETS
 from keras_vit.checkpoints.tensors import Folder
 from tests.helpers import ROOT, close

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from keras_vit import ViTConfig, data
-from keras_vit.data import randaugment
-from keras_vit.data.lazy import tf
+from keras_vit.backend.tf_data import tf
+from keras_vit.data.augmentation import randaugment
 from tests.helpers import close, photo, pixels, tiny
 
 CONFIG = ViTConfig(image_size=16, patch_size=8, num_classes=4)

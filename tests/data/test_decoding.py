@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from keras_vit import ViTConfig, data
+from keras_vit.backend.tf_data import tf
 from keras_vit.data import decoding
-from keras_vit.data.lazy import tf
 from tests import files
 from tests.helpers import close, tiny, trained
 
@@ -74,11 +74,11 @@ def test_a_fourth_band_is_read_as_the_model_needs(tmp_path):
         files.put(tmp_path, name, content=FORMS[name][0])
     split = data.load(tmp_path, validation_fraction=0).train
     rgba = np.dstack([files.PICTURE, files.ALPHA])
-    close(whole(split._for_channels(4), CONFIG.replace(channels=4)), [rgba, rgba], 0)
-    close(whole(split._for_channels(3)), [files.OVER_WHITE, files.PICTURE], 1)
+    close(whole(split.for_channels(4), CONFIG.replace(channels=4)), [rgba, rgba], 0)
+    close(whole(split.for_channels(3)), [files.OVER_WHITE, files.PICTURE], 1)
     files.put(tmp_path, "photo", content=files.jpeg())
     with pytest.raises(ValueError, match="photo: The model takes 4 channels"):
-        data.load(tmp_path, validation_fraction=0).train._for_channels(4)
+        data.load(tmp_path, validation_fraction=0).train.for_channels(4)
 
 
 def test_array_files_that_look_scaled_are_warned_of(tmp_path):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_vit import BiT, export
-from keras_vit.export import formats
+from keras_vit.export import converters
 from tests import reference
 from tests.helpers import arrays, close, pixels, tiny, trained
 
@@ -99,7 +99,7 @@ def test_a_resnet_exports(tmp_path, name):
 @converts_in_process
 def test_a_wrong_result_is_not_put_in_place(tmp_path, monkeypatch):
     (tmp_path / "a.onnx").write_text("earlier")
-    monkeypatch.setattr(formats, "_onnx", lambda *_: lambda images: np.ones((len(images), 3)))
+    monkeypatch.setattr(converters, "_onnx", lambda *_: lambda images: np.ones((len(images), 3)))
     with pytest.raises(ValueError, match="away from the Keras model's.*nothing was written"):
         export.save(trained(tiny()), tmp_path / "a.onnx")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

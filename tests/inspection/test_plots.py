@@ -3,7 +3,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from keras_vit import inspection
-from keras_vit.images import resize
+from keras_vit.images.resizing import resize
 from tests.helpers import close, photo, pixels, tiny, trained
 
 

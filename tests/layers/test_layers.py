@@ -2,7 +2,8 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit.layers import PatchEncoder, Patches, TransformerBlock, attention, forms
+from keras_vit.backend import kernels
+from keras_vit.layers import PatchEncoder, Patches, TransformerBlock, attention
 from tests import reference
 from tests.helpers import close, numpy, pixels, trained
 
@@ -88,13 +89,13 @@ def test_each_attention_path_agrees_with_the_backends_own(kernel, monkeypatch):
 def test_jaxs_platform_is_its_first_devices(kind, monkeypatch):
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")
     monkeypatch.setattr(keras.distribution, "list_devices", lambda: [f"{kind}:0"])
-    assert forms.platform.__wrapped__() == ("jax", kind)
+    assert kernels.platform.__wrapped__() == ("jax", kind)
 
 
 def test_pytorch_takes_its_fused_attention(monkeypatch):
     monkeypatch.setattr(keras.config, "backend", lambda: "torch")
-    monkeypatch.setattr(forms, "platform", forms.platform.__wrapped__)
-    assert forms.attention_kernel(np.zeros((1, 5, 8)), training=True) is forms._torch_attention
+    monkeypatch.setattr(kernels, "platform", kernels.platform.__wrapped__)
+    assert kernels.attention_kernel(np.zeros((1, 5, 8)), training=True) is kernels._torch_attention
 
 
 @pytest.mark.parametrize("option", ["dropout", "attention_dropout", "stochastic_depth"])

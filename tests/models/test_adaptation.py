@@ -4,7 +4,7 @@ import pytest
 from scipy import ndimage
 
 from keras_vit import BiT, ViT
-from keras_vit.data.lazy import tf
+from keras_vit.backend.tf_data import tf
 from tests import reference
 from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import special
 
 from keras_vit import data
-from keras_vit.data.lazy import tf
+from keras_vit.backend.tf_data import tf
 from keras_vit.training import CrossEntropy
 from tests import reference
 from tests.helpers import arrays, close, numpy, pixels, python, tiny, trained

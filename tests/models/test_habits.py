@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from keras_vit import MaskedPatchModel, ViT, data, evaluation, training
-from keras_vit.data.lazy import tf
+from keras_vit.backend.tf_data import tf
 from tests import reference
 from tests.helpers import arrays, close, colour_folder, pixels, tiny, trained
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_vit import data, replicas, training
+from keras_vit import data, training
+from keras_vit.backend import replicas
 from keras_vit.data.splits import ArraySplit
 from tests.helpers import pixels, tiny, trained
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from keras_vit import training
-from keras_vit.training import devices, hardware
+from keras_vit.backend import devices, hardware
 from tests import reference
 from tests.helpers import QUICK_START, ROOT, arrays, close, pixels, python, tiny
 from tests.training import on_devices

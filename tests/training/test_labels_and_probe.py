@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from keras_vit import ViT, data, replicas, training
+from keras_vit import ViT, data, training
+from keras_vit.backend import replicas
 from keras_vit.data.splits import ArraySplit
 from keras_vit.models.weights import named_weights
 from tests import reference

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from keras_vit import ViT, data, training
-from keras_vit.training.folder import RunFolder
+from keras_vit.training.store import RunFolder
 from tests.helpers import TINY, close, colour_folder, python, tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
@@ -31,7 +31,7 @@ KILLED_WHILE_WRITING = """
 import json, os, signal, sys
 import numpy as np
 from keras_vit import training
-from keras_vit.training.folder import RunFolder
+from keras_vit.training.store import RunFolder
 
 write = RunFolder.write_checkpoint
 def write_and_die(folder, variables, state):

@@ -1,0 +1,26 @@
+"""Every line that asks which backend or device this is: kernels, hardware, replicas, sharding."""
+
+from keras_vit.backend import replicas, updates
+from keras_vit.backend.devices import PRECISIONS, Devices, Plan, setup_devices
+from keras_vit.backend.kernels import (
+    attention_kernel,
+    cheaply,
+    check_kernels,
+    depthwise_3x3,
+    gelu,
+    linear,
+    normalized,
+)
+from keras_vit.backend.sharding import LAYOUTS
+from keras_vit.backend.tensors import (
+    Function,
+    Shape,
+    Tensor,
+    as_dense,
+    gradient,
+    outside_the_graph,
+    runs_eagerly,
+    seed_dropout,
+    skip_frozen_gradients,
+)
+from keras_vit.backend.tf_data import TFDataset, fold, graph_function, is_tf_dataset, tensorflow, tf

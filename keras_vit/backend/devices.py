@@ -1,0 +1,182 @@
+"""`training.setup_devices`: the distribution and the precision for the hardware at hand."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_vit.backend import hardware, replicas, sharding
+from keras_vit.config import checks, say
+
+PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
+
+_asked: dict[str, Any] = {}  # What the last `setup_devices` was told, which runs then respect.
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """What `setup_devices` chose. `print` shows it in a line.
+
+    Attributes:
+        platform: "cpu", "gpu" or "tpu".
+        name: The kind of device, such as "Tesla T4".
+        count: Devices on all hosts together.
+        hosts: Processes in the cluster.
+        layout: As for `setup_devices`, or "custom" for a user's own.
+        precision: The name of the dtype policy.
+
+    Example:
+        >>> print(Devices("tpu", "TPU v5 lite", 8, 1, "data", "mixed_bfloat16"))
+        8 × TPU v5 lite (data-parallel) in mixed_bfloat16
+    """
+
+    platform: str
+    name: str
+    count: int
+    hosts: int
+    layout: str
+    precision: str
+
+    def __str__(self) -> str:
+        words = {"data": "data-parallel", "sharded": "fully sharded", "tensor": "tensor-parallel"}
+        hosts = f" on {self.hosts} hosts" if self.hosts > 1 else ""
+        layout = f" ({words.get(self.layout, 'your own layout')})" if self.count > 1 else ""
+        scaled = " with loss scaling" if self.precision == "mixed_float16" else ""
+        return f"{self.count} × {self.name}{hosts}{layout} in {self.precision}{scaled}"
+
+
+def setup_devices(
+    layout: str | None = None,
+    precision: str = "auto",
+    *,
+    model_devices: int = 2,
+    tpu: bool | str | None = None,
+    cluster: bool | None = None,
+    verbose: bool = True,
+) -> Devices:
+    """Finds the devices, and sets Keras's distribution and precision. Call it before any model.
+
+    `train` does this by itself, for the length of a run. Call it for `model.fit`, or to choose.
+
+    Args:
+        layout: "data" copies the model to each device. On JAX, "sharded" gives each device a
+            part of every weight and of its optimiser state, and "tensor" splits each block
+            among `model_devices`. By default, a distribution or a strategy that is already
+            set stays, and otherwise the layout is "data".
+        precision: "float32", "mixed_bfloat16" or "mixed_float16". "auto" keeps a policy that is
+            already set. Otherwise it is bfloat16 on TPUs and on GPUs since the A100, float16
+            with loss scaling on a T4, a V100 or a P100, and float32 on a CPU.
+        model_devices: For "tensor", the devices that share one copy of the model.
+        tpu: Whether there is a TPU, or its name. By default the environment says.
+        cluster: Whether there are several hosts. By default the environment says so for
+            torchrun, a TPU pod and Keras's own variables. Pass `True` under Slurm or Open MPI.
+        verbose: Whether to print the choice.
+
+    Example:
+        >>> devices = setup_devices()  # doctest: +SKIP
+        Using 2 × Tesla T4 (data-parallel) in mixed_float16 with loss scaling, with jax.
+    """
+    checks.choice("precision", precision, PRECISIONS)
+    checks.integer("model_devices", model_devices)
+    plan = Plan(layout, precision, model_devices, tpu, cluster)
+    if plan.distribution is not None:
+        keras.distribution.set_distribution(plan.distribution)
+    if plan.strategy is not None and replicas.strategy() is None:
+        import tensorflow as tf
+
+        tf.distribute.experimental_set_strategy(plan.strategy)
+    keras.config.set_dtype_policy(plan.devices.precision)
+    _asked.update(precision=precision, tpu=tpu, cluster=cluster)
+    if verbose and not replicas.hosts()[0]:
+        say(str(plan))
+    return plan.devices
+
+
+class Plan:
+    """A choice of devices that is not yet in force."""
+
+    def __init__(
+        self,
+        layout: str | None = None,
+        precision: str = "auto",
+        model_devices: int = 2,
+        tpu: bool | str | None = None,
+        cluster: bool | None = None,
+    ) -> None:
+        backend = keras.config.backend()
+        if (
+            checks.choice("layout", layout or "data", sharding.LAYOUTS) != "data"
+            and backend != "jax"
+        ):
+            raise ValueError(
+                f'The layout "{layout}" needs JAX. With {backend}, use the layout "data", or set '
+                'the environment variable KERAS_BACKEND to "jax".'
+            )
+        found = hardware.find(tpu, cluster)
+        self.strategy, self.advice = found.strategy, found.advice
+        self.distribution, count = keras.distribution.distribution(), found.count
+        if backend == "jax" and count > 1 and (layout or self.distribution is None):
+            names = keras.distribution.list_devices()
+            self.distribution = sharding.distribution(layout or "data", names, model_devices)
+        if self.distribution is not None:
+            count = self.distribution.device_mesh.devices.size
+        if backend == "torch" and sharding.name_of(self.distribution) != "data":
+            raise ValueError("With PyTorch only data parallelism works. Use JAX to split a model.")
+
+        policy = keras.config.dtype_policy().name
+        self.picks_precision = precision == "auto" and policy == "float32"
+        if precision == "auto":
+            precision = found.precision if self.picks_precision else policy
+        place = (found.platform, found.name, count, replicas.hosts()[1])
+        self.devices = Devices(*place, sharding.name_of(self.distribution), precision)
+
+    @classmethod
+    def for_run(cls, model: object) -> "Plan":
+        """Returns the default plan, which keeps whatever the user or their model has set."""
+        with replicas.scope(model):
+            options: dict[str, Any] = {"tpu": _asked.get("tpu"), "cluster": _asked.get("cluster")}
+            is_exact = _asked.get("precision") == keras.config.dtype_policy().name
+            return cls(precision=_asked["precision"] if is_exact else "auto", **options)
+
+    def adopt(self, model: keras.Model) -> None:
+        """Keeps the model's own precision, unless nobody has chosen one."""
+        if not self.picks_precision or model.dtype_policy.name != "float32":
+            self.devices = dataclasses.replace(self.devices, precision=model.dtype_policy.name)
+
+    def in_float32(self) -> "Plan":
+        """Returns this plan without mixed precision."""
+        exact = copy.copy(self)
+        exact.devices = dataclasses.replace(self.devices, precision="float32")
+        return exact
+
+    def __str__(self) -> str:
+        return f"Using {self.devices}, with {keras.config.backend()}. {self.advice}".rstrip()
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Puts the distribution in force for a `with` block."""
+        with contextlib.ExitStack() as stack:
+            if self.strategy is not None:
+                stack.enter_context(self.strategy.scope())
+            if (distribution := self.distribution) is not None:
+                stack.enter_context(distribution.scope())
+                shards = distribution.auto_shard_dataset  # A run's hosts read their own shares.
+                stack.callback(setattr, distribution, "auto_shard_dataset", shards)
+                distribution.auto_shard_dataset = False
+            yield
+
+    def place(self, model: keras.Model, **changes: Any) -> keras.Model:
+        """Returns the model if it is as this plan needs it, and otherwise a copy that is."""
+        if keras.config.backend() == "jax" and self.distribution is not None:
+            mesh = getattr(model.weights[0].value.sharding, "mesh", None)
+            is_placed = mesh == self.distribution.device_mesh.backend_mesh
+        else:  # PyTorch would leave its wrapper for several hosts on the user's model.
+            made_under = getattr(model.weights[0].value, "distribute_strategy", None)
+            is_placed = made_under is self.strategy
+            is_placed = is_placed and (keras.config.backend() != "torch" or self.devices.hosts == 1)
+        if is_placed and not changes and model.dtype_policy.name == self.devices.precision:
+            return model
+        return model.reconfigure(dtype=self.devices.precision, **changes)

@@ -1,0 +1,65 @@
+"""The same arithmetic as elsewhere, arranged for JAX on a CPU. Import it only there.
+
+XLA takes fresh memory from the system for every step, and touching it costs as much as a
+narrow model's arithmetic. So these keep few arrays for the backward pass. Its fast matrix kernel
+also takes no transposed left operand, so the gradients transpose one beforehand.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier
+
+from keras_vit.backend.tensors import Tensor
+
+
+def _transposed_product(a: Tensor, b: Tensor) -> Tensor:
+    """`aᵀ·b`, for which the narrower of the two is copied."""
+    if a.shape[-1] > b.shape[-1]:
+        return optimization_barrier(_transposed_product(b, a)).mT
+    return optimization_barrier(a.mT) @ b
+
+
+@jax.custom_vjp
+def product(matrix: Tensor, kernel: Tensor) -> Tensor:
+    """`matrix·kernel`"""
+    return matrix @ kernel
+
+
+def _product_backward(kept: tuple[Tensor, Tensor], gradient: Tensor) -> tuple[Tensor, Tensor]:
+    matrix, kernel = kept
+    is_narrow = min(kernel.shape) < 128  # The copy would cost more than it saves.
+    by_kernel = matrix.T @ gradient if is_narrow else _transposed_product(matrix, gradient)
+    return gradient @ kernel.T, by_kernel
+
+
+product.defvjp(lambda matrix, kernel: (matrix @ kernel, (matrix, kernel)), _product_backward)
+
+
+@jax.custom_vjp
+def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """As `ops.dot_product_attention`. The `bias`, if any, counts as a constant."""
+    return _attention_forward(queries, keys, values, bias)[0]
+
+
+def _attention_forward(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    q, k, v = (x.swapaxes(1, 2) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
+    logits = q @ k.mT if bias is None else q @ k.mT + bias
+    odds = jnp.exp(logits - logits.max(-1, keepdims=True))
+    share = 1 / odds.sum(-1, keepdims=True)  # Applied to the output, which is smaller.
+    output = (odds @ v * share).swapaxes(1, 2)
+    return output, (q, k, v, odds, share, output)
+
+
+def _attention_backward(kept: tuple[Tensor, ...], gradient: Tensor) -> tuple[Tensor, ...]:
+    q, k, v, odds, share, output = kept
+    mean = (gradient * output).sum(-1, keepdims=True).swapaxes(1, 2) * share
+    gradient = gradient.swapaxes(1, 2) * share
+    by_logits = odds * (gradient @ v.mT - mean)
+    by_queries = by_logits @ k * q.shape[-1] ** -0.5
+    by_keys, by_values = _transposed_product(by_logits, q), _transposed_product(odds, gradient)
+    return by_queries.swapaxes(1, 2), by_keys.swapaxes(1, 2), by_values.swapaxes(1, 2), None
+
+
+attention.defvjp(_attention_forward, _attention_backward)

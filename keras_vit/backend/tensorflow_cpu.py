@@ -1,0 +1,61 @@
+"""The same arithmetic as elsewhere, arranged for training with TensorFlow on a CPU.
+
+There TensorFlow runs one operation at a time, each a pass over memory. XLA fuses them, but its
+matrix gradients are slower. So only the parts between the dense layers are compiled.
+"""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from keras_vit.backend.tensors import Function, Tensor
+
+
+def suits(x: Tensor) -> bool:
+    """Whether one device's graph is being traced, and is wide enough to repay compiling."""
+    is_traced = not tf.executing_eagerly() and not tf.distribute.has_strategy()
+    return is_traced and x.dtype == "float32" and x.shape[-1] >= 128
+
+
+def recomputed(function: Function, *arguments: Any) -> Tensor:
+    """Runs a function as one kernel, and its gradient as another that starts from the inputs."""
+
+    @tf.custom_gradient
+    def run(*tensors: Tensor) -> tuple[Tensor, Function]:
+        def backward(gradient: Tensor) -> list[Tensor]:
+            return _compiled(_gradient_of(function), gradient, *tensors)
+
+        return _compiled(function, *tensors), backward
+
+    return run(*map(tf.convert_to_tensor, arguments))
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """As `ops.dot_product_attention`."""
+    return _compiled(_attention, queries, keys, values, *([] if bias is None else [bias]))
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor = 0.0) -> Tensor:
+    scaled = queries * queries.shape[-1] ** -0.5
+    q, k, v = (tf.transpose(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
+    logits = tf.matmul(q, k, transpose_b=True) + bias
+    odds = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True)))
+    return tf.transpose(odds @ v / tf.reduce_sum(odds, -1, keepdims=True), (0, 2, 1, 3))
+
+
+def _compiled(function: Function, *tensors: Tensor) -> Tensor:
+    return _traced(function, *(tf.TensorSpec(x.shape, x.dtype) for x in tensors))(*tensors)
+
+
+@functools.lru_cache(maxsize=256)  # Blocks of the same shape share one compilation.
+def _traced(function: Function, *specs: tf.TensorSpec) -> Function:
+    return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)
+
+
+@functools.cache
+def _gradient_of(function: Function) -> Function:
+    def backward(gradient: Tensor, *tensors: Tensor) -> list[Tensor]:
+        return tf.gradients(function(*tensors), list(tensors), gradient)
+
+    return backward

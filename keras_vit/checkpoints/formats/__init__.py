@@ -1,0 +1,1 @@
+"""One file for each library's checkpoints: its config, and a table of its tensors."""

@@ -1,0 +1,177 @@
+"""Reads the authors' `.npz` files, with vit_jax's or big_vision's names.
+
+They hold no config, so the architecture comes from the tensors' shapes.
+"""
+
+import functools
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_vit.backend import Shape
+from keras_vit.checkpoints.formats.rules import (
+    Rule,
+    convolution_shape,
+    match,
+    positions_rule,
+    rename,
+    require,
+    unsupported,
+)
+from keras_vit.checkpoints.layout import Checkpoint
+from keras_vit.checkpoints.presets import NUMERICS, imagenet_classes
+from keras_vit.checkpoints.tensors import Stored, Tensors, open_npz
+from keras_vit.config import ResNetConfig, ViTConfig, checks
+
+_PREFIXES = ("opt/target/img/", "opt/target/", "params/img/", "params/", "img/", "")
+_POSITIONS = (
+    "Transformer/posembed_input/pos_embedding",
+    "Transformer/pos_embedding",
+    "pos_embedding",
+)
+_BLOCK = "Transformer/encoderblock"
+
+
+def read(path: Path, load_weights: bool, image_size: Any = None) -> Checkpoint:
+    """Reads a file. `image_size` is needed only where its grid is not square."""
+    source = str(path)
+    tensors = _unstacked(source, _weights_only(source, open_npz(path)))
+    if any("MAPHead" in name for name in tensors):
+        raise unsupported(source, "it pools by attention (MAPHead)")
+    # Flax numbered a block's parts together in vit_jax's files, and by kind in big_vision's.
+    original = any("/MultiHeadDotProductAttention_1/" in name for name in tensors)
+    attention, norm, mlp = (1, 2, 3) if original else (0, 1, 0)
+    heads = rf"{_BLOCK}_\1/MultiHeadDotProductAttention_{attention}"
+    names = {
+        "embedding/projection": "embedding",
+        "embedding/class_token": "cls",
+        "embedding/positions/table": next((n for n in _POSITIONS if n in tensors), _POSITIONS[0]),
+        r"block_(\d+)/attention/combine": rf"{heads}/out",
+        r"block_(\d+)/attention/(\w+)": rf"{heads}/\2",
+        r"block_(\d+)/attention_norm": rf"{_BLOCK}_\1/LayerNorm_0",
+        r"block_(\d+)/mlp_norm": rf"{_BLOCK}_\1/LayerNorm_{norm}",
+        r"block_(\d+)/mlp/expand": rf"{_BLOCK}_\1/MlpBlock_{mlp}/Dense_0",
+        r"block_(\d+)/mlp/project": rf"{_BLOCK}_\1/MlpBlock_{mlp}/Dense_1",
+        "norm": "Transformer/encoder_norm",
+        "(pre_logits|head)": r"\1",
+        "stem/root": "conv_root",
+        "stem/norm": "gn_root",
+        r"stem/stage_(\d+)_unit_(\d+)/(\w+)": _unit_name,
+    }
+
+    def name_of(ours: str) -> str:
+        return re.sub("/gamma$", "/scale", re.sub("/beta$", "/bias", rename(ours, names)))
+
+    def shape_of(ours: str, rank: int) -> Shape:
+        return require(source, tensors, name_of(ours), rank).shape
+
+    config = _config(source, tensors, shape_of, original, image_size)
+    if config.num_classes == 0:  # The tanh layer belongs to the head that is gone.
+        tensors = {k: v for k, v in tensors.items() if not k.startswith("pre_logits/")}
+    weights = match(source, config, tensors, lambda ours, s: _rule(config, name_of(ours), ours, s))
+    return Checkpoint(config, weights if load_weights else None)
+
+
+def _unit_name(found: re.Match[str]) -> str:
+    special = {"shortcut": "conv_proj", "shortcut_norm": "gn_proj"}
+    part = special.get(found[3], found[3].replace("norm", "gn"))
+    return f"block{int(found[1]) + 1}/unit{int(found[2]) + 1}/{part}"
+
+
+def _weights_only(source: str, tensors: Tensors) -> Tensors:
+    """Strips the prefix of a training checkpoint, and drops the rest of its state."""
+    for prefix in _PREFIXES:
+        if any(name.startswith(f"{prefix}Transformer/") for name in tensors):
+            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+    raise unsupported(source, "it has no 'Transformer/' tensors, so it is not a ViT")
+
+
+def _unstacked(source: str, tensors: Tensors) -> Tensors:
+    """Splits tensors that hold all blocks along their first axis."""
+    split = {name: t for name, t in tensors.items() if not name.startswith(f"{_BLOCK}/")}
+    for name in tensors.keys() - split.keys():
+        stack = tensors[name]
+        if len(stack.shape) < 2 or 0 in stack.shape:
+            raise ValueError(f"The tensor {name!r} in {source} is no stack: {stack.shape}.")
+        for index in range(stack.shape[0]):
+            read = functools.partial(lambda stack, index: stack.read()[index], stack, index)
+            split[name.replace(_BLOCK, f"{_BLOCK}_{index}")] = Stored(stack.shape[1:], read)
+    return split
+
+
+def _count(tensors: Tensors, pattern: str) -> int:
+    """Returns how many different numbers the pattern finds in the names."""
+    return len({found[1] for name in tensors if (found := re.match(pattern, name))})
+
+
+def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: Any) -> ViTConfig:
+    patch, _, channels, width = shape_of("embedding/projection/kernel", 4)
+    stem = None
+    if any(re.match(r"conv_root/|gn_root/|block\d", name) for name in tensors):
+        *_, channels, stem_width = shape_of("stem/root/kernel", 4)
+        stages = range(1, _count(tensors, r"block(\d+)/") + 1)
+        depths = tuple(max(1, _count(tensors, rf"block{stage}/unit(\d+)/")) for stage in stages)
+        stem = ResNetConfig(depths=depths, width=stem_width)
+
+    step = patch * (stem.stride if stem else 1)
+    learned = original or any(name in tensors for name in _POSITIONS)
+    if learned:
+        entries = shape_of("embedding/positions/table", 3)[1]
+        size = _image_size(source, entries, "cls" in tensors, step, size)
+
+    def outputs(layer: str) -> int:
+        present = any(name.startswith(f"{layer}/") for name in tensors)
+        return shape_of(f"{layer}/kernel", 2)[1] if present else 0
+
+    classes = outputs("head")
+    return ViTConfig(
+        **NUMERICS["google"],
+        family="vit",
+        image_size=size or 224 // step * step,
+        channels=channels,
+        num_classes=classes,
+        class_names=imagenet_classes() if classes == 1000 else None,
+        patch_size=patch,
+        hidden_dim=width,
+        num_layers=_count(tensors, rf"{_BLOCK}_(\d+)/"),
+        num_heads=shape_of("block_0/attention/query/kernel", 3)[1],
+        mlp_dim=shape_of("block_0/mlp/expand/kernel", 2)[1],
+        stem=stem,
+        pooling="token" if "cls" in tensors else "average",
+        pre_logits_dim=(classes and outputs("pre_logits")) or None,
+        positions="1d" if learned else "sincos",
+    )
+
+
+def _image_size(source: str, entries: int, class_token: bool, step: int, asked: Any) -> Any:
+    counts = (entries - 1, entries) if class_token else (entries,)
+    for count in counts:
+        if count > 0 and math.isqrt(count) ** 2 == count:
+            return math.isqrt(count) * step
+    if asked is not None and math.prod(checks.pair("image_size", asked)) / step**2 in counts:
+        return asked
+    raise ValueError(
+        f"The pos_embedding of {source} has {entries} entries, which do not fill a square grid"
+        + ("" if class_token else " (is the tensor 'cls' missing?)")
+        + ". If it was trained on other shapes, pass that `image_size=(height, width)`."
+    )
+
+
+def _rule(config: ViTConfig, name: str, ours: str, shape: Shape) -> Rule:
+    heads = (config.num_heads, config.hidden_dim // config.num_heads)
+    if ours == "embedding/positions/table":
+        return positions_rule(name, shape, config.class_token)
+    if ours == "embedding/projection/kernel":
+        shape = convolution_shape(config, shape)
+    elif ours == "embedding/class_token":
+        shape = (1, 1, *shape)
+    elif ours.endswith("/combine/kernel"):
+        shape = (*heads, shape[1])
+    elif re.search("/(query|key|value)/", ours):
+        shape = (*shape[:-1], *heads)
+    elif ours.startswith("stem/") and len(shape) == 1:
+        return Rule(name, (shape, (1, 1, 1, *shape)), np.ravel)
+    return Rule(name, (shape,))

@@ -1,0 +1,35 @@
+"""How the package speaks to its user."""
+
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+
+def warn(message: str) -> None:
+    """Issues a warning that points at the line which called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def say(text: str) -> None:
+    """Prints a line, even to a file in a code page that lacks some of its characters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = text if "×".encode(encoding, "ignore") else text.replace("×", "x")
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def some(names: Sequence[object], count: int = 4) -> str:
+    """Lists the first few for a message."""
+    rest = f" and {len(names) - count:,} more" if names[count:] else ""
+    return ", ".join(map(repr, names[:count])) + rest
+
+
+def listed(lines: Iterable[str]) -> str:
+    """Lists them all for a message, one to a line."""
+    return "".join(f"\n  {line}" for line in lines)

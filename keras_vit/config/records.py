@@ -1,0 +1,173 @@
+"""What every model records: its input, its preprocessing and its head."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import keras
+import numpy as np
+
+from keras_vit.config import checks
+
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+    """An immutable record that checks its fields and rejects misspelt ones."""
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a checked copy with some fields changed."""
+        return create(type(self), fields_of(self) | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields as JSON values."""
+        return {name: _plain(value) for name, value in fields_of(self).items()}
+
+    def _check(self, name: str, check: Any, *limits: Any, optional: bool = False) -> None:
+        """Replaces a field with its checked, canonical form."""
+        value = getattr(self, name)
+        if value is not None or not optional:
+            object.__setattr__(self, name, check(name, value, *limits))
+
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+def create(kind: type[Kind], fields: Mapping[str, Any]) -> Kind:
+    """Like the constructor, but suggests the right name for a misspelt field."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    checks.known_arguments(fields, names, kind.__name__.removesuffix("Config"))
+    return kind(**fields)
+
+
+def fields_of(record: Record) -> dict[str, Any]:
+    """Returns a record's fields by name, as they are."""
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_dict()
+    if isinstance(value, keras.Layer):
+        return keras.saving.serialize_keras_object(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Record):
+    """The settings that `ViT` and `BiT` share. Read them from `model.config`.
+
+    Args:
+        image_size: A number or `(height, width)`: the size that images are resized to.
+        channels: Channels of the input.
+        variable_size: Whether the model also takes other sizes at call time.
+        num_classes: Outputs of the head. With 0 there is no head and the model returns
+            features. Defaults to the number of `class_names`, or else to 1,000.
+        class_names: One name for each output.
+        multi_label: Whether an image may have any number of the classes. Each output is then
+            a sigmoid's logit, in `compile()` and in `classify`.
+        head_bias: The first value of the head's bias. A sigmoid loss wants about
+            `-log(num_classes)`.
+        mean: Subtracted from pixels scaled to 0-1: one number, or one for each channel.
+            Three with `channels=1` repeat a grey image for weights that read RGB.
+        std: Divides the result.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest", all as Pillow's.
+        crop_fraction: `None` stretches the whole image to `image_size`. A fraction keeps
+            the aspect ratio: the image is resized to cover `image_size / crop_fraction`
+            and its centre is cut out.
+        source: The name of the checkpoint that the weights started from, if any.
+        family: That checkpoint's family, such as "dinov2". It decides the default rates for
+            fine-tuning.
+
+    Example:
+        >>> ModelConfig(image_size=64, class_names=["cat", "dog"]).num_classes
+        2
+    """
+
+    image_size: tuple[int, int] = (224, 224)
+    channels: int = 3
+    variable_size: bool = False
+    num_classes: int = None  # type: ignore[assignment]  # Always a number once checked.
+    class_names: tuple[str, ...] | None = None
+    multi_label: bool = False
+    head_bias: float = 0.0
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.5,)
+    interpolation: str = "bilinear"
+    crop_fraction: float | None = None
+    source: str | None = None
+    family: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check("image_size", checks.pair)
+        self._check("channels", checks.integer)
+        self._check("variable_size", checks.flag)
+        self._check("class_names", _names, optional=True)
+        if self.num_classes is None:
+            count = 1000 if self.class_names is None else len(self.class_names)
+            object.__setattr__(self, "num_classes", count)
+        self._check("num_classes", checks.integer, 0)
+        if self.class_names is not None and len(self.class_names) != self.num_classes:
+            raise ValueError(
+                f"`num_classes` is {self.num_classes}, but there are {len(self.class_names)} "
+                "`class_names`. Pass only one of the two."
+            )
+        self._check("multi_label", checks.flag)
+        self._check("head_bias", checks.number)
+        self._check("mean", _per_channel, self.channels, checks.number)
+        self._check("std", _per_channel, self.channels, checks.positive)
+        self._check("interpolation", checks.choice, INTERPOLATIONS)
+        self._check("crop_fraction", checks.positive, 1, optional=True)
+
+    @property
+    def input_shape(self) -> tuple[int | None, int | None, int]:
+        """The shape of one input image."""
+        height, width = (None, None) if self.variable_size else self.image_size
+        return height, width, self.channels
+
+
+def weight_channels(config: ModelConfig) -> int:
+    """Returns the number of channels that the first weights read, after normalisation."""
+    return max(config.channels, len(config.mean), len(config.std))
+
+
+def headless(config: Kind) -> Kind:
+    """Returns the record of the same model without its head."""
+    head = {"num_classes": 0, "class_names": None, "pre_logits_dim": None}
+    return config.replace(**{key: value for key, value in head.items() if hasattr(config, key)})
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str | Mapping | set | frozenset) or not isinstance(value, Iterable):
+        raise ValueError(f"`{name}` must be a list of names in label order. Received {value!r}.")
+    return tuple(item.decode() if isinstance(item, bytes) else str(item) for item in value)
+
+
+def _per_channel(name: str, value: Any, channels: int, check: Any) -> tuple[float, ...]:
+    values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    if len(values) not in (1, channels) and (channels, len(values)) != (1, 3):
+        raise ValueError(
+            f"`{name}` must be one number, or one for each of the {channels} channels. "
+            f"Received {value!r}."
+        )
+    return tuple(check(name, item) for item in values)
+
+
+def config_of(model: Any) -> ModelConfig:
+    """Returns a model's record. Any other Keras image model is described by its shapes."""
+    config = getattr(model, "config", model)
+    if isinstance(config, ModelConfig):
+        return config
+    shape: Any = getattr(model, "input_shape", ())
+    outputs: Any = getattr(model, "output_shape", ())
+    if len(shape) != 4 or not all(isinstance(side, int) for side in shape[1:]):
+        raise ValueError(
+            "`model` must be a ViT, a BiT or a Keras model with a fixed input of shape (batch, "
+            f"height, width, channels). Received {model!r}" + (f", with {shape}." if shape else ".")
+        )
+    is_vector = isinstance(outputs, tuple) and len(outputs) == 2
+    classes = max(outputs[1], 2) if is_vector else 0  # One output decides between two classes.
+    return ModelConfig(image_size=shape[1:3], channels=shape[3], num_classes=classes)

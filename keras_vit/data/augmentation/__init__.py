@@ -1,0 +1,1 @@
+"""Seeded steps of augmentation, and the order in which they run."""

@@ -1,0 +1,229 @@
+"""Crops, flips, erasing and mixing for tf.data.
+
+Each is a function of its seed, so a resumed run sees the very images that it would have seen.
+Keras's layers for the same jobs keep a private random state, which only a replay can restore.
+"""
+
+import dataclasses
+import functools
+
+from keras_vit.backend import Tensor, fold, tf
+from keras_vit.config import checks
+
+
+class ImageStep:
+    """Changes one float image of the model's size, with pixels from 0 to 255."""
+
+    def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Crop:
+    """Chooses the part of the original image that is stretched to the model's size."""
+
+    antialias: bool
+
+
+@functools.singledispatch
+def window_of(crop: Crop, shape: Tensor, seed: Tensor) -> Tensor:
+    """Returns the `(top, left, height, width)` to keep of an image of this shape."""
+    raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomCrop(Crop):
+    """The Inception crop: a random part of the original image, stretched to the model's size.
+
+    Args:
+        min_area: The least share of the image that is kept. The aspect ratio is from 3/4 to 4/3.
+        antialias: Whether shrinking filters the image first. The paper's code does not.
+
+    Example:
+        >>> RandomCrop(min_area=0.5).min_area
+        0.5
+    """
+
+    min_area: float = 0.05
+    antialias: bool = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checks.positive("min_area", self.min_area, 1)
+
+
+@window_of.register
+def _random_window(crop: RandomCrop, shape: Tensor, seed: Tensor) -> Tensor:
+    corner, size, _ = tf.image.stateless_sample_distorted_bounding_box(
+        shape,
+        tf.zeros((1, 0, 4)),
+        seed,
+        min_object_covered=0,
+        aspect_ratio_range=(3 / 4, 4 / 3),
+        area_range=(crop.min_area, 1),
+        use_image_if_no_bounding_boxes=True,
+    )
+    return tf.concat([corner[:2], size[:2]], axis=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedCrop(Crop):
+    """BiT's crop: a fixed share of each side of the original image, at a random place.
+
+    Args:
+        fraction: That share. The default equals resizing to 448 and cropping 384.
+        antialias: As for `RandomCrop`.
+
+    Example:
+        >>> FixedCrop(fraction=0.8).fraction
+        0.8
+    """
+
+    fraction: float = 384 / 448
+    antialias: bool = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checks.positive("fraction", self.fraction, 1)
+
+
+@window_of.register
+def _fixed_window(crop: FixedCrop, shape: Tensor, seed: Tensor) -> Tensor:
+    sides = tf.cast(shape[:2], tf.float32)
+    size = tf.maximum(tf.round(sides * crop.fraction), 1)
+    corner = tf.random.stateless_uniform([2], seed) * (sides - size + 1)
+    return tf.cast(tf.concat([tf.minimum(corner, sides - size), size], axis=0), tf.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class PadCrop(ImageStep):
+    """Pads with black and crops back to size, which shifts the image.
+
+    Args:
+        fraction: The padding as a share of each side. The default is 4 pixels of 32.
+
+    Example:
+        >>> PadCrop(fraction=0.25).fraction
+        0.25
+    """
+
+    fraction: float = 0.125
+
+    def __post_init__(self) -> None:
+        checks.rate("fraction", self.fraction)
+
+    def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        rows, columns = (round(side * self.fraction) for side in image.shape[:2])
+        padded = tf.pad(image, ((rows, rows), (columns, columns), (0, 0)))
+        draws = tf.random.stateless_uniform([3], seed) * (2 * rows + 1, 2 * columns + 1, 0)
+        return tf.slice(padded, tf.cast(draws, tf.int32), image.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flip(ImageStep):
+    """Mirrors half of the images, left to right.
+
+    Example:
+        >>> Flip()
+        Flip()
+    """
+
+    def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        mirrors = tf.random.stateless_uniform([], seed) < 0.5
+        return tf.reverse(image, tf.ones([tf.cast(mirrors, tf.int32)], tf.int32))  # Axis 1 or none.
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomErasing(ImageStep):
+    """Fills a rectangle of 2% to a third of the image with noise (arXiv 1708.04896).
+
+    Args:
+        probability: The chance that an image is changed.
+
+    Example:
+        >>> RandomErasing(probability=0.5).probability
+        0.5
+    """
+
+    probability: float = 0.25
+
+    def __post_init__(self) -> None:
+        checks.number("probability", self.probability, 0, 1)
+
+    def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        chance, area, aspect, *place = tf.unstack(tf.random.stateless_uniform([5], seed))
+
+        def erase() -> Tensor:
+            stretch = 3.0 ** (aspect - 0.5)  # The aspect ratio is from 1/3 to 3.
+            sides = tf.sqrt(0.02 + area * (1 / 3 - 0.02)) * tf.stack([stretch, 1 / stretch])
+            centre = sides / 2 + tf.stack(place) * (1 - sides)
+            noise = tf.floor(tf.random.stateless_uniform(image.shape, fold(seed, 1), maxval=256))
+            return tf.where(rectangle(image.shape[:2], centre, sides), noise, image)
+
+        return tf.cond(chance < self.probability, erase, lambda: image)
+
+
+def rectangle(size: tuple[int, int], centre: Tensor, sides: Tensor) -> Tensor:
+    """Returns a `(height, width, 1)` mask. Its centre and sides are shares of the image's."""
+    rows, columns = (
+        tf.abs((tf.range(length, dtype=tf.float32) + 0.5) / length - centre[axis]) < sides[axis] / 2
+        for axis, length in enumerate(size)
+    )
+    return rows[:, None, None] & columns[None, :, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixing:
+    """Mixes each image of a batch with its neighbour, and their one-hot labels to match."""
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        checks.positive("alpha", self.alpha)
+
+    def __call__(self, images: Tensor, labels: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
+        # Two gamma draws make a beta draw. In float32 both can underflow to zero.
+        draws = tf.random.stateless_gamma([2], seed, float(self.alpha), dtype=tf.float64)
+        share = tf.cast(draws[0] / tf.reduce_sum(draws), tf.float32)
+        images, share = self._blend(images, tf.roll(images, 1, axis=0), share, fold(seed, 1))
+        return images, share * labels + (1 - share) * tf.roll(labels, 1, axis=0)
+
+    def _blend(self, own: Tensor, other: Tensor, share: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+        """Returns the mixed images, and the share of them that is their own."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class MixUp(Mixing):
+    """Blends pairs of images and their labels (arXiv 1710.09412). Labels become one-hot.
+
+    Args:
+        alpha: The blend is drawn from Beta(alpha, alpha), once for each batch.
+
+    Example:
+        >>> MixUp()
+        MixUp(alpha=0.2)
+    """
+
+    alpha: float = 0.2
+
+    def _blend(self, own: Tensor, other: Tensor, share: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+        share = tf.maximum(share, 1 - share)
+        return share * own + (1 - share) * other, share
+
+
+@dataclasses.dataclass(frozen=True)
+class CutMix(Mixing):
+    """Pastes a rectangle of another image, and mixes the labels by area (arXiv 1905.04899).
+
+    Args:
+        alpha: The area is drawn from Beta(alpha, alpha), once for each batch.
+
+    Example:
+        >>> CutMix()
+        CutMix(alpha=1.0)
+    """
+
+    alpha: float = 1.0
+
+    def _blend(self, own: Tensor, other: Tensor, share: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+        centre, sides = tf.random.stateless_uniform([2], seed), tf.fill([2], tf.sqrt(1 - share))
+        pasted = rectangle(own.shape[1:3], centre, sides)
+        return tf.where(pasted, other, own), 1 - tf.reduce_mean(tf.cast(pasted, tf.float32))

@@ -1,0 +1,1 @@
+"""Where images and labels come from: folders, archives, label files, TFDS and the sample."""

@@ -1,0 +1,72 @@
+"""Whether a label file's cells hold one label each, or several."""
+
+import ast
+import contextlib
+import re
+from collections import Counter
+
+from keras_vit.data.sources.label_files import columns
+from keras_vit.data.sources.label_files.columns import Table
+
+Labels = tuple[str, ...]
+
+
+def parse(tables: list[Table], separator: str | None) -> tuple[dict[str, Labels], bool]:
+    """Returns the labels in each distinct cell, and whether the cells are lists of labels."""
+    cells = {row.labels for table in tables for row in table.rows if isinstance(row.labels, str)}
+    if not separator and all(re.fullmatch(r"(-?\d+(\.0+)?)?", cell) for cell in cells):
+        # pandas writes the class 1 as 1.0 once its column has had a blank.
+        return {cell: _parts(cell.partition(".")[0], "") for cell in cells}, False
+    if separator is None:
+        lists = {cell: _as_list(cell) for cell in cells}
+        if any(lists.values()) and None not in lists.values():
+            return {cell: labels or () for cell, labels in lists.items()}, True
+        separator = _separator(cells - {""}, tables)
+    return {cell: _parts(cell, separator) for cell in cells}, bool(separator)
+
+
+def _parts(cell: str, separator: str) -> Labels:
+    parts = cell.split(separator) if separator else [cell]
+    return tuple(sorted({part.strip() for part in parts} - {""}))
+
+
+def _as_list(cell: str) -> Labels | None:
+    """pandas writes a list as Python does: ['cat', 'dog']."""
+    if cell.startswith("[") and cell.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            items = ast.literal_eval(cell)
+            if all(isinstance(item, str | int) for item in items):
+                return tuple(sorted({str(item).strip() for item in items} - {""}))
+    return None if cell else ()
+
+
+def _separator(cells: set[str], tables: list[Table]) -> str:
+    """Commas and spaces are also found inside one label, as in "golden retriever"."""
+    heading = columns.key(tables[0].heading)
+    for separator in "|;, ":
+        lists = {cell: parts for cell in cells if len(parts := _parts(cell, separator)) > 1}
+        if not lists:
+            continue
+        uses = Counter(part for cell in cells for part in _parts(cell, separator))
+        of_labels = [cell for cell, parts in lists.items() if cells.issuperset(parts)]
+        shared = [cell for cell, parts in lists.items() if any(uses[part] > 1 for part in parts)]
+        is_plural = heading in columns.PLURAL
+        if separator == " ":
+            is_sure = is_plural and len(of_labels) == len(lists)
+            doubts = of_labels or (shared if len(cells) > len(uses) or heading == "tags" else [])
+        else:
+            is_sure = len(of_labels) == len(lists) or (
+                is_plural and (bool(shared) or separator != ",")
+            )
+            doubts = shared if separator == "," else list(lists)
+        if is_sure:
+            return separator
+        if doubts:
+            cell = min(doubts)
+            path, row = next((t.path, r) for t in tables for r in t.rows if r.labels == cell)
+            raise ValueError(
+                f"Row {row.number} of {path} has {cell!r}, which may be one label or several. "
+                f'Pass `label_separator="{separator}"` (--label-separator) for several, or "" '
+                "for one."
+            )
+    return ""

@@ -1,0 +1,102 @@
+"""Finds the file that a label file's row means."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from keras_vit.data import names
+from keras_vit.images import may_be_image
+
+Parts = tuple[str, ...]
+_WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:[.,]0+)?")
+
+
+def _as_number(name: str) -> str:
+    """A spreadsheet turns the id 007 into 7, and pandas turns that into 7.0."""
+    match = _WHOLE_NUMBER.fullmatch(name)
+    return match[1] if match else names.loose(name)
+
+
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, names.loose, _as_number)  # Strictest first.
+
+
+class Files:
+    """The files under a folder, looked up by the end of their path."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, start = root, len(os.path.join(root, ""))
+        self.parts = {path: _parts(path[start:]) for path in names.files(root)}
+        self.deepest = max(map(len, self.parts.values()), default=0)
+        self.indices: dict[tuple[int, int], dict[Parts, list[str]]] = {}
+        self.groups: dict[tuple[object, ...], dict[str | None, list[str]]] = {}
+
+    def find(self, name: str, hints: tuple[str | None, ...]) -> list[str]:
+        """Returns the images that a name fits best.
+
+        Args:
+            name: A file's name or path, with or without its extension.
+            hints: The row's split and label. Of several that fit, one in such a folder wins.
+        """
+        wanted = _parts(name)
+        for spelling in range(len(_SPELLINGS)):
+            for depth in range(min(len(wanted), self.deepest), 0, -1):
+                ending = tuple(map(_SPELLINGS[spelling], wanted[-depth:]))
+                found = self._index(spelling, depth).get(ending, [])
+                # A path may begin on another machine. But dog/1.jpg is never cat/1.jpg.
+                if depth < len(wanted):
+                    found = [path for path in found if len(self.parts[path]) == depth]
+                if len(found) == 1 and self.parts[found[0]][-1] == wanted[-1]:
+                    return found
+                if found and (found := self._best(found, (spelling, wanted, depth), hints)):
+                    return found
+        return []
+
+    def _index(self, spelling: int, depth: int) -> dict[Parts, list[str]]:
+        if (spelling, depth) not in self.indices:
+            index = self.indices[spelling, depth] = {}
+            for path, parts in self.parts.items():
+                for ending in _endings(parts, depth):
+                    index.setdefault(tuple(map(_SPELLINGS[spelling], ending)), []).append(path)
+        return self.indices[spelling, depth]
+
+    def _best(
+        self, found: list[str], key: tuple[object, ...], hints: tuple[str | None, ...]
+    ) -> list[str]:
+        if len(found) == 1:
+            return found if may_be_image(found[0]) else []
+        for hint in hints:
+            if key not in self.groups:  # Kept, since a thousand classes may each have a 1.jpg.
+                self.groups[key] = self._by_folder(found)
+            found = self.groups[key].get(hint) or self.groups[key][None]
+            if len(found) < 2:
+                break
+            key = (*key, hint)
+        return found
+
+    def _by_folder(self, paths: list[str]) -> dict[str | None, list[str]]:
+        """Groups images under each folder and split that they are in, and all under `None`."""
+        groups: dict[str | None, list[str]] = {None: []}
+        for path in filter(may_be_image, paths):  # 1.jpg may have a 1.xml beside it.
+            folders = self.parts[path][:-1]
+            for name in {None, *folders, *map(names.split_named, folders)}:
+                groups.setdefault(name, []).append(path)
+        return groups
+
+    def outside(self, name: str, table: Path) -> list[str]:
+        """Returns the image at a path that is absolute, or relative to the label file."""
+        path = os.path.normpath(table.parent / os.path.expanduser(name.replace("\\", "/")))
+        leaves = os.path.isabs(name) or name.startswith(("..", "~"))
+        return [path] if leaves and os.path.isfile(path) else []
+
+
+def _parts(path: str) -> Parts:
+    parts = names.visible(path).replace("\\", "/").split("/")
+    return tuple(part.strip() for part in parts if part not in ("", "."))
+
+
+def _endings(parts: Parts, depth: int) -> Iterator[Parts]:
+    if len(parts) >= depth:
+        yield parts[-depth:]
+        if stem := parts[-1].rpartition(".")[0]:
+            yield (*parts[-depth:-1], stem)

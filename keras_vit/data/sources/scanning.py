@@ -1,0 +1,169 @@
+"""Decodes every file once before training, and remembers those that are sound."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import PIL
+from rich.console import Console
+from rich.progress import track
+
+from keras_vit.config import listed, warn
+from keras_vit.data.sources import cache
+from keras_vit.data.splits import Form
+from keras_vit.images import jpeg, limits, looks_scaled, pictures, reading, signatures
+
+_VERSION = 1  # Raise it when a file's form would come out differently.
+_TOLD_APART = (ImportError, signatures.NotAnImageError)
+_CHUNK = 64  # Files that a thread takes at a time.
+_THREADS = 8  # Each may hold a decoded image.
+_SMALL = 20_000  # Bytes. On such files, threads only fight over the interpreter's lock.
+
+
+_PLAIN = Form(is_plain=True)
+
+
+@dataclasses.dataclass
+class Scan:
+    """The images by their paths, the damaged ones with the reason, and all other files."""
+
+    images: dict[str, Form] = dataclasses.field(default_factory=dict)
+    unreadable: dict[str, str] = dataclasses.field(default_factory=dict)
+    others: list[str] = dataclasses.field(default_factory=list)
+
+    def report(self, root: Path, skip_corrupt: bool) -> None:
+        """Raises for damaged images unless they are to be skipped, and warns of what is odd."""
+        damage = listed(f"{path}: {why}" for path, why in self.unreadable.items())
+        subject = f"{len(self.unreadable):,} of the images in {root} cannot be read"
+        if damage and not skip_corrupt:
+            raise ValueError(
+                f"{subject}. Replace them, or leave them out with `skip_corrupt=True` "
+                f"(--skip-corrupt):{damage}"
+            )
+        if damage:
+            warn(f"{subject} and are left out:{damage}")
+        if self.others:
+            warn(
+                f"{len(self.others):,} files are not images in a known format and are left out, "
+                f"such as {self.others[0]}."
+            )
+        examples = {form: path for path, form in self.images.items()}
+        bands = {form.bands: path for form, path in examples.items() if form.bands > 1}
+        if len(bands) > 1 and bands.keys() != {3, 4}:
+            counts = listed(f"{path} has {count}" for count, path in bands.items())
+            raise ValueError(f"The images in {root} differ in their number of bands:{counts}")
+        floats = [form for form in examples if form.is_float]
+        if floats and all(form.looks_scaled for form in floats):
+            warn(
+                f"Images such as {examples[floats[0]]} look already scaled to 0-1 or normalised. "
+                "The model takes pixels from 0 to 255 and normalises them itself."
+            )
+
+
+def scan(paths: Sequence[str], owner: Path) -> Scan:
+    """Examines the files that have changed since the last scan for `owner`."""
+    extras = [bool(importlib.util.find_spec(name)) for name in ("pillow_heif", "imagecodecs")]
+    place = cache.entry("scans", str(owner), _VERSION, PIL.__version__, limits.PIXELS.value, extras)
+    known = _recall(place)
+    stamps = {path: _stamp(path) for path in paths}  # Before reading, in case one changes then.
+    new = [path for path, stamp in stamps.items() if known.get(path, ("",))[0] != stamp]
+    faults: dict[str, Exception] = {}
+
+    def examine(chunk: list[str]) -> None:
+        for path in chunk:
+            try:
+                known[path] = stamps[path], _form(path)
+            except Exception as error:  # Each decoder has its own exceptions for damage.
+                known.pop(path, None)
+                kind = next(k for k in (*_TOLD_APART, Exception) if isinstance(error, k))
+                faults[path] = kind(reading.why_unreadable(error))  # Without its frames' pixels.
+
+    chunks = [new[start : start + _CHUNK] for start in range(0, len(new), _CHUNK)]
+    is_small = sum(int(stamps[path].split()[0]) for path in new) < _SMALL * len(new)
+    pool = ThreadPoolExecutor(1 if is_small else min(os.cpu_count() or 1, _THREADS))
+    try:
+        done = pool.map(examine, chunks)
+        if len(chunks) > 16 and sys.stderr.isatty():
+            console = Console(stderr=True)
+            done = iter(
+                track(done, "Checking images", len(chunks), console=console, transient=True)
+            )
+        list(done)
+    finally:  # An interrupted scan is kept too.
+        pool.shutdown(cancel_futures=True)
+        if len(new) > len(faults):
+            _remember(place, {path: known[path] for path in paths if path in known})
+
+    result = Scan()
+    for path in paths:
+        if (fault := faults.get(path)) is None:
+            result.images[path] = known[path][1]
+        elif isinstance(fault, ImportError):  # The file is sound, so it must not be skipped.
+            raise ImportError(f"Cannot read {path}: {fault}.")
+        elif isinstance(fault, signatures.NotAnImageError) and not signatures.is_named_as_image(
+            path
+        ):
+            result.others.append(path)
+        else:
+            result.unreadable[path] = str(fault)
+    return result
+
+
+def _form(path: str) -> Form:
+    with open(path, "rb") as file:
+        format = signatures.format_of(file)
+        if format == "JPEG":
+            with pictures.opened(file, format) as image:
+                file.seek(0)
+                content = file.read()
+                if jpeg.check(content) and jpeg.is_plain(image, content):
+                    return _PLAIN
+                image.draft(None, (1, 1))  # Decoding at an eighth still reads every byte.
+                image.load()
+                return Form()
+        if format not in ("TIFF", "NPY"):
+            return Form(has_alpha=reading.decode(file, channels=4).shape[-1] == 4)
+        pixels = reading.decode(file)
+        is_float = pixels.dtype != "uint8"
+        return Form(False, pixels.shape[-1], False, is_float, looks_scaled(pixels))
+
+
+def _stamp(path: str) -> str:
+    """The change time catches a file that was replaced by a copy with the same date."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "0 absent"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _recall(place: Path) -> dict[str, tuple[str, Form]]:
+    known = {}
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # It is only a cache.
+        for fields, stamps in json.loads(place.read_bytes()):
+            form = Form(*fields)
+            known.update({path: (stamp, form) for path, stamp in stamps.items()})
+    return known
+
+
+def _remember(place: Path, known: dict[str, tuple[str, Form]]) -> None:
+    by_form: dict[Form, dict[str, str]] = {}
+    for path, (stamp, form) in known.items():
+        by_form.setdefault(form, {})[path] = stamp
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=place.parent) as folder:
+            (Path(folder) / "scan").write_text(json.dumps(list(by_form.items())))
+            (Path(folder) / "scan").replace(place)
+    except OSError as error:
+        warn(
+            f"The scan of the images cannot be kept for the next run ({error}). Set "
+            "KERAS_VIT_CACHE to a folder that can be written to."
+        )

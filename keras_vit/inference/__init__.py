@@ -1,0 +1,3 @@
+"""From a user's images to a model's outputs, a batch at a time."""
+
+from keras_vit.inference.running import likeliest, probabilities, run

@@ -1,0 +1,197 @@
+"""Losses on logits, and the rules by which `compile` pairs a loss with a head."""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from keras import losses, ops
+
+from keras_vit.backend import Tensor
+from keras_vit.config import checks, register, warn
+
+
+def as_targets(labels: Tensor, logits: Tensor) -> Tensor:
+    """Returns a distribution over classes, from either class indices or distributions."""
+    labels, classes = ops.convert_to_tensor(labels), logits.shape[-1]
+    if len(labels.shape) == 2 and labels.shape[-1] != 1:
+        if labels.shape[-1] not in (None, classes):
+            raise ValueError(
+                f"The labels are one-hot over {labels.shape[-1]} classes, but the head has "
+                f"{classes}. Build the model with the data's `class_names=` or `num_classes=`."
+            )
+        return ops.cast(labels, logits.dtype)
+    if classes == 1:  # One output decides between two classes.
+        return ops.cast(ops.reshape(labels, (-1, 1)), logits.dtype)
+    return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=logits.dtype)
+
+
+@register
+class CrossEntropy(losses.Loss):
+    """Cross-entropy of logits, for class indices and for one-hot or mixed labels alike.
+
+    Args:
+        kind: "softmax", or the paper's pre-training "sigmoid", which is summed over classes.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        class_weights: A weight for each class, as `Split.class_weights()` returns them. With
+            "sigmoid" it weighs the images that have the class against those that lack it.
+
+    Example:
+        >>> round(float(CrossEntropy()(np.array([0]), np.zeros((1, 4), "float32"))), 3)  # log 4
+        1.386
+    """
+
+    def __init__(
+        self,
+        kind: str = "softmax",
+        label_smoothing: float = 0.0,
+        class_weights: Mapping[int, float] | Sequence[float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if isinstance(class_weights, Mapping):
+            class_weights = [class_weights.get(c, 1.0) for c in range(max(class_weights) + 1)]
+        given = () if class_weights is None else class_weights
+        self.class_weights = [checks.number("class_weights", weight, 0) for weight in given]
+        self.kind = checks.choice("kind", kind, ("softmax", "sigmoid"))
+        self.label_smoothing = checks.rate("label_smoothing", label_smoothing)
+
+    def call(self, labels: Tensor, logits: Tensor) -> Tensor:
+        smoothing = self.label_smoothing
+        targets = as_targets(labels, logits) * (1 - smoothing) + smoothing / logits.shape[-1]
+        present = targets
+        if self.class_weights:
+            weights = self.class_weights + [1.0] * (logits.shape[-1] - len(self.class_weights))
+            present = ops.multiply(targets, np.array(weights, self.dtype))
+        if self.kind == "sigmoid":
+            each = present * ops.softplus(-logits) + (1 - targets) * ops.softplus(logits)
+            return ops.sum(each, axis=-1)
+        return -ops.sum(present * ops.log_softmax(logits), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("kind", "label_smoothing", "class_weights")
+        return super().get_config() | {name: getattr(self, name) for name in own}
+
+
+@functools.cache
+def _family(name: str) -> tuple[Any, ...]:
+    """Returns a Keras loss as a class and as a function, if this Keras has it."""
+    spelled = name.replace("_", "")
+    found = [getattr(losses, key) for key in dir(losses) if key.replace("_", "").lower() == spelled]
+    return tuple(sorted(found, key=inspect.isfunction))
+
+
+# Keras's losses that read probabilities unless told otherwise, by the labels that they take.
+_OF_INDICES = ("sparse_categorical_crossentropy", "sparse_categorical_focal_crossentropy")
+_OF_ONE_HOT = ("categorical_crossentropy", "categorical_focal_crossentropy")
+_BINARY = ("binary_crossentropy", "binary_focal_crossentropy")
+_CAN_READ_LOGITS = (*_OF_INDICES, *_OF_ONE_HOT, *_BINARY)
+_NEED_PROBABILITIES = ("kl_divergence", "categorical_generalized_cross_entropy", "dice", "tversky")
+# These compare each output with a number of its own.
+_OF_EACH_OUTPUT = (
+    *(*_OF_ONE_HOT, *_BINARY, "hinge", "squared_hinge", "categorical_hinge", "poisson", "huber"),
+    *("mean_squared_error", "mean_absolute_error", "mean_absolute_percentage_error"),
+    *("mean_squared_logarithmic_error", "cosine_similarity", "log_cosh"),
+)
+
+
+def _name_of(loss: Any) -> str | None:
+    """Names the Keras loss behind a name, a function or an object."""
+    resolved = losses.get(loss) if isinstance(loss, str) else loss
+    for name in (*_OF_INDICES, *_OF_EACH_OUTPUT, *_NEED_PROBABILITIES):
+        for form in _family(name):
+            if resolved is form or (inspect.isclass(form) and isinstance(resolved, form)):
+                return name
+    return None
+
+
+def _only(loss: Any) -> Any:
+    """Unwraps the list or the dict that Keras allows around the loss of a single output."""
+    if isinstance(loss, dict) and "class_name" in loss:
+        return losses.get(loss)
+    if isinstance(loss, list | tuple | dict) and len(loss) == 1:
+        return _only(next(iter(loss.values() if isinstance(loss, dict) else loss)))
+    return loss
+
+
+def _picks_by_shape(loss: Any) -> bool:
+    return isinstance(loss, str) and loss.lower() in ("crossentropy", "ce")
+
+
+def check_reads_logits(loss: Any) -> None:
+    """Raises a `ValueError` for a loss that would take logits for probabilities."""
+    loss = _only(loss)
+    name = _OF_INDICES[0] if _picks_by_shape(loss) else _name_of(loss)
+    if name in _NEED_PROBABILITIES:
+        raise ValueError(
+            f"The loss {name} expects probabilities, but the model returns logits. Use a "
+            "cross-entropy, or train `keras.Sequential([model, keras.layers.Softmax()])`."
+        )
+    is_told = isinstance(loss, losses.Loss) and name and loss.get_config().get("from_logits")
+    if name in _CAN_READ_LOGITS and not is_told:
+        raise ValueError(
+            "This loss expects probabilities, but the model returns logits. Write "
+            f"`loss=keras.losses.{_family(name)[0].__name__}(from_logits=True)`."
+        )
+
+
+def for_logits(loss: Any, num_classes: int, multi_label: bool) -> Any:
+    """Returns the loss to compile with, or raises if it would misread the logits or the head."""
+    loss = _only(loss)
+    if loss is None or _picks_by_shape(loss):
+        if multi_label:
+            return CrossEntropy("sigmoid")
+        return CrossEntropy() if num_classes > 1 else losses.BinaryCrossentropy(from_logits=True)
+    name = _name_of(loss)
+    if name in _CAN_READ_LOGITS and isinstance(loss, str):
+        loss = _family(name)[0](from_logits=True)
+    check_reads_logits(loss)
+
+    is_softmax = activation_of(loss) == "softmax"
+    if is_softmax and num_classes == 1:
+        raise ValueError(
+            "A softmax over one output is always 1, so this loss would learn nothing. Write "
+            '`loss="binary_crossentropy"`, or give the model two classes.'
+        )
+    if is_softmax and multi_label:
+        warn(
+            "This loss picks one class for each image, but the model has `multi_label=True`, so "
+            '`classify` reads each output as a sigmoid. Write `loss="binary_crossentropy"`.'
+        )
+    if name in _BINARY and num_classes > 1 and not multi_label:
+        warn(
+            "This loss judges each class alone, but the model picks one class for each image. "
+            "For several labels, build it with `multi_label=True`. For one, leave `loss` out."
+        )
+    if name in ("poisson", "mean_squared_logarithmic_error"):
+        warn(
+            f"The loss {name} takes the outputs' logarithm, but they are logits and may be "
+            'negative. Put `keras.layers.Activation("softplus")` after the model.'
+        )
+    return loss
+
+
+def activation_of(loss: Any) -> str | None:
+    """Returns "softmax" or "sigmoid" for a cross-entropy, and `None` for any other loss."""
+    if isinstance(loss, CrossEntropy):
+        return loss.kind
+    name = _name_of(loss)
+    return "sigmoid" if name in _BINARY else "softmax" if name in _CAN_READ_LOGITS else None
+
+
+def classes_of_indices(loss: Any, num_classes: int) -> int:
+    """Returns the classes that labels of one number may name, or 0 if they may be any number.
+
+    It raises a `ValueError` if the loss cannot take such labels, which Keras might broadcast.
+    """
+    name = _name_of(loss)
+    if name in _OF_EACH_OUTPUT and num_classes > 1:
+        raise ValueError(
+            f"The loss {name} needs a label for each of the model's {num_classes} outputs, but "
+            "each image has one number. For class indices, leave `loss` out or write "
+            '`loss="sparse_categorical_crossentropy"`.'
+        )
+    if name in _OF_INDICES:
+        return num_classes if loss.get_config().get("ignore_class") is None else 0
+    return max(num_classes, 2) if isinstance(loss, CrossEntropy) or name in _BINARY else 0

@@ -1,0 +1,303 @@
+"""AdamW and momentum SGD as the paper's code applies them.
+
+Keras's own have no rate for each layer and forget their weight-decay mask when saved. With
+accumulation they count and average micro-batches, and under `tf.distribute` they clip each
+replica's gradient and cannot accumulate. Its SGD also keeps past rates inside the momentum, so
+it follows a schedule late. So these have their own `apply`.
+"""
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_vit.backend import Tensor, as_dense, replicas, runs_eagerly, updates
+from keras_vit.config import checks, register
+
+
+@dataclasses.dataclass(eq=False)
+class _Part:
+    """One of the model's weights, and what the optimiser keeps for it."""
+
+    weight: keras.Variable
+    scale: float
+    decay: float
+    slots: list[keras.Variable]
+    average: keras.Variable | None
+    total: keras.Variable | None
+
+
+Changes = list[tuple[keras.Variable, Tensor]]
+
+
+class LayerwiseOptimizer(keras.optimizers.Optimizer):
+    """`θ ← θ − rate·scale·(direction + weight_decay·θ)`, where a subclass gives the direction."""
+
+    _slot_names: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        weight_decay: float = 0.0,
+        layer_decay: float = 1.0,
+        head_rate: float = 1.0,
+        clip_norm: float | None = None,
+        accumulation: int = 1,
+        averaging: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, name=name)
+        self.weight_decay = checks.number("weight_decay", weight_decay, 0)
+        self.layer_decay = checks.positive("layer_decay", layer_decay, 1)
+        self.head_rate = checks.positive("head_rate", head_rate)
+        self.clip_norm = None if clip_norm is None else checks.positive("clip_norm", clip_norm)
+        self.accumulation = checks.integer("accumulation", accumulation)
+        self.averaging = None if averaging is None else checks.rate("averaging", averaging)
+        self._without_decay: tuple[str, ...] = ()  # Patterns of the weights' names or paths.
+
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[keras.Variable] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
+        """As Keras's. A name may also match a weight's path, and the choice is saved."""
+        super().exclude_from_weight_decay(var_list, var_names)  # Refuses once it is too late.
+        paths = (f"^{re.escape(variable.path)}$" for variable in var_list or ())
+        self._without_decay = (*paths, *(var_names or ()))
+
+    def _decay_of(self, weight: keras.Variable) -> float:
+        for pattern in self._without_decay:
+            if re.search(pattern, weight.name) or re.search(pattern, weight.path):
+                return 0.0
+        return self.weight_decay if weight.path.endswith("kernel") else 0.0
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        scales = rate_scales([v.path for v in variables], self.layer_decay, self.head_rate)
+        add = self.add_variable_from_reference
+        self._parts = [
+            _Part(
+                weight,
+                scale,
+                self._decay_of(weight),
+                [add(weight, name) for name in self._slot_names],
+                add(weight, "average") if self.averaging else None,
+                None,
+            )
+            for weight, scale in zip(variables, scales, strict=True)
+        ]
+        if self.accumulation > 1:
+            # "int" is int64 on TensorFlow, which would keep an int32 variable off the GPU.
+            self._pending = self.add_variable((), dtype="int", name="pending")
+            for part in self._parts:
+                part.total = add(part.weight, "total")
+
+    @property
+    def averages(self) -> list[keras.Variable]:
+        """The average of each weight, if they are averaged."""
+        return [part.average for part in self._parts if part.average is not None]
+
+    def _lasting_state(self) -> Iterator[tuple[keras.Variable, str, keras.Variable]]:
+        """Yields each weight with what is kept for it between updates, and what that is called."""
+        for part in self._parts:
+            for name, slot in zip(self._slot_names, part.slots, strict=True):
+                yield part.weight, name, slot
+            if part.average is not None:
+                yield part.weight, "average", part.average
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        if trainable_variables is not None:
+            self.build(trainable_variables)
+        known = {id(part.weight): part for part in self._parts}
+        keys = list(known if trainable_variables is None else map(id, trainable_variables))
+        if not known.keys() >= set(keys):
+            raise ValueError("The trainable weights have changed. Call `compile()` again.")
+        given = [(known[key], g) for key, g in zip(keys, grads, strict=True) if g is not None]
+        if not given:
+            raise ValueError("The loss has no gradient for any trainable weight.")
+        parts = [part for part, _ in given]
+        gradients = replicas.summed([as_dense(gradient) for _, gradient in given])
+
+        if self.accumulation == 1:
+            changes, count = self._changes(parts, gradients), 1
+        else:
+            changes, count = self._accumulated(parts, gradients)
+        for variable, value in changes:
+            variable.assign(value)
+        for weight in (part.weight for part in parts if part.weight.constraint):
+            weight.assign(weight.constraint(weight))
+        self.iterations.assign_add(count)
+
+    def _accumulated(self, parts: list[_Part], gradients: list[Tensor]) -> tuple[Changes, Tensor]:
+        totals = [
+            ops.add(part.total, gradient / self.accumulation)
+            for part, gradient in zip(parts, gradients, strict=True)
+        ]
+        pending = ops.mod(self._pending + 1, self.accumulation)
+        is_due = ops.equal(pending, 0)
+        if runs_eagerly():
+            changes = self._changes(parts, totals) if is_due else []
+        else:  # Values pass through the condition, since a variable cannot be set inside one.
+            state = [v for p in parts for v in (*p.slots, p.weight, p.average) if v is not None]
+            values = ops.cond(
+                is_due,
+                lambda: [value for _, value in self._changes(parts, totals)],
+                lambda: [ops.convert_to_tensor(variable) for variable in state],
+            )
+            changes = list(zip(state, values, strict=True))
+        for part, total in zip(parts, totals, strict=True):
+            changes.append((part.total, ops.where(is_due, 0.0, total)))
+        return [*changes, (self._pending, pending)], ops.cast(is_due, self.iterations.dtype)
+
+    def _changes(self, parts: list[_Part], gradients: list[Tensor]) -> Changes:
+        """Returns what one update gives each part's slots, its weight and its average."""
+        step, rate = ops.cast(self.iterations, "float32") + 1, self._rate()
+        if (excess := self._excess(gradients)) is not None:
+            gradients = [gradient / excess for gradient in gradients]
+        changes: Changes = []
+        for part, gradient in zip(parts, gradients, strict=True):
+            direction, *slots = self._direction(gradient, step, *(s.value for s in part.slots))
+            weight = ops.convert_to_tensor(part.weight)
+            if part.decay:
+                direction = direction + part.decay * weight
+            weight = weight - rate * part.scale * direction
+            changes += [*zip(part.slots, slots, strict=True), (part.weight, weight)]
+            changes += self._averaged(part, weight, step)
+        return changes
+
+    def _excess(self, gradients: list[Tensor]) -> Tensor | None:
+        """Returns what clipping divides the gradients by."""
+        if not self.clip_norm:
+            return None
+        return ops.maximum(updates.global_norm(gradients) / self.clip_norm, 1.0)
+
+    def _averaged(self, part: _Part, weight: Tensor, step: Tensor) -> Changes:
+        if part.average is None or not self.averaging:
+            return []
+        share = (1 - self.averaging) / _one_minus_power(self.averaging, step)
+        return [(part.average, part.average + share * ops.subtract(weight, part.average))]
+
+    def _rate(self) -> Tensor:
+        """Returns the learning rate of the next update."""
+        return ops.cast(super().learning_rate, "float32")
+
+    def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+        """Returns the direction to move a weight against, and then its slots' new values."""
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        own = ("weight_decay", "layer_decay", "head_rate", "clip_norm", "accumulation", "averaging")
+        config = {name: getattr(self, name) for name in ("name", *own)}
+        if self._without_decay:
+            config["without_decay"] = list(self._without_decay)
+        return config | {"learning_rate": super().get_config()["learning_rate"]}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = dict(config)
+        patterns = config.pop("without_decay", None)
+        optimizer = super().from_config(config, custom_objects)
+        optimizer.exclude_from_weight_decay(var_names=patterns)
+        return optimizer
+
+
+@register
+class AdamW(LayerwiseOptimizer):
+    """Adam with β = (0.9, 0.999) and ε = 1e-8.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        weight_decay: Decoupled weight decay, on kernels only. It is multiplied by the rate.
+        layer_decay: Each block's rate is this times the rate of the block above.
+        head_rate: The rate of the head and of LoRA adapters, as a multiple of `learning_rate`.
+        clip_norm: The limit on the global norm of an update's gradients.
+        accumulation: Batches whose mean gradient makes one update. `iterations`, the
+            schedule, clipping and averaging all count updates.
+        averaging: The momentum of a Polyak average of the weights, kept in `averages`. It
+            is corrected for its start, as Adam's moments are.
+        name: The optimiser's name.
+
+    Example:
+        >>> AdamW(1e-4, weight_decay=0.05, layer_decay=0.75).layer_decay
+        0.75
+    """
+
+    _slot_names = ("momentum", "velocity")
+
+    def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+        mean = 0.9 * slots[0] + 0.1 * gradient
+        square = 0.999 * slots[1] + 0.001 * gradient * gradient
+        # The corrections are applied to scalars, which saves two passes over the weights.
+        root = ops.sqrt(_one_minus_power(0.999, step))
+        direction = mean / (ops.sqrt(square) + 1e-8 * root) * (root / _one_minus_power(0.9, step))
+        return direction, mean, square
+
+    def _changes(self, parts: list[_Part], gradients: list[Tensor]) -> Changes:
+        kernel = updates.adamw(gradients[0], in_condition=self.accumulation > 1)
+        if kernel is None:
+            return super()._changes(parts, gradients)
+        step, rate = ops.cast(self.iterations, "float32") + 1, self._rate()
+        groups = collections.defaultdict(list)
+        for part, gradient in zip(parts, gradients, strict=True):
+            groups[part.scale, part.decay].append((part.weight, gradient, *part.slots))
+        excess = self._excess(gradients)
+        for (scale, decay), rows in groups.items():
+            kernel(rows, step, rate * scale, decay, excess)
+        return [change for p in parts for change in self._averaged(p, p.weight, step)]
+
+
+@register
+class MomentumSGD(LayerwiseOptimizer):
+    """SGD with momentum 0.9. It takes the arguments of `AdamW`.
+
+    Example:
+        >>> MomentumSGD(0.01, clip_norm=1.0, averaging=0.9999).averaging
+        0.9999
+    """
+
+    _slot_names = ("momentum",)
+
+    def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
+        momentum = 0.9 * slots[0] + gradient
+        return momentum, momentum
+
+
+@register
+class SharedLossScale(keras.optimizers.LossScaleOptimizer):
+    """Skips a step that overflows on any TensorFlow replica. Keras looks at the first alone."""
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        dense = [g if g is None else as_dense(g) for g in grads]
+        [taint] = replicas.summed([sum(ops.sum(0 * g) for g in dense if g is not None)])
+        super().apply([g if g is None else g + taint for g in dense], trainable_variables)
+
+
+def rate_scales(paths: Sequence[str], layer_decay: float, head_rate: float) -> list[float]:
+    """Returns each weight's share of the learning rate, from its depth in the model."""
+    # A hybrid's whole stem lies below its first block; BiT's levels are its stages.
+    level = "block" if any(re.search(r"\bblock_\d+/", path) for path in paths) else "stage"
+    found = [re.search(rf"\b(?:{level}|positions)_(\d+)(?:/|_unit_)", path) for path in paths]
+    top = max((int(match[1]) for match in found if match), default=-1) + 1
+
+    def scale(path: str, match: re.Match[str] | None) -> float:
+        if re.search(r"(\bhead|\bpre_logits|_lora)/\w+$", path):
+            return head_rate
+        if match:
+            return layer_decay ** (top - int(match[1]))
+        is_last_norm = re.search(r"(?<!stem/)\bnorm/\w+$", path)
+        return 1.0 if is_last_norm or not top else layer_decay ** (top + 1)
+
+    return [scale(path, match) for path, match in zip(paths, found, strict=True)]
+
+
+def _one_minus_power(base: float, step: Tensor) -> Tensor:
+    """`1 - base**step`, which in float32 would otherwise lose most of its digits."""
+    return -ops.expm1(step * math.log(base))

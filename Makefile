@@ -24,7 +24,7 @@ lint: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo tests/imports.toml
 
 $(BACKENDS:%=test-%): test-%: $(VENV)/.tests
 	KERAS_BACKEND=$* $(PYTEST) -m "not any_backend and not slow"

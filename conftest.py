@@ -19,6 +19,8 @@ import pytest
 
 import keras_vit
 
+collect_ignore = ["tests/colab"]  # `make test-colab` runs it in an environment of its own.
+
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None)
 hypothesis.settings.load_profile("quick")
 

@@ -1,9 +1,10 @@
 """The Vision Transformer for Keras 3, on JAX, TensorFlow and PyTorch."""
 
 from keras_vit import data, evaluation, export, inspection, layers, training
-from keras_vit.checkpoints.presets import list_presets
+from keras_vit.checkpoints import list_presets
 from keras_vit.config import BiTConfig, ModelConfig, ResNetConfig, ViTConfig
-from keras_vit.models import BiT, MaskedPatchModel, ViT
+from keras_vit.models import BiT, ViT
+from keras_vit.tasks import MaskedPatchModel
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from keras_vit import figures
-from keras_vit.images import pictures
+from keras_vit.training import results
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,4 +23,4 @@ def cache(tmp_path_factory, monkeypatch):
 def blank_pictures(monkeypatch):
     """Drawing a run's pictures takes longer than a tiny run does."""
     for name in ("curves", "predictions"):
-        monkeypatch.setattr(pictures, name, lambda *_: figures.new_figure(1, 1))
+        monkeypatch.setattr(results, name, lambda *_: figures.new_figure(1, 1))

@@ -1,7 +1,9 @@
 """Runs the manual's Python examples, with tiny stand-ins for what would be downloaded."""
 
+import ast
 import re
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import keras
@@ -61,7 +63,15 @@ def test_a_pages_examples_run(page, a_users_folder):
     for source in examples(page):
         for real, small in STAND_INS.items():
             source = source.replace(real, small)
-        exec(compile(source, page.name, "exec"), names)
+        *statements, last = ast.parse(source).body
+        exec(compile(ast.Module(statements, []), page.name, "exec"), names)
+        shown = (eval if isinstance(last, ast.Expr) else exec)(ast.unparse(last), names)
+        for path in re.findall(r'(?:output=|savefig\(|save\(\w+, |save\()"(.*?)"', source):
+            assert Path(path).stat().st_size, path
+        if "InferenceSession" in source:  # The deployed file answers as the model does.
+            assert shown == names["model"].classify("cat.jpg")[0][0][0]
+    for model in (value for value in names.values() if isinstance(value, keras_vit.ViT)):
+        assert np.isfinite(model.embed("cat.jpg")).all()
 
 
 def code_in_tables(page):

@@ -1,5 +1,6 @@
 """What users have stored keeps opening, and what a later release stores is refused clearly."""
 
+import importlib.util
 import json
 import shutil
 import zipfile
@@ -59,3 +60,28 @@ def test_a_run_of_a_later_format_is_refused_and_left_as_it_is(tmp_path):
     with pytest.raises(ValueError, match="run has format version 99.*Upgrade"):
         training.train(tiny(), colour_folder(tmp_path / "photos"), output=run, verbose=0)
     assert (run / "settings.json").read_text() == text
+
+
+@pytest.mark.any_backend
+def test_the_modules_that_stored_files_name_need_not_exist():
+    with zipfile.ZipFile(STORED / "v1/multi_label.keras") as file:
+        assert b'"keras_vit.models.optimizers"' in file.read("config.json")
+    assert importlib.util.find_spec("keras_vit.models.optimizers") is None
+    model = keras.models.load_model(STORED / "v1/multi_label.keras")
+    assert type(model.optimizer) is training.MomentumSGD and model.config.task == "multi_label"
+
+
+@pytest.mark.any_backend
+def test_a_setting_that_a_stored_run_lacks_takes_its_default(tmp_path, blank_pictures):
+    """Its record loses a setting of each kind, as if all of them had been added since."""
+    stored = STORED / "v1"
+    shutil.copytree(stored / "run", run := tmp_path / "run")
+    saved = json.loads((run / "settings.json").read_text())
+    del saved["recipe"]["decay"], saved["model"]["mlp"], saved["model"]["multi_label"]
+    (run / "settings.json").write_text(json.dumps(saved))
+    with pytest.raises(ValueError, match='recipe.decay: was "cosine", now "linear"'):
+        write.train(stored, run, decay="linear")
+    expected = np.load(stored / "expected.npz")
+    close(
+        write.train(stored, run).model.predict_on_batch(expected["images"]), expected["run"], 1e-4
+    )

@@ -11,8 +11,7 @@ from keras_vit.backend.kernels import (
     linear,
     normalized,
 )
-from keras_vit.backend.sharding import LAYOUTS
-from keras_vit.backend.tensors import (
+from keras_vit.backend.primitives import (
     Function,
     Shape,
     Tensor,
@@ -23,4 +22,5 @@ from keras_vit.backend.tensors import (
     seed_dropout,
     skip_frozen_gradients,
 )
+from keras_vit.backend.sharding import LAYOUTS, splitting
 from keras_vit.backend.tf_data import TFDataset, fold, graph_function, is_tf_dataset, tensorflow, tf

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
 
-from keras_vit.backend.tensors import Tensor
+from keras_vit.backend.primitives import Tensor
 
 
 def _transposed_product(a: Tensor, b: Tensor) -> Tensor:

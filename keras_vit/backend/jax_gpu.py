@@ -5,7 +5,7 @@ import functools
 import jax
 from keras import ops
 
-from keras_vit.backend.tensors import Tensor
+from keras_vit.backend.primitives import Tensor
 
 
 @jax.custom_jvp

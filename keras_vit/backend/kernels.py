@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.backend.tensors import Function, Tensor
+from keras_vit.backend.primitives import Function, Tensor
 
 
 @functools.cache

@@ -1,12 +1,26 @@
 """How a model's weights are laid out over JAX's devices."""
 
-import re
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras.distribution import DeviceMesh, LayoutMap, ModelParallel, TensorLayout
 
 LAYOUTS = ("data", "sharded", "tensor")
+
+_side = contextvars.ContextVar[str | None]("side", default=None)
+
+
+@contextlib.contextmanager
+def splitting(side: str) -> Iterator[None]:
+    """Under the "tensor" layout, a dense layer built inside is split by "inputs" or "outputs"."""
+    token = _side.set(side)
+    try:
+        yield
+    finally:
+        _side.reset(token)
 
 
 class _Rule(ModelParallel):
@@ -42,9 +56,8 @@ class _TensorParallel(_Rule):
     """Devices share a block's heads and its MLP's units, and add their results (Megatron)."""
 
     def axes(self, variable: keras.Variable) -> list[int]:
-        if re.search(r"(attention.(query|key|value)|mlp.expand).(kernel|bias)", variable.path):
-            return [len(variable.shape) - 1]
-        return [0] if re.search(r"(attention.combine|mlp.project).kernel", variable.path) else []
+        last = len(variable.shape) - 1  # Of a kernel or a bias, this axis is the outputs'.
+        return {"outputs": [last], "inputs": [0] if last else [], None: []}[_side.get()]
 
 
 def distribution(layout: str, devices: list[str], model_devices: int) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_vit.backend.tensors import Function, Tensor
+from keras_vit.backend.primitives import Function, Tensor
 
 
 def suits(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_vit.backend.tensors import Tensor
+from keras_vit.backend.primitives import Tensor
 from keras_vit.config import warn
 
 TFDataset: TypeAlias = Any

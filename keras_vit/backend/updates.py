@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from keras_vit.backend import replicas
-from keras_vit.backend.tensors import Tensor
+from keras_vit.backend.primitives import Tensor
 
 Rows = list[tuple[Any, ...]]  # A weight, its gradient and its two moments.
 

@@ -1,24 +1,14 @@
 """Changes a checkpoint's head, size and channels. This happens once, whatever its format."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.checkpoints.layout import Checkpoint, LazyArray
-from keras_vit.config import (
-    BiTConfig,
-    ModelConfig,
-    ViTConfig,
-    checks,
-    output_dim,
-    resnet_of,
-    stored_grid,
-    weight_channels,
-)
+from keras_vit.checkpoints.checkpoint import Checkpoint, LazyArray
+from keras_vit.config import POSITIONS, ModelConfig, ViTConfig, checks, stored_grid, weight_channels
 from keras_vit.layers import interpolation_matrix
 
 Weights = dict[str, LazyArray]
@@ -32,7 +22,10 @@ _ARCHITECTURE = (
 
 
 def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
-    """Returns the checkpoint with those settings changed, and its weights to match."""
+    """Returns the checkpoint with those settings changed, and its weights to match.
+
+    It leaves out a head or adapters that are to be new, so the model keeps those that it made.
+    """
     old, has_weights = checkpoint.config, checkpoint.weights is not None
     unset = ("image_size", "num_classes", "class_names")  # `None` asks for no change to these.
     asked = {k: v for k, v in overrides.items() if v is not None or k not in unset}
@@ -41,7 +34,7 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     new_head = "num_classes" in asked or "class_names" in asked
     if new_head:
         head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
-        head |= {"head_bias": 0.0, "multi_label": False}
+        head |= {"head_bias": 0.0, "task": None}
         changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
     if changes.get("channels", old.channels) != old.channels:
         changes = _statistics(old, checks.integer("channels", changes["channels"])) | changes
@@ -60,80 +53,53 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
                 f"become {getattr(new, name)!r}. For a new architecture, use "
                 "`from_preset(..., load_weights=False)`."
             )
-    weights = dict(checkpoint.weights)
+    weights, roles = dict(checkpoint.weights), checkpoint.roles
     if new_head or getattr(old, "pre_logits_dim", None) != getattr(new, "pre_logits_dim", None):
-        weights = _with_new_head(weights, new)
+        weights = {name: read for name, read in weights.items() if roles[name] != "head"}
     if isinstance(old, ViTConfig) and isinstance(new, ViTConfig):
-        weights = _with_positions(weights, old, new)
+        weights = _with_positions(weights, roles, old, new)
         if old.lora_rank != new.lora_rank:
-            weights = _with_adapters(weights, new)
+            weights = _with_adapters_merged(weights, roles)
     if weight_channels(old) != weight_channels(new):
         weights = _with_channels(weights, old, new)
-    return Checkpoint(new, weights)
+    return Checkpoint(new, weights, roles)
 
 
 def _then(read: LazyArray, change: Callable[[np.ndarray], np.ndarray]) -> LazyArray:
     return lambda: change(np.asarray(read(), "float64"))
 
 
-def _body_width(config: Any) -> int:
-    is_bit = isinstance(config, BiTConfig)
-    return output_dim(resnet_of(config)) if is_bit else config.stem.output_shape[-1]
+def _with_adapters_merged(weights: Weights, roles: Mapping[str, str]) -> Weights:
+    """Adds each LoRA adapter to the kernel that it stands beside."""
+    merged = {name: read for name, read in weights.items() if roles[name] != "adapter"}
+    for name in weights.keys() - merged.keys():
+        if name.endswith("_lora/down"):
+            layer = name.removesuffix("_lora/down")
+            factors = (weights[layer + part] for part in ("/kernel", "_lora/down", "_lora/up"))
+            merged[f"{layer}/kernel"] = functools.partial(lambda w, a, b: w() + a() @ b(), *factors)
+    return merged
 
 
-def _with_new_head(weights: Weights, config: Any) -> Weights:
-    kept = {k: v for k, v in weights.items() if not k.startswith(("head/", "pre_logits/"))}
-    width = config.hidden_dim if isinstance(config, ViTConfig) else _body_width(config)
-    if hidden := getattr(config, "pre_logits_dim", None):
-        kept["pre_logits/kernel"] = _drawn(width, hidden)
-        kept["pre_logits/bias"] = lambda: np.zeros(hidden)
-    if config.num_classes:
-        kept["head/kernel"] = lambda: np.zeros((hidden or width, config.num_classes), "float32")
-        kept["head/bias"] = lambda: np.full(config.num_classes, config.head_bias)
-    return kept
-
-
-def _with_adapters(weights: Weights, new: ViTConfig) -> Weights:
-    """Merges any LoRA adapters into their kernels, and adds new ones that change nothing yet."""
-    kept = {name: read for name, read in weights.items() if "_lora/" not in name}
-    for index, part in itertools.product(range(new.num_layers), ("query", "value")):
-        name = f"block_{index}/attention/{part}"
-        down, up = f"{name}_lora/down", f"{name}_lora/up"
-        if down in weights:
-            factors = (weights[key] for key in (f"{name}/kernel", down, up))
-            kept[f"{name}/kernel"] = functools.partial(lambda w, a, b: w() + a() @ b(), *factors)
-        if new.lora_rank:
-            kept[down] = _drawn(new.hidden_dim, new.lora_rank)
-            kept[up] = functools.partial(np.zeros, (new.lora_rank, new.hidden_dim))
-    return kept
-
-
-def _drawn(*shape: int) -> LazyArray:
-    draw = functools.partial(keras.initializers.LecunNormal(), shape)
-    return lambda: keras.ops.convert_to_numpy(draw())
-
-
-def _with_positions(weights: Weights, old: ViTConfig, new: ViTConfig) -> Weights:
+def _with_positions(
+    weights: Weights, roles: Mapping[str, str], old: ViTConfig, new: ViTConfig
+) -> Weights:
     if stored_grid(old) == stored_grid(new):
         return weights
-    if old.positions == "relative":
-        raise ValueError(
-            "Relative positions are offsets along one grid's raster order, so they cannot be "
-            f"resized. Keep `image_size={old.image_size}`."
-        )
+    if why := POSITIONS[old.positions].why_one_size:
+        raise ValueError(f"{why}, so they cannot be resized. Keep `image_size={old.image_size}`.")
     rows, columns = (
         keras.ops.convert_to_numpy(interpolation_matrix(before, after, new.position_resize))
         for before, after in zip(stored_grid(old), stored_grid(new), strict=True)
     )
 
     def resize_table(table: np.ndarray) -> np.ndarray:
-        for_class, patches = np.split(table, [int(old.class_token)])
+        prefix, patches = np.split(table, [old.num_prefix_tokens])
         grid = np.tensordot(rows, patches.reshape(*stored_grid(old), -1), axes=1)
-        return np.concatenate([for_class, (columns @ grid).reshape(-1, table.shape[-1])])
+        return np.concatenate([prefix, (columns @ grid).reshape(-1, table.shape[-1])])
 
     resizers = {"table": resize_table, "y_table": rows.__matmul__, "x_table": columns.__matmul__}
     return {
-        name: _then(read, resize) if (resize := resizers.get(name.split("/")[-1])) else read
+        name: _then(read, resizers[name.split("/")[-1]]) if roles[name] == "positions" else read
         for name, read in weights.items()
     }
 

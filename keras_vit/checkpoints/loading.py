@@ -2,17 +2,20 @@
 
 import dataclasses
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from keras_vit.checkpoints import presets
 from keras_vit.checkpoints.adaptation import adapt
+from keras_vit.checkpoints.checkpoint import Checkpoint, Outline
 from keras_vit.checkpoints.formats import google, timm, transformers
-from keras_vit.checkpoints.layout import Checkpoint
+from keras_vit.checkpoints.formats.rules import Foreign
 from keras_vit.checkpoints.tensors import Files, Folder, read_json, refuse_pickle
-from keras_vit.config import ModelConfig, checks
+from keras_vit.config import ModelConfig, ViTConfig, checks
 
 Source = str | os.PathLike[str]
+Outliner = Callable[[ModelConfig], Mapping[str, Outline]]
 
 
 def _local_path(preset: Source) -> Path | None:
@@ -40,12 +43,20 @@ def wrong_family(preset: object, config_class: type[ModelConfig]) -> ValueError:
 
 
 def read(
-    preset: Source, load_weights: bool, overrides: dict[str, Any], family: type[ModelConfig]
+    preset: Source,
+    load_weights: bool,
+    overrides: dict[str, Any],
+    family: type[ModelConfig],
+    outline: Outliner,
 ) -> Checkpoint:
-    """Returns a foreign checkpoint or a preset, adapted to the overrides."""
+    """Returns a foreign checkpoint or a preset, adapted to the overrides.
+
+    `outline` says which weights an architecture has. Every tensor is held against that.
+    """
     path, name = _local_path(preset), str(preset)
     if path is not None:
-        checkpoint = _read_path(path, name, load_weights, overrides.get("image_size"))
+        foreign = _read_path(path, name, load_weights, overrides.get("image_size"))
+        checkpoint = _translated(foreign, outline)
         name = path.resolve().name  # A saved model should not give away its author's folders.
     elif name in presets.PRESETS:
         row = presets.PRESETS[name]
@@ -59,21 +70,35 @@ def read(
                     "`load_weights=False` to build it with random ones."
                 )
             adapt(dataclasses.replace(checkpoint, weights={}), overrides)  # Before the download.
-            checkpoint = _read_repository(row.address, load_weights)
+            checkpoint = _translated(_read_repository(row.address, load_weights), outline)
     else:
-        checkpoint = _read_repository(name, load_weights)
+        checkpoint = _translated(_read_repository(name, load_weights), outline)
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)
 
 
-def _read_repository(address: str, load_weights: bool) -> Checkpoint:
+def _translated(foreign: Foreign, outline: Outliner) -> Checkpoint:
+    source, config, tensors = foreign.source, foreign.config, foreign.tensors
+    if tensors is None:
+        return Checkpoint(config, None, defaults=foreign.defaults)
+    # A config may claim more blocks than could be outlined in hours. A missing one shows anyway.
+    if isinstance(config, ViTConfig):
+        wanted = outline(config.replace(num_layers=min(config.num_layers, len(tensors) + 1)))
+    else:
+        wanted = outline(config.replace(depths=[min(n, len(tensors) + 1) for n in config.depths]))
+    weights = foreign.format.read(source, config, tensors, wanted)
+    roles = {name: weight.role for name, weight in wanted.items()}
+    return Checkpoint(config, weights, roles, foreign.defaults)
+
+
+def _read_repository(address: str, load_weights: bool) -> Foreign:
     from keras_vit.checkpoints.hub import Repository  # Its HTTP client is slow to import.
 
     return _read_files(Repository(address), load_weights)
 
 
-def _read_path(path: Path, name: str, load_weights: bool, image_size: Any) -> Checkpoint:
+def _read_path(path: Path, name: str, load_weights: bool, image_size: Any) -> Foreign:
     if not name or not path.exists():
         if path.suffix in (".keras", ".npz", ".safetensors") or path.is_absolute():
             raise FileNotFoundError(f"There is no file or folder at {path}.")
@@ -98,7 +123,7 @@ def _read_path(path: Path, name: str, load_weights: bool, image_size: Any) -> Ch
     )
 
 
-def _read_files(files: Files, load_weights: bool) -> Checkpoint:
+def _read_files(files: Files, load_weights: bool) -> Foreign:
     path = files.find("config.json")
     if path is None:
         raise FileNotFoundError(

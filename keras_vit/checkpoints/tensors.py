@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from keras_vit.checkpoints.layout import LazyArray
+from keras_vit.checkpoints.checkpoint import LazyArray
 
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras_vit import data, evaluation, inspection, training
@@ -12,9 +11,9 @@ from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
 from keras_vit.cli import answers
-from keras_vit.config import checks, fields_of, say, warn
-from keras_vit.evaluation import MultiLabelReport
+from keras_vit.config import as_table, checks, fields_of, say, warn
 from keras_vit.models import ImageModel, guards
+from keras_vit.tasks import choose_task
 from keras_vit.training import diagnosis
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
@@ -98,7 +97,8 @@ def evaluate(arguments: Namespace) -> None:
         dataset = _load(arguments, validation_fraction=0)
         name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
         model = ImageModel.from_preset(arguments.model)
-        report = evaluation.evaluate(model, getattr(dataset, name), verbose=sys.stderr.isatty())
+        split = getattr(dataset, name)
+        report = evaluation.evaluate(model, split, verbose=sys.stderr.isatty())
     if name == "train":
         warn(
             f"{dataset.name} has no test or validation split, so all its images were measured. "
@@ -106,24 +106,9 @@ def evaluate(arguments: Namespace) -> None:
         )
     if arguments.output:
         report.save(arguments.output)
-    result = {"accuracy": report.accuracy, "examples": report.examples}
     images = f"{report.examples:,} {'' if name == 'train' else f'{name} '}images"
-    if isinstance(report, MultiLabelReport):
-        result["mean_average_precision"] = report.mean_average_precision
-        text = f"Exact-match accuracy: {report.accuracy:.4f} on {images}\n"
-        text += f"Mean average precision: {report.mean_average_precision:.4f}"
-    else:
-        text = f"Accuracy: {report.accuracy:.4f} on {images}"
-        if len(report.class_names) > 5:
-            text += f"\nTop-5 accuracy: {report.top5_accuracy:.4f}"
+    result, text = choose_task(model.config, split).summary(report, images)
     print(json.dumps(result) if arguments.json else text)
-    if isinstance(report, MultiLabelReport) and not arguments.json:
-        keys = ("precision", "recall", "f1", "average_precision")
-        rows = [
-            (row["name"], row["examples"], *(row[k] is not None and f"{row[k]:.4f}" for k in keys))
-            for row in report.per_class
-        ]
-        _print_table(("class", "images", "precision", "recall", "F1", "average precision"), rows)
 
 
 def _few_shot(arguments: Namespace) -> None:
@@ -177,7 +162,7 @@ def scaling(arguments: Namespace) -> None:
         (row["model"], row["images"], f"{row['training_flops']:.3g}", f"{row['accuracy']:.4f}")
         for row in rows
     ]
-    _print_table(("model", "images", "training FLOPs", "accuracy"), cells)
+    print(as_table(("model", "images", "training FLOPs", "accuracy"), cells))
     print(f"The figure and the results are in {arguments.output}")
 
 
@@ -213,7 +198,7 @@ def presets(_: Namespace) -> None:
         for name, row in PRESETS.items()
         for config in [row.config()]
     ]
-    _print_table(("preset", "size", "classes", "top-1", "licence", "weights"), rows)
+    print(as_table(("preset", "size", "classes", "top-1", "licence", "weights"), rows))
 
 
 def recipes(arguments: Namespace) -> None:
@@ -226,11 +211,4 @@ def recipes(arguments: Namespace) -> None:
         (name, *(getattr(training.get_recipe(name), column) for column in columns))
         for name in training.list_recipes()
     ]
-    _print_table(("recipe", *columns), rows)
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [header, *([str(value or "-") for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(as_table(("recipe", *columns), rows))

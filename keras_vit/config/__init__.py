@@ -2,30 +2,33 @@
 
 from keras_vit.config import checks, versions
 from keras_vit.config.architectures import (
-    ADDED_POSITIONS,
-    MLPS,
     POSITION_RESIZES,
     BiTConfig,
+    BlockConfig,
     ResNetConfig,
     ViTConfig,
     WrappedConfig,
-    check_rematerialization,
     check_size,
+    check_unmerged,
+    needs_grid,
     output_dim,
     resnet_of,
     round_channels,
     stages,
     stored_grid,
 )
-from keras_vit.config.labels import assert_in_range, check_range
-from keras_vit.config.messages import listed, say, some, warn
+from keras_vit.config.messages import as_table, listed, say, some, warn
+from keras_vit.config.places import Place, give_place, give_role, place_of
 from keras_vit.config.records import (
     ModelConfig,
     Record,
+    check_field,
     config_of,
     create,
     fields_of,
     headless,
+    task_of,
     weight_channels,
 )
+from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS, TASKS
 from keras_vit.config.versions import register

@@ -6,11 +6,16 @@ from typing import Any
 import keras
 
 from keras_vit.config import checks
-from keras_vit.config.records import ModelConfig, Record, create, fields_of, weight_channels
+from keras_vit.config.records import (
+    ModelConfig,
+    Record,
+    check_field,
+    create,
+    fields_of,
+    weight_channels,
+)
+from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
-MLPS = ("dense", "locality")
-ADDED_POSITIONS = ("1d", "2d", "sincos", "none")
 POSITION_RESIZES = ("bilinear_corners", "bicubic", "bicubic_antialias")
 
 
@@ -41,13 +46,13 @@ class ResNetConfig(Record):
     kernel_epsilon_on: str = "std"
 
     def __post_init__(self) -> None:
-        self._check("depths", checks.integers)
-        self._check("width", checks.integer)
-        self._check("stage_dims", checks.integers, optional=True)
-        self._check("groups", checks.integer)
-        self._check("norm_epsilon", checks.positive)
-        self._check("kernel_epsilon", checks.positive)
-        self._check("kernel_epsilon_on", checks.choice, ("std", "variance"))
+        check_field(self, "depths", checks.integers)
+        check_field(self, "width", checks.integer)
+        check_field(self, "stage_dims", checks.integers, optional=True)
+        check_field(self, "groups", checks.integer)
+        check_field(self, "norm_epsilon", checks.positive)
+        check_field(self, "kernel_epsilon", checks.positive)
+        check_field(self, "kernel_epsilon_on", checks.choice, ("std", "variance"))
         if self.stage_dims is not None and len(self.stage_dims) != len(self.depths):
             raise ValueError(
                 f"`stage_dims` needs one entry for each of the {len(self.depths)} stages. "
@@ -194,23 +199,17 @@ class ViTConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check("stem", _stem, optional=True)
-        self._check("hidden_dim", checks.integer)
+        check_field(self, "stem", _stem, optional=True)
+        check_field(self, "hidden_dim", checks.integer)
         if self.patch_size is None:
             object.__setattr__(self, "patch_size", 16 if self.stem is None else 1)
         if self.mlp_dim is None:
             object.__setattr__(self, "mlp_dim", 4 * self.hidden_dim)
-        for name in ("patch_size", "num_layers", "num_heads", "mlp_dim"):
-            self._check(name, checks.integer)
-        for name in ("dropout", "attention_dropout", "stochastic_depth"):
-            self._check(name, checks.rate)
-        self._check("pooling", checks.choice, ("token", "average"))
-        self._check("pre_logits_dim", checks.integer, optional=True)
-        self._check("mlp", checks.choice, MLPS)
-        self._check("activation", checks.choice, ACTIVATIONS)
-        self._check("norm_epsilon", checks.positive)
-        self._check("qkv_bias", checks.flag)
-        self._check("layer_scale", checks.number, optional=True)
+        _check_block(self)
+        check_field(self, "patch_size", checks.integer)
+        check_field(self, "num_layers", checks.integer)
+        check_field(self, "pooling", checks.choice, POOLINGS)
+        check_field(self, "pre_logits_dim", checks.integer, optional=True)
         if self.hidden_dim % self.num_heads:
             raise ValueError(
                 f"`num_heads={self.num_heads}` must divide `hidden_dim={self.hidden_dim}`."
@@ -222,44 +221,35 @@ class ViTConfig(ModelConfig):
         check_size(self, *self.image_size)
 
     def _check_positions(self) -> None:
-        self._check("positions", checks.choice, (*ADDED_POSITIONS, "relative"))
-        self._check("position_placement", checks.choice, ("once", "each_block", "shared"))
-        self._check("position_resize", checks.choice, POSITION_RESIZES)
-        self._check("position_grid", checks.pair, optional=True)
-        if self.positions in ("none", "relative") and self.position_placement != "once":
+        check_field(self, "position_placement", checks.choice, ("once", "each_block", "shared"))
+        check_field(self, "position_resize", checks.choice, POSITION_RESIZES)
+        check_field(self, "position_grid", checks.pair, optional=True)
+        kind = POSITIONS[self.positions]
+        if kind.embed is None and self.position_placement != "once":
             raise ValueError(
                 f"`positions={self.positions!r}` adds nothing to the tokens, so "
                 f"`position_placement={self.position_placement!r}` does not apply."
             )
-        if self.positions == "relative" and self.variable_size:
+        if kind.why_one_size and self.variable_size:
             raise ValueError(
-                "Relative positions are offsets along one grid's raster order, so they cannot "
-                "follow a change of size. Use other `positions`, or a fixed size."
+                f"{kind.why_one_size}, so they cannot follow a change of size. Use other "
+                "`positions`, or a fixed size."
             )
         if self.position_grid and not self.variable_size:
             raise ValueError("`position_grid` applies only with `variable_size=True`.")
 
     def _check_savings(self) -> None:
-        self._check("merge_tokens", checks.integer, 0)
-        self._check("lora_rank", checks.integer, optional=True)
-        self._check("frozen_blocks", checks.integer, 0)
-        self._check("rematerialize", checks.flag)
-        check_rematerialization(self.rematerialize, self.dropout, self.attention_dropout)
+        check_field(self, "merge_tokens", checks.integer, 0)
+        check_field(self, "frozen_blocks", checks.integer, 0)
         if self.frozen_blocks > self.num_layers:
             raise ValueError(
                 f"`frozen_blocks` is {self.frozen_blocks}, but there are {self.num_layers} blocks."
             )
-        needs_grid = {
-            '`mlp="locality"`': self.mlp == "locality",
-            '`positions="relative"`': self.positions == "relative",
-            f'`position_placement="{self.position_placement}"`': self.position_placement != "once",
-        }
-        for setting in needs_grid:
-            if self.merge_tokens and needs_grid[setting]:
-                raise ValueError(
-                    f"Merged tokens have no place on the patch grid, which {setting} needs in "
-                    "every block. Use `merge_tokens=0`."
-                )
+        if self.merge_tokens and (setting := needs_grid(self)):
+            raise ValueError(
+                f"Merged tokens have no place on the patch grid, which {setting} needs in every "
+                "block. Use `merge_tokens=0`."
+            )
         if self.merge_tokens and self.variable_size:
             raise ValueError(
                 "Token merging needs one image size, so it goes with neither `variable_size` nor "
@@ -269,13 +259,38 @@ class ViTConfig(ModelConfig):
     @property
     def class_token(self) -> bool:
         """Whether a class token precedes the patches."""
-        return self.pooling == "token"
+        return POOLINGS[self.pooling].has_class_token
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        """The number of tokens that come before the patches."""
+        return int(self.class_token)
 
     @property
     def grid(self) -> tuple[int, int]:
         """Rows and columns of patches at `image_size`."""
         rows, columns = _feature_size(self, *self.image_size)
         return rows // self.patch_size, columns // self.patch_size
+
+
+def needs_grid(config: ViTConfig) -> str | None:
+    """Names a setting under which the blocks need one token for each patch, if there is one."""
+    if MLPS[config.mlp].needs_grid:
+        return f'`mlp="{config.mlp}"`'
+    if POSITIONS[config.positions].in_attention:
+        return f'`positions="{config.positions}"`'
+    if config.position_placement != "once":
+        return f'`position_placement="{config.position_placement}"`'
+    return None
+
+
+def check_unmerged(config: ViTConfig, subject: str) -> None:
+    """Refuses a model whose tokens do not stay one for each patch."""
+    if config.merge_tokens:
+        raise ValueError(
+            f"{subject} needs a token for each patch, but this model merges them. Use "
+            "`model.reconfigure(merge_tokens=0)`."
+        )
 
 
 def stored_grid(config: ViTConfig) -> tuple[int, int]:
@@ -336,9 +351,45 @@ class WrappedConfig(ModelConfig):
     stem: Any
 
 
-def check_rematerialization(rematerialize: bool, dropout: float, attention_dropout: float) -> None:
-    """A second computation would draw other masks, and give wrong gradients in silence."""
-    if rematerialize and (dropout or attention_dropout):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockConfig(Record):
+    """One block's settings, which its parts are handed. `TransformerBlock` explains them."""
+
+    num_heads: int
+    mlp_dim: int
+    mlp: str
+    activation: str
+    norm_epsilon: float
+    qkv_bias: bool
+    layer_scale: float | None
+    positions: str
+    num_prefix_tokens: int
+    dropout: float
+    attention_dropout: float
+    stochastic_depth: float
+    lora_rank: int | None
+    rematerialize: bool
+
+    def __post_init__(self) -> None:
+        check_field(self, "num_prefix_tokens", checks.integer, 0)
+        _check_block(self)
+
+
+def _check_block(config: BlockConfig | ViTConfig) -> None:
+    for name in ("num_heads", "mlp_dim"):
+        check_field(config, name, checks.integer)
+    for name in ("dropout", "attention_dropout", "stochastic_depth"):
+        check_field(config, name, checks.rate)
+    for name in ("qkv_bias", "rematerialize"):
+        check_field(config, name, checks.flag)
+    check_field(config, "mlp", checks.choice, MLPS)
+    check_field(config, "activation", checks.choice, ACTIVATIONS)
+    check_field(config, "positions", checks.choice, POSITIONS)
+    check_field(config, "norm_epsilon", checks.positive)
+    check_field(config, "layer_scale", checks.number, optional=True)
+    check_field(config, "lora_rank", checks.integer, optional=True)
+    # A second computation would draw other masks, and give wrong gradients in silence.
+    if config.rematerialize and (config.dropout or config.attention_dropout):
         raise ValueError(
             "Rematerialisation cannot repeat dropout's random masks. Set `dropout=0` and "
             "`attention_dropout=0` (`stochastic_depth` works), or save memory with a smaller "

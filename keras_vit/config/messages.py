@@ -33,3 +33,10 @@ def some(names: Sequence[object], count: int = 4) -> str:
 def listed(lines: Iterable[str]) -> str:
     """Lists them all for a message, one to a line."""
     return "".join(f"\n  {line}" for line in lines)
+
+
+def as_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Lays rows out in aligned columns, with a dash in an empty cell."""
+    cells = [header, *([str(value or "-") for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

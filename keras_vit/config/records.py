@@ -2,12 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import keras
 import numpy as np
 
 from keras_vit.config import checks
+from keras_vit.config.variants import TASKS
+
+if TYPE_CHECKING:
+    from keras_vit.tasks import Task
 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
@@ -24,12 +28,6 @@ class Record:
         """Returns the fields as JSON values."""
         return {name: _plain(value) for name, value in fields_of(self).items()}
 
-    def _check(self, name: str, check: Any, *limits: Any, optional: bool = False) -> None:
-        """Replaces a field with its checked, canonical form."""
-        value = getattr(self, name)
-        if value is not None or not optional:
-            object.__setattr__(self, name, check(name, value, *limits))
-
 
 Kind = TypeVar("Kind", bound=Record)
 
@@ -39,6 +37,15 @@ def create(kind: type[Kind], fields: Mapping[str, Any]) -> Kind:
     names = [field.name for field in dataclasses.fields(kind)]
     checks.known_arguments(fields, names, kind.__name__.removesuffix("Config"))
     return kind(**fields)
+
+
+def check_field(
+    record: Record, name: str, check: Any, *limits: Any, optional: bool = False
+) -> None:
+    """Replaces a field with its checked, canonical form."""
+    value = getattr(record, name)
+    if value is not None or not optional:
+        object.__setattr__(record, name, check(name, value, *limits))
 
 
 def fields_of(record: Record) -> dict[str, Any]:
@@ -67,8 +74,9 @@ class ModelConfig(Record):
         num_classes: Outputs of the head. With 0 there is no head and the model returns
             features. Defaults to the number of `class_names`, or else to 1,000.
         class_names: One name for each output.
-        multi_label: Whether an image may have any number of the classes. Each output is then
-            a sigmoid's logit, in `compile()` and in `classify`.
+        task: What the head learns: "classification", or "multi_label" where an image may have
+            any number of the classes. Each output is then a sigmoid's logit.
+        multi_label: `True` is another way to say `task="multi_label"`.
         head_bias: The first value of the head's bias. A sigmoid loss wants about
             `-log(num_classes)`.
         mean: Subtracted from pixels scaled to 0-1: one number, or one for each channel.
@@ -92,6 +100,7 @@ class ModelConfig(Record):
     variable_size: bool = False
     num_classes: int = None  # type: ignore[assignment]  # Always a number once checked.
     class_names: tuple[str, ...] | None = None
+    task: str = None  # type: ignore[assignment]  # Always a name once checked.
     multi_label: bool = False
     head_bias: float = 0.0
     mean: tuple[float, ...] = (0.5,)
@@ -102,31 +111,52 @@ class ModelConfig(Record):
     family: str | None = None
 
     def __post_init__(self) -> None:
-        self._check("image_size", checks.pair)
-        self._check("channels", checks.integer)
-        self._check("variable_size", checks.flag)
-        self._check("class_names", _names, optional=True)
+        check_field(self, "image_size", checks.pair)
+        check_field(self, "channels", checks.integer)
+        check_field(self, "variable_size", checks.flag)
+        check_field(self, "class_names", _names, optional=True)
         if self.num_classes is None:
             count = 1000 if self.class_names is None else len(self.class_names)
             object.__setattr__(self, "num_classes", count)
-        self._check("num_classes", checks.integer, 0)
+        check_field(self, "num_classes", checks.integer, 0)
         if self.class_names is not None and len(self.class_names) != self.num_classes:
             raise ValueError(
                 f"`num_classes` is {self.num_classes}, but there are {len(self.class_names)} "
                 "`class_names`. Pass only one of the two."
             )
-        self._check("multi_label", checks.flag)
-        self._check("head_bias", checks.number)
-        self._check("mean", _per_channel, self.channels, checks.number)
-        self._check("std", _per_channel, self.channels, checks.positive)
-        self._check("interpolation", checks.choice, INTERPOLATIONS)
-        self._check("crop_fraction", checks.positive, 1, optional=True)
+        self._check_task()
+        check_field(self, "head_bias", checks.number)
+        check_field(self, "mean", _per_channel, self.channels, checks.number)
+        check_field(self, "std", _per_channel, self.channels, checks.positive)
+        check_field(self, "interpolation", checks.choice, INTERPOLATIONS)
+        check_field(self, "crop_fraction", checks.positive, 1, optional=True)
+
+    def _check_task(self) -> None:
+        if checks.flag("multi_label", self.multi_label) and self.task not in (None, "multi_label"):
+            raise ValueError(f"`multi_label=True` contradicts `task={self.task!r}`.")
+        if self.task is None:
+            object.__setattr__(
+                self, "task", "multi_label" if self.multi_label else "classification"
+            )
+        checks.choice("task", self.task, [name for name, task in TASKS.items() if task.has_labels])
+        object.__setattr__(self, "multi_label", self.task == "multi_label")
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a checked copy with some fields changed."""
+        if "task" in changes or changes.get("multi_label", self.multi_label) != self.multi_label:
+            changes = {"task": None, "multi_label": False} | changes  # Each follows the other.
+        return super().replace(**changes)
 
     @property
     def input_shape(self) -> tuple[int | None, int | None, int]:
         """The shape of one input image."""
         height, width = (None, None) if self.variable_size else self.image_size
         return height, width, self.channels
+
+
+def task_of(config: ModelConfig) -> "Task":
+    """Returns the object behind `config.task`."""
+    return TASKS[config.task]
 
 
 def weight_channels(config: ModelConfig) -> int:

@@ -13,20 +13,11 @@ from keras_vit.data.augmentation.steps import (
     RandomCrop,
     RandomErasing,
 )
-from keras_vit.data.labels import head_indices
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.sources import folders, tfds
 from keras_vit.data.sources.opening import SAMPLE, is_sample, load
 from keras_vit.data.sources.tfds import Location
-from keras_vit.data.splits import (
-    ArraySplit,
-    Dataset,
-    FileSplit,
-    Split,
-    fingerprint,
-    hold_out,
-    is_multi_hot,
-)
+from keras_vit.data.splits import ArraySplit, Dataset, Split, fingerprint, hold_out, is_multi_hot
 from keras_vit.data.streams import StreamSplit
 from keras_vit.images import read_image
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import tf
+from keras_vit.backend import Function, tf
 from keras_vit.config import ModelConfig
 from keras_vit.images import as_array, resize, warn_if_scaled
 
@@ -21,11 +21,8 @@ def is_batched(source: Any) -> bool:
     return isinstance(source, keras.utils.PyDataset) or is_loader or inspect.isgenerator(source)
 
 
-def each_batch(source: Any, config: ModelConfig, outputs: np.ndarray | None) -> Iterator[Any]:
-    """Yields the batches as arrays. Images are resized only if they lack the model's size.
-
-    `outputs` is the model's output for each of the source's classes, if the two differ.
-    """
+def each_batch(source: Any, config: ModelConfig, read_labels: Function) -> Iterator[Any]:
+    """Yields the batches as arrays. Images are resized only if they lack the model's size."""
     is_endless = False
     if isinstance(source, keras.utils.PyDataset):
         is_endless = source.num_batches is None
@@ -46,14 +43,7 @@ def each_batch(source: Any, config: ModelConfig, outputs: np.ndarray | None) -> 
             warn_if_scaled(images)
         if images.shape[1:] != (*config.image_size, config.channels):
             images = np.stack([resize(image, config) for image in images])
-        yield images, None if labels is None else _for_head(labels, config, outputs), weights
-
-
-def _for_head(labels: Any, config: ModelConfig, outputs: np.ndarray | None) -> np.ndarray:
-    labels = as_array(labels)
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if outputs is None:
-        return labels
-    if labels.ndim == 1:
-        return outputs[labels.astype(int)]
-    return labels @ (outputs[:, None] == np.arange(config.num_classes))
+        if labels is not None:
+            labels = as_array(labels)
+            labels = read_labels(tf.constant(labels[:, 0] if labels.shape[1:] == (1,) else labels))
+        yield images, labels, weights

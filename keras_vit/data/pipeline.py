@@ -9,11 +9,10 @@ import keras
 import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf
-from keras_vit.config import ModelConfig, assert_in_range, checks, config_of
+from keras_vit.config import ModelConfig, checks, config_of, task_of
 from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import window_of
-from keras_vit.data.labels import head_indices
 from keras_vit.data.splits import ArraySplit, Dataset, Readable, Split
 from keras_vit.images import as_array, covered_size, warn_if_scaled
 
@@ -73,6 +72,7 @@ def prepare(
     if not training:
         return batches(split, config, batch_size, Augmenter([]))
 
+    augment = task_of(config).augment if augment is None else augment
     if seed is None:  # Hosts must agree on the order that they take their shares from.
         seed = int(replicas.gather(np.int32(random.randrange(2**31)))[0])
     checks.integer("seed", seed, 0)
@@ -172,10 +172,9 @@ def batches(
         update_size: The images in an update, if only the first pass is to count. Sample
             weights then make the last update's loss the mean over that pass's images in it.
     """
-    outputs = head_indices(split, config, strict=seeds is not None)
+    read_labels = task_of(config).label_reader(split, config, seeds is not None, augmenter.mixes)
     assert isinstance(split, Readable)
     split = split.for_channels(config.channels)
-    classes = max(config.num_classes, 2) if config.num_classes else 0
 
     keras_shards = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
     share, shares = (0, 1) if steps is None or keras_shards else replicas.share()
@@ -213,19 +212,10 @@ def batches(
 
     def finish(batch: dict[str, Tensor]) -> Any:
         images, labels, weights = batch["images"], batch.get("labels"), batch.get("weights")
-        holds_indices = labels is not None and labels.shape.rank == 1
-        if outputs is not None and holds_indices:
-            labels = tf.gather(outputs, labels)
-        elif outputs is not None:  # Several labels: each column moves to its output.
-            labels = tf.matmul(tf.cast(labels, tf.float32), tf.one_hot(outputs, config.num_classes))
-        if classes and holds_indices:
-            labels = assert_in_range(tf, labels, classes)
+        labels = None if labels is None else read_labels(labels)
         if augmenter.mixes:
-            if weights is not None:
-                raise ValueError("MixUp and CutMix blend images, so they take no sample weights.")
-            if labels is None or (holds_indices and not config.num_classes > 1):
-                raise ValueError("MixUp and CutMix need labels, and a head of two classes or more.")
-            labels = tf.one_hot(tf.cast(labels, tf.int32), classes) if holds_indices else labels
+            if labels is None or weights is not None:
+                raise ValueError("MixUp and CutMix need labels, and take no sample weights.")
             labels = tf.cast(labels, tf.float32)
         if augmenter.mixes or augmenter.layers:
             images, labels = augmenter.on_batch(images, labels, batch["seeds"][0])

@@ -4,9 +4,9 @@ from keras_vit.evaluation.accuracy import evaluate
 from keras_vit.evaluation.compute import multiply_adds
 from keras_vit.evaluation.linear import few_shot, few_shot_table
 from keras_vit.evaluation.real import imagenet_real
-from keras_vit.evaluation.report import MultiLabelReport, Report
 from keras_vit.evaluation.scaling import plot_scaling, scaling_study
 from keras_vit.evaluation.transfer import VTABReport, vtab
+from keras_vit.tasks import MultiLabelReport, Report
 
 __all__ = [
     "MultiLabelReport",

@@ -1,5 +1,7 @@
 """Counts the arithmetic of a forward pass."""
 
+import functools
+import itertools
 import math
 
 import keras
@@ -8,12 +10,14 @@ from keras_vit.config import (
     BiTConfig,
     ResNetConfig,
     ViTConfig,
+    fields_of,
     output_dim,
     resnet_of,
     stages,
     weight_channels,
 )
-from keras_vit.layers import merged_count
+from keras_vit.layers import without_memory
+from keras_vit.models import Encoder, ViT, head_of
 
 
 def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
@@ -34,37 +38,54 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
     """
     config = getattr(model, "config", model)
     if isinstance(config, BiTConfig):
-        return _resnet(resnet_of(config), config) + config._feature_dim * config.num_classes
+        body = resnet_of(config)
+        return _resnet(body, config) + output_dim(body) * config.num_classes
     if not isinstance(config, ViTConfig) or isinstance(config.stem, keras.Model):
         raise ValueError(
             "Only a ViT, a hybrid with the ResNet stem or a BiT can be counted: the layers of "
             "any other Keras model may compute anything."
         )
-    width, patches = config.hidden_dim, math.prod(config.grid)
-    tokens = patches + config.class_token
-    channels = output_dim(config.stem) if config.stem else weight_channels(config)
-    total = _resnet(config.stem, config) if config.stem else 0
-    total += patches * config.patch_size**2 * channels * width
+    config = config.replace(variable_size=False, position_grid=None)
+    return _vit(config, every_token) + (_resnet(config.stem, config) if config.stem else 0)
 
-    def block(rows: int, tokens: int, left: int) -> int:
-        """Computes `rows` of its `tokens`, and passes on `left`."""
-        projections = 2 * (rows + tokens) * width**2
-        attention = (3 if config.positions == "relative" else 2) * rows * tokens * width
-        projections += 2 * (rows + tokens) * width * (config.lora_rank or 0)
-        if left < rows:  # Comparing the keys, and the product that merges.
-            pairs = ((tokens + 1) // 2 - config.class_token) * (tokens // 2)
-            attention += pairs * width // config.num_heads + left * (tokens - left) * width
-        if config.mlp == "locality":
-            return projections + attention + min(rows, patches) * (2 * width + 9) * config.mlp_dim
-        return projections + attention + 2 * left * width * config.mlp_dim
 
-    for above in reversed(range(config.num_layers)):
-        left = tokens - merged_count(tokens, config.merge_tokens, config.class_token)
-        is_cut_short = not above and config.class_token and not every_token
-        total += block(1, tokens, 1) if is_cut_short else block(tokens, tokens, left)
-        tokens = left
-    hidden = config.pre_logits_dim or 0
-    return total + width * hidden + (hidden or width) * config.num_classes
+@functools.lru_cache(maxsize=64)
+def _vit(config: ViTConfig, every_token: bool) -> int:
+    """Reads the shapes of the tokens and of the matrices off the model itself."""
+
+    def count() -> int:
+        model = ViT(**fields_of(config))
+        images = keras.Input((*config.image_size, config.channels))
+        encoded = Encoder.of(model)(images, every_token=every_token)
+        lengths = [z.shape[1] for z in (encoded.embeddings, *encoded.blocks)]
+        total = math.prod(config.grid) * _size(model.get_layer("embedding").projection)
+        for index, (tokens, left) in enumerate(itertools.pairwise(lengths)):
+            total += _block(model.get_layer(f"block_{index}"), tokens, left, config)
+        return total + sum(map(_size, head_of(model)))
+
+    return without_memory(count)
+
+
+def _size(*layers: keras.Layer | None) -> int:
+    """Returns the multiply-adds of passing one token through the layers' matrices."""
+    matrices = [w for layer in layers if layer for w in layer.weights if len(w.shape) > 1]
+    return sum(math.prod(matrix.shape) for matrix in matrices)
+
+
+def _block(block: keras.Layer, tokens: int, left: int, config: ViTConfig) -> int:
+    """Counts a block that receives `tokens` and passes on `left` of them."""
+    attention, width = block.attention, config.hidden_dim
+    rows = 1 if left == 1 else tokens  # A last block may compute just the class token's.
+    total = rows * _size(attention.query, getattr(attention, "query_lora", None), attention.combine)
+    total += tokens * _size(attention.key, attention.value, getattr(attention, "value_lora", None))
+    total += (3 if config.positions == "relative" else 2) * rows * tokens * width
+    if left < rows:  # Comparing the keys, and the product that merges.
+        patches = tokens - config.num_prefix_tokens
+        total += (patches + 1) // 2 * (patches // 2) * width // config.num_heads
+        total += left * (tokens - left) * width
+    if block.mlp.needs_grid:  # It skips the prefix.
+        left = min(left, math.prod(config.grid))
+    return total + left * _size(block.mlp)
 
 
 def _resnet(resnet: ResNetConfig, config: BiTConfig | ViTConfig) -> int:

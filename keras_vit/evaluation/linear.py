@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_vit.config import checks, config_of, headless
 from keras_vit.data import Split, pipeline
+from keras_vit.inference import outputs_for_batches
 from keras_vit.models import without_head
-from keras_vit.training import streaming
 
 
 def few_shot(model: keras.Model, train: Any, test: Any, shots: int = 10, **options: Any) -> float:
@@ -115,7 +115,7 @@ def _features(
     config = headless(config_of(model))
     body, features = without_head(model), []
     for split in splits:
-        found = streaming.outputs(body, pipeline.prepare(split, config, batch_size), verbose)
+        found = outputs_for_batches(body, pipeline.prepare(split, config, batch_size), verbose)
         # A feature map is averaged over its places.
         pooled = (x.reshape(len(x), -1, x.shape[-1]).mean(axis=1) for *_, x in found)
         features.append(np.concatenate(list(pooled)))

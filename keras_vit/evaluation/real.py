@@ -10,7 +10,7 @@ import numpy as np
 from keras_vit.backend import graph_function, tf
 from keras_vit.config import config_of
 from keras_vit.data import Location, Split, StreamSplit, folders, pipeline, tfds
-from keras_vit.training import streaming
+from keras_vit.inference import outputs_for_batches
 
 
 def imagenet_real(
@@ -51,7 +51,7 @@ def imagenet_real(
     else:
         raise ValueError("Pass both `images` and `labels`, or neither to read from TFDS.")
 
-    found = streaming.outputs(model, pipeline.prepare(split, config, batch_size), verbose)
+    found = outputs_for_batches(model, pipeline.prepare(split, config, batch_size), verbose)
     predictions = np.concatenate([scores.argmax(axis=1) for *_, scores in found])
     right = [guess in answer for guess, answer in zip(predictions, answers, strict=True)]
     return {"accuracy": float(np.mean(right)), "examples": len(right)}

@@ -9,11 +9,11 @@ from typing import Any
 import keras
 
 from keras_vit import training
-from keras_vit.config import checks
+from keras_vit.config import checks, create
 from keras_vit.data import tfds
-from keras_vit.evaluation.vtab_tasks import TASKS
-from keras_vit.models import ImageModel, as_image_model
-from keras_vit.training import RunFolder, adapted_copy
+from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
+from keras_vit.models import ImageModel, as_image_model, weights
+from keras_vit.training import RunFolder, adapted_copy, deciding_fields
 
 _RESULTS = "vtab.json"
 
@@ -42,21 +42,21 @@ class VTABReport:
     def groups(self) -> dict[str, float | None]:
         """The mean of the natural, the specialized and the structured tasks."""
         return {
-            group: self._mean([name for name, task in TASKS.items() if task.group == group])
-            for group in dict.fromkeys(task.group for task in TASKS.values())
+            group: self._mean([name for name, task in VTAB_TASKS.items() if task.group == group])
+            for group in dict.fromkeys(task.group for task in VTAB_TASKS.values())
         }
 
     @property
     def score(self) -> float | None:
         """The VTAB score: the plain mean of all 19 tasks."""
-        return self._mean(list(TASKS))
+        return self._mean(list(VTAB_TASKS))
 
     def __str__(self) -> str:
         lines = [
             f"{name:22}{self.accuracies[name]:.4f}"
             if name in self.accuracies
             else f"{name:22}{self.failures.get(name, 'not run')}"
-            for name in TASKS
+            for name in VTAB_TASKS
         ]
         lines += [f"{name:22}{mean:.4f}" for name, mean in self.groups.items() if mean is not None]
         if self.score is None:
@@ -93,8 +93,8 @@ def vtab(
     Example:
         >>> print(vtab("vit_b16_in21k", "runs/vtab", tasks=["pets", "dtd"]))  # doctest: +SKIP
     """
-    asked = TASKS if tasks is None else [tasks] if isinstance(tasks, str) else tasks
-    names = [checks.choice("tasks", name, TASKS) for name in asked]
+    asked = VTAB_TASKS if tasks is None else [tasks] if isinstance(tasks, str) else tasks
+    names = [checks.choice("tasks", name, VTAB_TASKS) for name in asked]
     recipe = training.get_recipe("paper_finetune_vtab", **overrides)
     start = as_image_model(model) if isinstance(model, keras.Model) else model
     # Built once here, a model that cannot work fails before any data is downloaded.
@@ -102,29 +102,29 @@ def vtab(
     probe = adapted_copy(probe, ["a", "b"], recipe)
     identity = {
         "source": probe.config.source,
-        "weights": probe._origin,
+        "weights": weights.origins.get(probe),
         "size": probe.count_params(),
     }
     del probe
     tfds.library()  # Without it, each task would fail alike.
 
     with RunFolder(output) as folder:
-        settings = {"recipe": recipe._deciding(), "seed": seed, "model": identity}
-        folder.claim(settings, results=[_RESULTS])
+        settings = {"recipe": deciding_fields(recipe), "seed": seed, "model": identity}
+        folder.claim(settings, _as_today, results=[_RESULTS])
         saved = folder.read_json(_RESULTS) if folder.has(_RESULTS) else {}
         report = VTABReport(saved.get("accuracies", {}), saved.get("failures", {}))
         for name in names:
             if name in report.accuracies:
                 continue
             try:
-                dataset = TASKS[name].load(name, data_dir)
+                dataset = VTAB_TASKS[name].load(name, data_dir)
             except (OSError, ImportError) as error:
                 report.failures[name] = str(error)
             else:
                 own = (
                     recipe
                     if "augment" in overrides
-                    else recipe.replace(augment=TASKS[name].augment)
+                    else recipe.replace(augment=VTAB_TASKS[name].augment)
                 )
                 copy = start
                 if isinstance(start, ImageModel):
@@ -137,3 +137,7 @@ def vtab(
             means = {"score": report.score, "groups": report.groups}
             folder.write_json(_RESULTS, means | dataclasses.asdict(report))
     return report
+
+
+def _as_today(saved: dict[str, Any]) -> dict[str, Any]:
+    return saved | {"recipe": deciding_fields(create(training.Recipe, saved["recipe"]))}

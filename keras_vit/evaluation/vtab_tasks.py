@@ -8,18 +8,18 @@ from keras_vit.backend import Tensor, graph_function, tf
 from keras_vit.data import Dataset, FixedCrop, Flip, Split, StreamSplit, tfds
 
 # A part of a TFDS split: its name, and the percentages at which the part starts and ends.
-Part = tuple[str, int, int]
-Parts = tuple[Part, Part, Part]  # Training, validation and test.
+Portion = tuple[str, int, int]
+Portions = tuple[Portion, Portion, Portion]  # Training, validation and test.
 
-_OFFICIAL: Parts = (("train", 0, 100), ("validation", 0, 100), ("test", 0, 100))
-_NORB: Parts = (("train", 0, 100), ("test", 0, 50), ("test", 50, 100))
+_OFFICIAL: Portions = (("train", 0, 100), ("validation", 0, 100), ("test", 0, 100))
+_NORB: Portions = (("train", 0, 100), ("test", 0, 50), ("test", 50, 100))
 
 
-def _held_out(percent: int, test: str = "test") -> Parts:
+def _held_out(percent: int, test: str = "test") -> Portions:
     return ("train", 0, percent), ("train", percent, 100), (test, 0, 100)
 
 
-def _cut(first: int, second: int) -> Parts:
+def _cut(first: int, second: int) -> Portions:
     return ("train", 0, first), ("train", first, second), ("train", second, 100)
 
 
@@ -38,13 +38,13 @@ def _nearest_vehicle(objects: Mapping[str, Tensor]) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class VTABTask:
     """One task. Its label is `derive` applied to the feature `key`."""
 
     group: str
     source: str
     classes: int
-    parts: Parts = _OFFICIAL
+    parts: Portions = _OFFICIAL
     key: str = "label"
     derive: Callable[[Any], Tensor] | None = None
     crops: bool = True  # Not where the answer lies in what a crop would cut off or move,
@@ -64,7 +64,7 @@ class Task:
         )
         class_names = list(map(str, named))
 
-        def split(*pieces: tuple[Part, int | None]) -> Split:
+        def split(*pieces: tuple[Portion, int | None]) -> Split:
             ranges, total = [], 0
             for (source, low, high), limit in pieces:
                 size = builder.info.splits[source].num_examples
@@ -90,38 +90,38 @@ class Task:
         }
 
 
-def _clevr(classes: int, derive: Callable[[Any], Tensor]) -> Task:
+def _clevr(classes: int, derive: Callable[[Any], Tensor]) -> VTABTask:
     parts = _held_out(90, test="validation")
-    return Task("structured", "clevr:3.*.*", classes, parts, "objects", derive, crops=False)
+    return VTABTask("structured", "clevr:3.*.*", classes, parts, "objects", derive, crops=False)
 
 
-def _dsprites(key: str, values: int, crops: bool) -> Task:
+def _dsprites(key: str, values: int, crops: bool) -> VTABTask:
     source = ("structured", "dsprites:2.*.*", 16, _cut(80, 90))
-    return Task(*source, key, lambda label: label * 16 // values, crops=crops, flips=False)
+    return VTABTask(*source, key, lambda label: label * 16 // values, crops=crops, flips=False)
 
 
-TASKS = {
-    "caltech101": Task("natural", "caltech101:3.*.*", 102, _held_out(90)),
-    "cifar100": Task("natural", "cifar100:3.*.*", 100, _held_out(90)),
-    "dtd": Task("natural", "dtd:3.*.*", 47),
-    "flowers102": Task("natural", "oxford_flowers102:2.*.*", 102),
-    "pets": Task("natural", "oxford_iiit_pet", 37, _held_out(80)),
-    "sun397": Task("natural", "sun397/tfds:4.*.*", 397),
-    "svhn": Task("natural", "svhn_cropped:3.*.*", 10, _held_out(90)),
-    "camelyon": Task("specialized", "patch_camelyon:2.*.*", 2),
-    "eurosat": Task("specialized", "eurosat/rgb:2.*.*", 10, _cut(60, 80)),
-    "resisc45": Task("specialized", "resisc45:3.*.*", 45, _cut(60, 80)),
-    "retinopathy": Task("specialized", "diabetic_retinopathy_detection/btgraham-300:3.*.*", 5),
+VTAB_TASKS = {
+    "caltech101": VTABTask("natural", "caltech101:3.*.*", 102, _held_out(90)),
+    "cifar100": VTABTask("natural", "cifar100:3.*.*", 100, _held_out(90)),
+    "dtd": VTABTask("natural", "dtd:3.*.*", 47),
+    "flowers102": VTABTask("natural", "oxford_flowers102:2.*.*", 102),
+    "pets": VTABTask("natural", "oxford_iiit_pet", 37, _held_out(80)),
+    "sun397": VTABTask("natural", "sun397/tfds:4.*.*", 397),
+    "svhn": VTABTask("natural", "svhn_cropped:3.*.*", 10, _held_out(90)),
+    "camelyon": VTABTask("specialized", "patch_camelyon:2.*.*", 2),
+    "eurosat": VTABTask("specialized", "eurosat/rgb:2.*.*", 10, _cut(60, 80)),
+    "resisc45": VTABTask("specialized", "resisc45:3.*.*", 45, _cut(60, 80)),
+    "retinopathy": VTABTask("specialized", "diabetic_retinopathy_detection/btgraham-300:3.*.*", 5),
     "clevr_count": _clevr(8, lambda objects: tf.size(objects["size"]) - 3),
     "clevr_distance": _clevr(6, _nearest_object),
-    "dmlab": Task("structured", "dmlab:2.0.1", 6, crops=False),
+    "dmlab": VTABTask("structured", "dmlab:2.0.1", 6, crops=False),
     "dsprites_location": _dsprites("label_x_position", 32, crops=False),
     "dsprites_orientation": _dsprites("label_orientation", 40, crops=True),
-    "kitti_distance": Task(
+    "kitti_distance": VTABTask(
         "structured", "kitti:3.*.*", 4, key="objects", derive=_nearest_vehicle, crops=False
     ),
-    "smallnorb_azimuth": Task(
+    "smallnorb_azimuth": VTABTask(
         "structured", "smallnorb:2.*.*", 18, _NORB, "label_azimuth", flips=False
     ),
-    "smallnorb_elevation": Task("structured", "smallnorb:2.*.*", 9, _NORB, "label_elevation"),
+    "smallnorb_elevation": VTABTask("structured", "smallnorb:2.*.*", 9, _NORB, "label_elevation"),
 }

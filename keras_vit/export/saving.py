@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, ViTConfig, checks, versions
+from keras_vit.config import ModelConfig, ViTConfig, checks, task_of, versions
 from keras_vit.export import converters
 from keras_vit.images import covered_size, each_image, resize
 from keras_vit.models import ImageModel
@@ -177,7 +177,7 @@ def _convert(model: ImageModel, kind: str, draft: Path, int8: bool, pixels: np.n
 
 def _describe(config: ModelConfig, kind: str, int8: bool) -> dict[str, Any]:
     height, width = config.image_size
-    activation = "sigmoid" if config.multi_label or config.num_classes == 1 else "softmax"
+    activation = task_of(config).activation(config)
     return {
         "format": kind,
         "input": {

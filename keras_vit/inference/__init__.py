@@ -1,3 +1,8 @@
 """From a user's images to a model's outputs, a batch at a time."""
 
-from keras_vit.inference.running import likeliest, probabilities, run
+from keras_vit.inference.running import (
+    likeliest,
+    outputs_for_batches,
+    outputs_for_images,
+    probabilities,
+)

@@ -1,18 +1,19 @@
-"""From a user's images to a model's outputs, a batch at a time."""
+"""Runs a model on a user's images or on batches, with one batch in memory at a time."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, checks
-from keras_vit.images import each_image, resize, warn_if_scaled
+from keras_vit.config import ModelConfig, checks, task_of, warn
+from keras_vit.images import as_array, each_image, resize, warn_if_scaled
 
 
-def run(
+def outputs_for_images(
     model: keras.Model, config: ModelConfig, images: Any, batch_size: int
 ) -> Iterator[np.ndarray]:
     """Yields the outputs of each batch. Only one batch of images is in memory at a time."""
@@ -26,10 +27,37 @@ def run(
         yield np.asarray(replicas.forward(model, stacked, batch_size, alone=True))
 
 
-def probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
-    """Returns the softmax over the last axis, or sigmoids for one logit or several labels."""
+def outputs_for_batches(
+    model: keras.Model, batches: Iterable[Any], verbose: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yields each batch's images, its labels and the model's outputs."""
+    total, size = None, 0
+    with contextlib.suppress(TypeError):
+        total = len(batches)  # type: ignore[arg-type]
+    progress = keras.utils.Progbar(total, verbose=int(verbose))
+    for batch in batches:
+        images, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        if labels is None:
+            raise ValueError(
+                "These images have no labels to measure accuracy against. In a folder, put each "
+                "class's images in a folder of its name, or pass a label file."
+            )
+        if weights is not None and not size:
+            warn("Each image counts once here, whatever its sample weight.")
+        images, size = as_array(images), max(size, len(images))
+        found = np.asarray(replicas.forward(model, images.astype("float32"), size), "float32")
+        if not np.isfinite(found).all():
+            raise FloatingPointError("The model's outputs are NaN or infinite.")
+        yield images, as_array(labels), found
+        progress.add(1)
+    if not size:
+        raise ValueError("The split is empty: it has no images.")
+
+
+def probabilities(logits: np.ndarray, activation: str | None) -> np.ndarray:
+    """Applies a "softmax" over the last axis, or a "sigmoid" to each logit."""
     logits = logits.astype("float64")
-    if multi_label or logits.shape[-1] == 1:
+    if activation == "sigmoid":
         return np.exp(-np.logaddexp(0, -logits))
     odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return odds / odds.sum(axis=-1, keepdims=True)
@@ -37,6 +65,8 @@ def probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
 
 def likeliest(logits: np.ndarray, config: ModelConfig, top_k: int) -> list[tuple[str, float]]:
     """Returns one image's likeliest classes with their probabilities."""
-    chances, names = probabilities(logits, config.multi_label), config.class_names
+    if (activation := task_of(config).activation(config)) is None:
+        raise ValueError(f'The task "{config.task}" has no classes. Use `predict` for its outputs.')
+    chances, names = probabilities(logits, activation), config.class_names
     best = np.argsort(-logits, kind="stable")[:top_k]
     return [(names[i] if names else str(i), float(chances[i])) for i in best]

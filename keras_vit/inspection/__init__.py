@@ -6,7 +6,7 @@ from keras_vit.inspection.attention import (
     attention_rollout,
     class_map,
 )
-from keras_vit.inspection.callback import PassageCallback
+from keras_vit.inspection.during_training import PassageCallback
 from keras_vit.inspection.embeddings import Passage, filter_components, passage, position_similarity
 from keras_vit.inspection.image_plots import (
     plot_attention_maps,

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import gradient
-from keras_vit.config import ViTConfig, checks
+from keras_vit.config import POOLINGS, ViTConfig, checks
 from keras_vit.inspection.tracing import (
     NotApplicableError,
     model_inputs,
@@ -40,8 +40,8 @@ def attention_maps(model: ViT, images: Any) -> np.ndarray:
 
 def read_by_head(matrix: np.ndarray, config: ViTConfig) -> np.ndarray:
     """Turns `(..., queries, keys)` into the `(..., rows, columns)` that the pooled output reads."""
-    row = matrix[..., 0, 1:] if config.class_token else matrix.mean(axis=-2)
-    return row.reshape(*row.shape[:-1], *config.grid)
+    row = matrix[..., 0, :] if POOLINGS[config.pooling].reads_first_token else matrix.mean(axis=-2)
+    return row[..., config.num_prefix_tokens :].reshape(*row.shape[:-1], *config.grid)
 
 
 def attention_rollout(model: ViT, images: Any) -> np.ndarray:
@@ -80,7 +80,7 @@ def attention_distance(model: ViT, images: Any) -> np.ndarray:
     config = vit_config(model)
     places = np.indices(config.grid).reshape(2, -1).T * np.divide(config.image_size, config.grid)
     distances = np.linalg.norm(places[:, None] - places, axis=-1)
-    first = int(config.class_token)
+    first = config.num_prefix_tokens
     means = [
         np.einsum("lhqk,qk->lh", maps[..., first:, first:], distances) / len(places)
         for maps in _each_map(model, images)
@@ -117,7 +117,7 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         )
     guards.check_head(model)
     chosen = None if label is None else class_index(config, label)
-    tokens = config.class_token + config.grid[0] * config.grid[1]
+    tokens = config.num_prefix_tokens + config.grid[0] * config.grid[1]
 
     def relevance(pixels: np.ndarray) -> np.ndarray:
         def logit(nudge: Any) -> Any:

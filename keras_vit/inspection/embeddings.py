@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.config import checks
+from keras_vit.config import POSITIONS, checks
 from keras_vit.inspection.tracing import NotApplicableError, one_image, stacked, trace, vit_config
 from keras_vit.models import ViT
 
@@ -49,7 +49,7 @@ def position_similarity(model: ViT) -> np.ndarray:
         (4, 4, 4, 4)
     """
     config = vit_config(model)
-    if config.positions in ("none", "relative"):
+    if POSITIONS[config.positions].embed is None:
         raise NotApplicableError(
             f"With `positions={config.positions!r}` a patch has no position embedding to compare."
         )
@@ -57,7 +57,7 @@ def position_similarity(model: ViT) -> np.ndarray:
         layer = model.get_layer("embedding").positions
     else:
         layer = model.get_layer("positions_0")
-    table = stacked([layer.embeddings(*config.grid)])[int(config.class_token) :]
+    table = stacked([layer.embeddings(*config.grid)])[config.num_prefix_tokens :]
     table /= np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-12)
     return (table @ table.T).reshape(*config.grid, *config.grid)
 

@@ -1,7 +1,6 @@
 """Runs a ViT's own layers on every token, and keeps what passes between them."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +8,10 @@ import keras
 import numpy as np
 
 from keras_vit.backend import Tensor
-from keras_vit.config import ViTConfig
+from keras_vit.config import ViTConfig, check_unmerged
 from keras_vit.images import each_image, resize, warn_if_scaled
-from keras_vit.models import ViT, check_unmerged, cut_patches, layers_by_name, run_blocks
+from keras_vit.layers import watching_attention
+from keras_vit.models import Encoder, ViT, head_of
 
 
 class NotApplicableError(ValueError):
@@ -59,28 +59,21 @@ class Trace:
 
 def trace(model: ViT, pixels: np.ndarray, nudge: Tensor | None = None) -> Trace:
     """Runs one image. `nudge` is added to the last block's attention weights."""
-    config, layers = model.config, layers_by_name(model)
-    check_unmerged(config, "Inspection")
+    check_unmerged(model.config, "Inspection")
     attention: list[Tensor] = []
 
-    def open_block(block: keras.Layer, tokens: Tensor, grid: Any = None) -> Tensor:
-        normed = block.attention_norm(tokens)
-        weights = block.attention.attention_weights(normed)
-        if nudge is not None and len(attention) == config.num_layers - 1:
+    def watch(weights: Tensor) -> Tensor:
+        if nudge is not None and len(attention) == model.config.num_layers - 1:
             weights = weights + keras.ops.cast(nudge, weights.dtype)
         attention.append(weights)
-        z = block.attention_branch(block.attention.mix(weights, normed)) + tokens
-        return block.mlp_branch(block.mlp(block.mlp_norm(z), grid=grid)) + z
+        return weights
 
-    for index in range(config.num_layers):
-        layers[f"block_{index}"] = functools.partial(open_block, layers[f"block_{index}"])
-    patches, grid = cut_patches(config, layers, keras.ops.convert_to_tensor(pixels[None]))
-    embeddings = layers["embedding"](patches, grid=grid)
-    blocks, _ = run_blocks(config, layers, embeddings, grid)
-    outputs = blocks[-1]
-    for name in ("norm", "pooling", "pre_logits", "head"):
-        outputs = layers[name](outputs) if name in layers else outputs
-    return Trace(embeddings, blocks, attention, outputs)
+    with watching_attention(watch):
+        encoded = Encoder.of(model)(keras.ops.convert_to_tensor(pixels[None]))
+    outputs = encoded.features
+    for layer in head_of(model):
+        outputs = layer(outputs)
+    return Trace(encoded.embeddings, encoded.blocks, attention, outputs)
 
 
 def stacked(tensors: Sequence[Tensor]) -> np.ndarray:

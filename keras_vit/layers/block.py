@@ -1,43 +1,35 @@
-"""Equations 2 and 3: one Transformer block."""
+"""Equations 2 and 3: a whole Transformer block, and then its attention and its MLP."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_vit.backend import Function, Shape, Tensor, normalized
-from keras_vit.config import MLPS, check_rematerialization, checks, register
-from keras_vit.layers.attention import Attention, first_rows
-from keras_vit.layers.common import Grid
-from keras_vit.layers.mlp import ACTIVATIONS, MLP, LocalityMLP
-
-
-class Branch(keras.layers.Layer):
-    """What a residual branch passes before it is added: dropout, LayerScale, stochastic depth."""
-
-    def __init__(self, dropout: float, scale: float | None, skip: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.first_scale = scale
-        self.dropout = keras.layers.Dropout(dropout, name="dropout", dtype=self.dtype_policy)
-        self.skip = keras.layers.Dropout(
-            skip, noise_shape=(None, 1, 1), name="skip", dtype=self.dtype_policy
-        )
-
-    def build(self, input_shape: Shape) -> None:
-        if self.first_scale is not None:
-            self.scale = self.add_weight(
-                name="scale",
-                shape=input_shape[-1:],
-                initializer=keras.initializers.Constant(self.first_scale),
-            )
-
-    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
-        if self.first_scale is not None:
-            x = keras.ops.multiply(x, self.scale)
-        for layer in (self.dropout, self.skip):
-            if training and layer.rate:
-                x = layer(x, training=True)
-        return x
+from keras_vit.backend import (
+    Function,
+    Shape,
+    Tensor,
+    attention_kernel,
+    cheaply,
+    gelu,
+    linear,
+    normalized,
+)
+from keras_vit.config import ACTIVATIONS, MLPS, POSITIONS, BlockConfig, checks, register
+from keras_vit.layers.common import (
+    Grid,
+    as_matrix,
+    as_tokens,
+    built_dense,
+    dropout_of,
+    first_rows,
+    normal,
+)
+from keras_vit.layers.lora import LowRank
 
 
 @register
@@ -53,7 +45,9 @@ class TransformerBlock(keras.layers.Layer):
         qkv_bias: Whether queries, keys and values have a bias.
         layer_scale: The first value of a learned scale on each branch, if any.
         relative_positions: Whether attention learns a term for each offset between tokens.
+        positions: The same by name, as in `ViTConfig`. Only a kind that acts in attention counts.
         class_token: Whether the first token is a class token, which the locality MLP skips.
+        num_prefix_tokens: The tokens before the patches, if they are not just that one.
         dropout: The rate after each dense layer but those of queries, keys and values.
         attention_dropout: The rate on attention weights.
         stochastic_depth: The chance that an image skips a branch in training.
@@ -83,7 +77,9 @@ class TransformerBlock(keras.layers.Layer):
         qkv_bias: bool = True,
         layer_scale: float | None = None,
         relative_positions: bool = False,
+        positions: str = "none",
         class_token: bool = True,
+        num_prefix_tokens: int | None = None,
         dropout: float = 0.0,
         attention_dropout: float = 0.0,
         stochastic_depth: float = 0.0,
@@ -92,38 +88,65 @@ class TransformerBlock(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._arguments: dict[str, Any] = {
-            "num_heads": checks.integer("num_heads", num_heads),
-            "mlp_dim": checks.integer("mlp_dim", mlp_dim),
-            "mlp": checks.choice("mlp", mlp, MLPS),
-            "activation": checks.choice("activation", activation, ACTIVATIONS),
-            "norm_epsilon": checks.positive("norm_epsilon", norm_epsilon),
-            "qkv_bias": checks.flag("qkv_bias", qkv_bias),
-            "layer_scale": layer_scale,
-            "relative_positions": checks.flag("relative_positions", relative_positions),
-            "class_token": checks.flag("class_token", class_token),
-            "dropout": checks.rate("dropout", dropout),
-            "attention_dropout": checks.rate("attention_dropout", attention_dropout),
-            "stochastic_depth": checks.rate("stochastic_depth", stochastic_depth),
-            "lora_rank": None if lora_rank is None else checks.integer("lora_rank", lora_rank),
-            "rematerialize": checks.flag("rematerialize", rematerialize),
-        }
-        check_rematerialization(rematerialize, dropout, attention_dropout)
+        if num_prefix_tokens is None:
+            num_prefix_tokens = int(checks.flag("class_token", class_token))
+        if checks.flag("relative_positions", relative_positions):
+            positions = "relative"
+        self.settings = settings = BlockConfig(
+            num_heads=num_heads,
+            mlp_dim=mlp_dim,
+            mlp=mlp,
+            activation=activation,
+            norm_epsilon=norm_epsilon,
+            qkv_bias=qkv_bias,
+            layer_scale=layer_scale,
+            positions=positions,
+            num_prefix_tokens=num_prefix_tokens,
+            dropout=dropout,
+            attention_dropout=attention_dropout,
+            stochastic_depth=stochastic_depth,
+            lora_rank=lora_rank,
+            rematerialize=rematerialize,
+        )
+        norm = functools.partial(keras.layers.LayerNormalization, epsilon=norm_epsilon)
+        policy = self.dtype_policy
+        self.attention_norm = norm(name="attention_norm", dtype=policy)
+        self.attention: Any = Attention(settings, name="attention", dtype=policy)
+        self.attention_branch = Branch(settings, name="attention_branch", dtype=policy)
+        self.mlp_norm = norm(name="mlp_norm", dtype=policy)
+        self.mlp = MLPS[mlp](settings, name="mlp", dtype=policy)
+        self.mlp_branch = Branch(settings, name="mlp_branch", dtype=policy)
 
-        def part(kind: type[keras.Layer], name: str, *args: Any, **options: Any) -> keras.Layer:
-            return kind(*args, **options, name=name, dtype=self.dtype_policy)
+    def call(
+        self,
+        tokens: Tensor,
+        grid: Grid = None,
+        class_token_only: bool = False,
+        training: bool | None = None,
+    ) -> Tensor:
+        z, _ = self._attend(tokens, training, grid=grid, rows=1 if class_token_only else None)
+        return self._transform(z, training, grid=grid)
 
-        norm, branch = keras.layers.LayerNormalization, (dropout, layer_scale, stochastic_depth)
-        self.attention_norm = part(norm, "attention_norm", epsilon=norm_epsilon)
-        heads = (num_heads, qkv_bias, attention_dropout, relative_positions, lora_rank)
-        self.attention = part(Attention, "attention", *heads)
-        self.attention_branch = part(Branch, "attention_branch", *branch)
-        self.mlp_norm = part(norm, "mlp_norm", epsilon=norm_epsilon)
-        if mlp == "locality":
-            self.mlp = part(LocalityMLP, "mlp", mlp_dim, class_token, dropout)
-        else:
-            self.mlp = part(MLP, "mlp", mlp_dim, activation, dropout)
-        self.mlp_branch = part(Branch, "mlp_branch", *branch)
+    def _attend(
+        self, z: Tensor, training: bool | None, rows: int | None, **context: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Equation 2, z′ = MSA(LN(z)) + z. It also returns the keys, by which tokens merge."""
+        msa = functools.partial(self.attention, rows=rows, **context)
+        change, keys = self._after_norm(msa, self.attention_norm, z, training)
+        return self.attention_branch(change, training=training) + first_rows(z, rows), keys
+
+    def _transform(self, z: Tensor, training: bool | None, grid: Grid = None) -> Tensor:
+        """Equation 3, z = MLP(LN(z′)) + z′."""
+        change = self._after_norm(
+            functools.partial(self.mlp, grid=grid), self.mlp_norm, z, training
+        )
+        return self.mlp_branch(change, training=training) + z
+
+    def _after_norm(self, part: Function, norm: keras.Layer, z: Tensor, training: Any) -> Tensor:
+        def branch(x: Tensor) -> Tensor:
+            return part(normalized(norm, x, training), training=training)
+
+        return (keras.remat(branch) if training and self.settings.rematerialize else branch)(z)
 
     def build(self, input_shape: Shape) -> None:
         if len(input_shape) != 3:
@@ -134,36 +157,6 @@ class TransformerBlock(keras.layers.Layer):
             part.build(input_shape)
         for part in (self.mlp_norm, self.mlp, self.mlp_branch):
             part.build(input_shape)
-
-    def call(
-        self,
-        tokens: Tensor,
-        grid: Grid = None,
-        class_token_only: bool = False,
-        training: bool | None = None,
-    ) -> Tensor:
-        z, _ = self._attend(tokens, 1 if class_token_only else None, training)
-        return self._transform(z, grid, training)
-
-    def _attend(
-        self, z: Tensor, rows: int | None, training: bool | None, sizes: Tensor = None
-    ) -> tuple[Tensor, Tensor]:
-        """z′ = MSA(LN(z)) + z, and the keys by which tokens can be merged."""
-        msa = functools.partial(self.attention, rows=rows, sizes=sizes)
-        attended, keys = self._run(self.attention_norm, msa, z, training)
-        return self.attention_branch(attended, training=training) + first_rows(z, rows), keys
-
-    def _transform(self, z: Tensor, grid: Grid, training: bool | None) -> Tensor:
-        """z = MLP(LN(z′)) + z′"""
-        transformed = self._run(self.mlp_norm, functools.partial(self.mlp, grid=grid), z, training)
-        return self.mlp_branch(transformed, training=training) + z
-
-    def _run(self, norm: keras.Layer, part: Function, z: Tensor, training: bool | None) -> Tensor:
-        def branch(x: Tensor) -> Tensor:
-            return part(normalized(norm, x, training), training=training)
-
-        again = training and self._arguments["rematerialize"]
-        return (keras.remat(branch) if again else branch)(z)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -176,4 +169,155 @@ class TransformerBlock(keras.layers.Layer):
         return keras.KerasTensor(shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._arguments}
+        return {**super().get_config(), **self.settings.to_dict()}
+
+
+class Attention(keras.layers.Layer):
+    """`softmax(QKᵀ/√d)·V` for each head, projected back to the tokens' width."""
+
+    def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.settings = settings
+        self.dropout = dropout_of(self, settings.attention_dropout)
+
+    def build(self, input_shape: Shape) -> None:
+        settings, (_, num_tokens, width) = self.settings, input_shape
+        if width % settings.num_heads:
+            raise ValueError(
+                f"`num_heads={settings.num_heads}` must divide the tokens' width {width}."
+            )
+        self.head_dim, square = width // settings.num_heads, (width, width)
+        self.query = built_dense(self, "query", square, "outputs", use_bias=settings.qkv_bias)
+        self.key = built_dense(self, "key", square, "outputs", use_bias=settings.qkv_bias)
+        self.value = built_dense(self, "value", square, "outputs", use_bias=settings.qkv_bias)
+        self.combine = built_dense(self, "combine", square, "inputs")
+        if rank := settings.lora_rank:
+            self.query_lora = LowRank(rank, width, name="query_lora", dtype=self.dtype_policy)
+            self.value_lora = LowRank(rank, width, name="value_lora", dtype=self.dtype_policy)
+        if kind := POSITIONS[settings.positions].in_attention:
+            hook = kind(name=settings.positions, dtype=self.dtype_policy)
+            hook.build((None, num_tokens, settings.num_heads, self.head_dim))
+            setattr(self, settings.positions, hook)  # Saved files know it by its kind's name.
+
+    def call(
+        self,
+        tokens: Tensor,
+        rows: int | None = None,
+        grid: Grid = None,
+        sizes: Tensor = None,
+        training: bool | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output for the first `rows` tokens, or for all of them, and the keys."""
+        queries = self._heads("query", first_rows(tokens, rows))  # (batch, tokens, heads, d)
+        keys, values = self._heads("key", tokens), self._heads("value", tokens)
+        # A merged token draws the attention of all the `sizes` patches that it stands for.
+        bias = None if sizes is None else ops.log(sizes)[:, None, None]
+        kernel = attention_kernel(tokens, training)
+        if POSITIONS[self.settings.positions].in_attention:
+            queries, keys, bias = getattr(self, self.settings.positions)(queries, keys, grid=grid)
+            kernel = kernel if bias is None else None  # A kernel gives a bias no gradient.
+
+        if kernel and not _watcher.get() and not (training and self.dropout.rate):
+            heads = kernel(queries, keys, values, bias)
+        else:
+            weights = self.dropout(self._weights(queries, keys, bias), training=training)
+            heads = ops.matmul(weights, ops.transpose(values, (0, 2, 1, 3)))
+            heads = ops.transpose(heads, (0, 2, 1, 3))
+        width = self.settings.num_heads * self.head_dim
+        output = linear(self.combine, ops.reshape(heads, (-1, width)))
+        return ops.reshape(output, (-1, ops.shape(heads)[1], width)), keys
+
+    def _heads(self, name: str, tokens: Tensor) -> Tensor:
+        matrix = as_matrix(tokens)
+        projected = linear(getattr(self, name), matrix)
+        if adapter := getattr(self, f"{name}_lora", None):
+            projected = projected + adapter(matrix)
+        shape = (-1, ops.shape(tokens)[1], self.settings.num_heads, self.head_dim)
+        return ops.reshape(projected, shape)
+
+    def _weights(self, queries: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
+        """Returns `(batch, heads, queries, keys)`: what each token attends to."""
+        queries = queries * self.head_dim**-0.5  # Before the product, lest float16 overflow.
+        logits = ops.matmul(ops.transpose(queries, (0, 2, 1, 3)), ops.transpose(keys, (0, 2, 3, 1)))
+        logits = ops.cast(logits, self.variable_dtype)
+        if bias is not None:
+            logits = logits + ops.cast(bias, self.variable_dtype)
+        # With one key the answer is 1, and Keras's softmax warns of a likely mistake.
+        weights = ops.exp(logits - logits) if logits.shape[-1] == 1 else ops.softmax(logits)
+        weights = ops.cast(weights, self.compute_dtype)
+        return watcher(weights) if (watcher := _watcher.get()) else weights
+
+
+class MLP(keras.layers.Layer):
+    """Two dense layers around an activation. Every entry of `MLPS` is made and called thus."""
+
+    needs_grid = False  # Whether it needs one token for each patch, and their rows and columns.
+
+    def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.settings = settings
+        self.dropout = dropout_of(self, settings.dropout)
+
+    def build(self, input_shape: Shape) -> None:
+        shape = (input_shape[-1], self.settings.mlp_dim)
+        self.expand = built_dense(self, "expand", shape, "outputs", bias_initializer=normal(1e-6))
+        self.project = built_dense(
+            self, "project", shape[::-1], "inputs", bias_initializer=normal(1e-6)
+        )
+
+    def call(self, tokens: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
+        hidden = linear(self.expand, as_matrix(tokens))
+        hidden = cheaply(ACTIVATIONS[self.settings.activation], hidden, training=training)
+        if training and self.dropout.rate:
+            hidden = self.dropout(hidden, training=True)
+        return as_tokens(linear(self.project, hidden), like=tokens)
+
+
+MLPS["dense"] = MLP
+ACTIVATIONS.update(
+    gelu=gelu, gelu_tanh=lambda x: ops.gelu(x, approximate=True), relu=ops.relu, silu=ops.silu
+)
+
+
+class Branch(keras.layers.Layer):
+    """What a residual branch passes before it is added: dropout, LayerScale, stochastic depth."""
+
+    def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.first_scale = settings.layer_scale
+        self.dropout = dropout_of(self, settings.dropout)
+        self.skip = keras.layers.Dropout(
+            settings.stochastic_depth,
+            noise_shape=(None, 1, 1),
+            name="skip",
+            dtype=self.dtype_policy,
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        if self.first_scale is not None:
+            self.scale = self.add_weight(
+                name="scale",
+                shape=input_shape[-1:],
+                initializer=keras.initializers.Constant(self.first_scale),
+            )
+
+    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
+        if self.first_scale is not None:
+            x = keras.ops.multiply(x, self.scale)
+        for layer in (self.dropout, self.skip):
+            if training and layer.rate:
+                x = layer(x, training=True)
+        return x
+
+
+_watcher = contextvars.ContextVar[Function | None]("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching_attention(watcher: Function) -> Iterator[None]:
+    """Inside, each block hands its attention weights to `watcher`, and uses what it returns."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)

@@ -3,13 +3,15 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import keras
 from keras import ops
 
-from keras_vit.backend import Shape, Tensor
+from keras_vit.backend import Shape, Tensor, splitting
 
 # `(rows, columns)`, a tensor of shape `(batch, rows, columns, ...)`, or `None` for a square.
 Grid: TypeAlias = Any
@@ -43,6 +45,29 @@ def dense(owner: keras.Layer, name: str, units: int, **options: Any) -> keras.la
     """Returns a Xavier-uniform `Dense` with its owner's precision."""
     options.setdefault("kernel_initializer", initializer("glorot_uniform"))
     return keras.layers.Dense(units, name=name, dtype=owner.dtype_policy, **options)
+
+
+def dropout_of(owner: keras.Layer, rate: float) -> keras.layers.Dropout:
+    """Returns a `Dropout` with its owner's precision."""
+    return keras.layers.Dropout(rate, name="dropout", dtype=owner.dtype_policy)
+
+
+def built_dense(
+    owner: keras.Layer, name: str, shape: tuple[int, int], split: str, **options: Any
+) -> keras.layers.Dense:
+    """Returns a built `dense`. Devices that share a block divide its "inputs" or "outputs"."""
+    layer = dense(owner, name, shape[1], **options)
+    with splitting(split):
+        layer.build((None, shape[0]))
+    return layer
+
+
+def first_rows(tokens: Tensor, rows: int | None) -> Tensor:
+    """Returns the first `rows` tokens, or all of them without a copy."""
+    if rows is None:
+        return tokens
+    # Of a sequence whose length it does not know, TensorFlow would not know the slice's either.
+    return ops.reshape(tokens[:, :rows], (-1, rows, *tokens.shape[2:]))
 
 
 def as_matrix(tokens: Tensor) -> Tensor:
@@ -81,6 +106,31 @@ def rows_and_columns(grid: Grid, num_patches: int | None) -> tuple[Any, Any]:
     return rows, columns
 
 
-def count_patches(shape: Shape, class_token: bool) -> int | None:
+def count_patches(shape: Shape, num_prefix_tokens: int) -> int | None:
     """Returns the patches among tokens of this shape, if their number is known."""
-    return None if shape[1] is None else shape[1] - class_token
+    return None if shape[1] is None else shape[1] - num_prefix_tokens
+
+
+def with_prefix_count(config: dict[str, Any]) -> dict[str, Any]:
+    """Migrates a layer's saved config, which in format 1 may say `class_token` instead."""
+    names = {"class_token": "num_prefix_tokens"}
+    return {names.get(key, key): value for key, value in config.items()}
+
+
+def without_memory(build: Callable[[], Any]) -> Any:
+    """Runs a function whose layers get weights with shapes but no values.
+
+    Keras would fill them in later, from a list that it keeps for each thread. So this has a
+    thread of its own.
+    """
+
+    def run() -> Any:
+        with without_random_weights(), keras.StatelessScope(initialize_variables=False):
+            return build()
+
+    state = random.getstate()  # A layer with dropout draws its seed from this.
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run).result()
+    finally:
+        random.setstate(state)

@@ -9,22 +9,21 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.backend import Shape, Tensor
-from keras_vit.layers.common import initializer
+from keras_vit.backend import Tensor
+from keras_vit.config import give_role
 
 
 class LowRank(keras.layers.Layer):
     """`x·down·up`, which is added to a square projection and starts at zero."""
 
-    def __init__(self, rank: int, **kwargs: Any) -> None:
+    def __init__(self, rank: int, width: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.rank = rank
-
-    def build(self, input_shape: Shape) -> None:
-        width = input_shape[-1]
-        first = initializer("lecun_normal")
-        self.down = self.add_weight(name="down", shape=(width, self.rank), initializer=first)
-        self.up = self.add_weight(name="up", shape=(self.rank, width), initializer="zeros")
+        # Drawn even while a checkpoint is loaded, since it may have no adapters.
+        self.down = self.add_weight(name="down", shape=(width, rank), initializer="lecun_normal")
+        self.up = self.add_weight(name="up", shape=(rank, width), initializer="zeros")
+        for weight in self.weights:
+            give_role(weight, "adapter")
+        self.built = True
 
     def call(self, matrix: Tensor) -> Tensor:
         return ops.matmul(ops.matmul(matrix, self.down), self.up)

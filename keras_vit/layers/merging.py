@@ -8,14 +8,8 @@ from keras import ops
 
 from keras_vit.backend import Tensor
 from keras_vit.config import register
-from keras_vit.layers.attention import first_rows
 from keras_vit.layers.block import TransformerBlock
-from keras_vit.layers.common import gather
-
-
-def merged_count(tokens: int, wanted: int, class_token: bool) -> int:
-    """Returns the tokens that a block merges away: at most half of its patch tokens."""
-    return min(wanted, (tokens - class_token) // 2)
+from keras_vit.layers.common import first_rows, gather
 
 
 @register
@@ -28,7 +22,7 @@ class MergingBlock(TransformerBlock):
 
     def __init__(self, num_heads: int, mlp_dim: int, merge_tokens: int, **kwargs: Any) -> None:
         super().__init__(num_heads, mlp_dim, **kwargs)
-        self._arguments["merge_tokens"] = merge_tokens
+        self.merge_tokens = merge_tokens
 
     def call(
         self,
@@ -38,14 +32,18 @@ class MergingBlock(TransformerBlock):
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows = 1 if class_token_only else None
-        z, keys = self._attend(tokens, rows, training, sizes)
+        z, keys = self._attend(tokens, training, rows, sizes=sizes)
         sizes = ops.ones_like(z[..., 0]) if sizes is None else first_rows(sizes, rows)
         if count := self._count(z.shape[1]):
-            z, sizes = _merge(z, sizes, *_match(keys, count, self._arguments["class_token"]))
-        return self._transform(z, None, training), sizes
+            z, sizes = _merge(z, sizes, *_match(keys, count, self.settings.num_prefix_tokens))
+        return self._transform(z, training), sizes
 
     def _count(self, tokens: int) -> int:
-        return merged_count(tokens, self._arguments["merge_tokens"], self._arguments["class_token"])
+        """Returns the tokens that are merged away: at most half of the patch tokens."""
+        return min(self.merge_tokens, (tokens - self.settings.num_prefix_tokens) // 2)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "merge_tokens": self.merge_tokens}
 
     def compute_output_spec(
         self, tokens: Tensor, class_token_only: bool = False, **_: Any
@@ -57,7 +55,7 @@ class MergingBlock(TransformerBlock):
         return first, second
 
 
-def _match(keys: Tensor, count: int, class_token: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _match(keys: Tensor, count: int, prefix: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the tokens that stay, the tokens that move, and where in the result each moves to.
 
     Tokens are dealt alternately into A and B. The `count` tokens of A that are most like one
@@ -69,14 +67,16 @@ def _match(keys: Tensor, count: int, class_token: bool) -> tuple[Tensor, Tensor,
     tokens = keys.shape[1]
     keys = ops.mean(ops.cast(ops.stop_gradient(keys), "float32"), axis=2)
     keys = keys * ops.rsqrt(ops.sum(keys * keys, axis=-1, keepdims=True) + 1e-12)
-    a, b = keys[:, 2 * class_token :: 2], keys[:, 1::2]  # The class token never merges.
+    first_a, first_b = prefix + prefix % 2, prefix + 1 - prefix % 2  # The prefix never merges.
+    a, b = keys[:, first_a::2], keys[:, first_b::2]
     likeness, partners = ops.top_k(ops.matmul(a, ops.transpose(b, (0, 2, 1))), 1)
     chosen = ops.cast(ops.top_k(likeness[..., 0], count)[1], "int32")
-    moves = 2 * (chosen + int(class_token))
+    moves = first_a + 2 * chosen
 
-    # Sorted by this rank, A comes first, then B, and last the tokens that move.
+    # Sorted by this rank, the prefix and A come first, then B, and last the tokens that move.
     index = np.arange(tokens, dtype="float32")
-    rank = ops.add(2 * tokens * ops.sum(_one_hot(moves, tokens), -1), index + tokens * (index % 2))
+    in_b = index % 2 * (index >= prefix)
+    rank = ops.add(2 * tokens * ops.sum(_one_hot(moves, tokens), -1), index + tokens * in_b)
     stays = ops.top_k(-rank, tokens - count)[1]
     first_of_b = tokens - count - b.shape[1]
     return stays, moves, first_of_b + gather(partners, chosen)[..., 0]

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.backend import Shape, Tensor
+from keras_vit.backend import Function, Shape, Tensor
 from keras_vit.config import checks, register
-from keras_vit.layers.common import Grid, as_matrix, as_tokens, dense, initializer
+from keras_vit.layers.common import Grid, as_matrix, as_tokens, dense, dropout_of, initializer
 from keras_vit.layers.positions import PositionEmbedding
 
 
@@ -116,9 +116,14 @@ class PatchEncoder(keras.layers.Layer):
             self, "projection", hidden_dim, kernel_initializer=initializer("lecun_normal")
         )
         self.positions = PositionEmbedding(
-            positions, position_grid, class_token, position_resize, name="positions", dtype=policy
+            positions,
+            position_grid,
+            int(class_token),
+            position_resize,
+            name="positions",
+            dtype=policy,
         )
-        self.dropout = keras.layers.Dropout(dropout, name="dropout", dtype=policy)
+        self.dropout = dropout_of(self, dropout)
 
     def build(self, input_shape: Shape) -> None:
         self.projection.build((None, input_shape[-1]))
@@ -129,18 +134,7 @@ class PatchEncoder(keras.layers.Layer):
         self.positions.build(self.compute_output_shape(input_shape))
 
     def call(self, patches: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
-        return self._sequence(self._project(patches), grid, training)
-
-    def _project(self, patches: Tensor) -> Tensor:
-        """Returns the patch embeddings, xE."""
-        return as_tokens(self.projection(as_matrix(patches)), like=patches)
-
-    def _sequence(self, embeddings: Tensor, grid: Grid, training: bool | None) -> Tensor:
-        """Returns z₀: the class token and the patch embeddings, plus their positions."""
-        if self.has_class_token:
-            token = ops.zeros_like(embeddings[:, :1]) + ops.cast(self.class_token, embeddings.dtype)
-            embeddings = ops.concatenate([token, embeddings], axis=1)
-        return self.dropout(self.positions(embeddings, grid=grid), training=training)
+        return first_tokens(self, patches, grid, training=training)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) != 3:
@@ -149,7 +143,7 @@ class PatchEncoder(keras.layers.Layer):
                 f"Received {tuple(input_shape)}."
             )
         batch, patches, _ = input_shape
-        return batch, patches and patches + self.has_class_token, self.hidden_dim
+        return batch, patches and patches + self.positions.num_prefix_tokens, self.hidden_dim
 
     def compute_output_spec(self, patches: Tensor, **_: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(patches.shape), self.compute_dtype)
@@ -164,3 +158,20 @@ class PatchEncoder(keras.layers.Layer):
             "position_resize": self.positions.resize,
             "dropout": self.dropout.rate,
         }
+
+
+def first_tokens(
+    layer: PatchEncoder,
+    patches: Tensor,
+    grid: Grid,
+    corrupt: Function | None = None,
+    training: bool | None = None,
+) -> Tensor:
+    """Equation 1, z₀ = [class; xE] + positions. `corrupt` changes the patch embeddings xE."""
+    z = as_tokens(layer.projection(as_matrix(patches)), like=patches)
+    if corrupt:
+        z = corrupt(z)
+    if layer.has_class_token:
+        token = ops.zeros_like(z[:, :1]) + ops.cast(layer.class_token, z.dtype)
+        z = ops.concatenate([token, z], axis=1)
+    return layer.dropout(layer.positions(z, grid=grid), training=training)

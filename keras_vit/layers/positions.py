@@ -1,102 +1,93 @@
 """Position embeddings: those added to tokens, and relative ones added to attention."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.backend import Shape, Tensor
-from keras_vit.config import ADDED_POSITIONS, POSITION_RESIZES, checks, register
-from keras_vit.layers.common import Grid, count_patches, normal, rows_and_columns
+from keras_vit.backend import Function, Shape, Tensor
+from keras_vit.config import POSITION_RESIZES, POSITIONS, checks, give_role, register
+from keras_vit.layers.common import Grid, count_patches, normal, rows_and_columns, with_prefix_count
 from keras_vit.layers.interpolation import interpolation_matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class PositionKind:
+    """An entry of `POSITIONS`.
+
+    Attributes:
+        embed: Maps a `PositionEmbedding`, rows and columns to the `(tokens, width)` to add.
+        tables: Maps the stored rows and columns, the prefix and the width to learned shapes.
+        parts: A number that must divide the width.
+        in_attention: A layer for each block, which maps the heads' queries and keys, and the
+            grid, to new queries and keys and a bias for the logits.
+        why_one_size: Why a model cannot change its size, if it cannot.
+    """
+
+    embed: Function | None = None
+    tables: Callable[[int, int, int, int], dict[str, Shape]] = lambda *_: {}
+    parts: int = 1
+    in_attention: type[keras.Layer] | None = None
+    why_one_size: str | None = None
 
 
 @register
 class PositionEmbedding(keras.layers.Layer):
-    """Adds positions to tokens. Learned ones are stored at `position_grid` and interpolated.
-
-    Only the 1-D table has an entry for the class token. That token is itself a learned
-    vector, so the other kinds lose nothing by adding zero to it.
-    """
+    """Adds positions to tokens. Learned ones are stored at `position_grid` and interpolated."""
 
     def __init__(
         self,
         kind: str,
         position_grid: Sequence[int] | None,
-        class_token: bool,
+        num_prefix_tokens: int,
         resize: str,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.kind = checks.choice("positions", kind, ADDED_POSITIONS)
+        added = [name for name, entry in POSITIONS.items() if not entry.in_attention]
+        self.kind = checks.choice("positions", kind, added)
         self.position_grid: Any = position_grid and checks.pair("position_grid", position_grid)
-        self.class_token = class_token
+        self.num_prefix_tokens = int(num_prefix_tokens)
         self.resize = checks.choice("position_resize", resize, POSITION_RESIZES)
 
     def build(self, input_shape: Shape) -> None:
-        self.width = input_shape[-1]
-        if self.kind == "none":
+        kind, prefix, self.width = POSITIONS[self.kind], self.num_prefix_tokens, input_shape[-1]
+        if kind.embed is None:
             return
-        parts = {"1d": 1, "2d": 2, "sincos": 4}[self.kind]
-        if self.width % parts:
+        if self.width % kind.parts:
             raise ValueError(
-                f"{self.kind!r} positions need a `hidden_dim` that {parts} divides. "
+                f"{self.kind!r} positions need a `hidden_dim` that {kind.parts} divides. "
                 f"Received {self.width}."
             )
         if self.position_grid is None:
-            self.position_grid = rows_and_columns(
-                None, count_patches(input_shape, self.class_token)
+            self.position_grid = rows_and_columns(None, count_patches(input_shape, prefix))
+        for name, shape in kind.tables(*self.position_grid, prefix, self.width).items():
+            table = self.add_weight(
+                name=name, shape=shape, initializer=normal(0.02), autocast=False
             )
-        rows, columns = self.position_grid
-        if self.kind == "1d":
-            self.table = self._add_table("table", self.class_token + rows * columns, self.width)
-        elif self.kind == "2d":
-            self.x_table = self._add_table("x_table", columns, self.width // 2)
-            self.y_table = self._add_table("y_table", rows, self.width // 2)
-
-    def _add_table(self, name: str, *shape: int) -> keras.Variable:
-        return self.add_weight(name=name, shape=shape, initializer=normal(0.02), autocast=False)
+            give_role(table, "positions")
+            setattr(self, name, table)
 
     def call(self, tokens: Tensor, grid: Grid = None) -> Tensor:
-        if self.kind == "none":
+        if POSITIONS[self.kind].embed is None:
             return tokens
         grid = self.position_grid if grid is None else grid
-        rows, columns = rows_and_columns(grid, count_patches(tokens.shape, self.class_token))
+        rows, columns = rows_and_columns(grid, count_patches(tokens.shape, self.num_prefix_tokens))
         return tokens + ops.cast(self.embeddings(rows, columns), tokens.dtype)
 
     def embeddings(self, rows: Any, columns: Any) -> Tensor:
         """Returns `(tokens, width)`: what is added to the tokens of such a grid."""
-        first = int(self.class_token)
-        if self.kind == "1d":
-            stored = ops.reshape(self.table[first:], (*self.position_grid, self.width))
-            by_column = ops.transpose(self._resized(stored, rows), (1, 0, 2))
-            patches = ops.transpose(self._resized(by_column, columns), (1, 0, 2))
-            for_class = self.table[:first]
-        else:
-            if self.kind == "2d":
-                x, y = self._resized(self.x_table, columns), self._resized(self.y_table, rows)
-            else:
-                x, y = self._waves(columns), self._waves(rows)
-            half = (rows, columns, self.width // 2)
-            halves = [ops.broadcast_to(x[None], half), ops.broadcast_to(y[:, None], half)]
-            patches = ops.concatenate(halves, axis=-1)
-            for_class = ops.zeros((first, self.width), patches.dtype)
-        patches = ops.reshape(patches, (-1, self.width))
-        return ops.concatenate([for_class, patches]) if first else patches
+        return POSITIONS[self.kind].embed(self, rows, columns)
 
-    def _resized(self, table: Tensor, length: Any) -> Tensor:
+    def resized(self, table: Tensor, length: Any) -> Tensor:
         """Interpolates the first axis."""
         if isinstance(length, int) and length == table.shape[0]:
             return table
         matrix = interpolation_matrix(table.shape[0], length, self.resize)
         return ops.einsum("no,o...->n...", ops.cast(matrix, table.dtype), table)
-
-    def _waves(self, length: Any) -> Tensor:
-        frequencies = 10_000.0 ** -np.linspace(0, 1, self.width // 4)
-        angles = ops.outer(ops.cast(ops.arange(length), "float32"), frequencies.astype("float32"))
-        return ops.concatenate([ops.sin(angles), ops.cos(angles)], axis=-1)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -105,13 +96,44 @@ class PositionEmbedding(keras.layers.Layer):
         return keras.KerasTensor(tokens.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "kind": self.kind,
-            "position_grid": self.position_grid,
-            "class_token": self.class_token,
-            "resize": self.resize,
-        }
+        own = ("kind", "position_grid", "num_prefix_tokens", "resize")
+        return super().get_config() | {name: getattr(self, name) for name in own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(with_prefix_count(config))
+
+
+def _one_table(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
+    prefix = layer.num_prefix_tokens
+    stored = ops.reshape(layer.table[prefix:], (*layer.position_grid, layer.width))
+    by_column = ops.transpose(layer.resized(stored, rows), (1, 0, 2))
+    patches = ops.transpose(layer.resized(by_column, columns), (1, 0, 2))
+    patches = ops.reshape(patches, (-1, layer.width))
+    return ops.concatenate([layer.table[:prefix], patches]) if prefix else patches
+
+
+def _two_tables(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
+    x, y = layer.resized(layer.x_table, columns), layer.resized(layer.y_table, rows)
+    return _from_axes(layer, x, y, rows, columns)
+
+
+def _waves(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
+    frequencies = (10_000.0 ** -np.linspace(0, 1, layer.width // 4)).astype("float32")
+
+    def along(length: Any) -> Tensor:
+        angles = ops.outer(ops.cast(ops.arange(length), "float32"), frequencies)
+        return ops.concatenate([ops.sin(angles), ops.cos(angles)], axis=-1)
+
+    return _from_axes(layer, along(columns), along(rows), rows, columns)
+
+
+def _from_axes(layer: PositionEmbedding, x: Tensor, y: Tensor, rows: Any, columns: Any) -> Tensor:
+    """Joins a half for each axis. A prefix token is itself learned, so zero will do for it."""
+    half = (rows, columns, layer.width // 2)
+    halves = [ops.broadcast_to(x[None], half), ops.broadcast_to(y[:, None], half)]
+    patches = ops.reshape(ops.concatenate(halves, axis=-1), (-1, layer.width))
+    return ops.pad(patches, ((layer.num_prefix_tokens, 0), (0, 0)))
 
 
 class RelativePositions(keras.layers.Layer):
@@ -120,18 +142,34 @@ class RelativePositions(keras.layers.Layer):
     Offsets run along the token sequence, class token first. The heads share the table.
     """
 
-    def __init__(self, num_tokens: int | None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        if num_tokens is None:
-            raise ValueError("Relative positions need a fixed number of tokens.")
-        self.num_tokens = num_tokens
-
     def build(self, input_shape: Shape) -> None:
-        shape = (2 * self.num_tokens - 1, input_shape[-1])
+        _, self.num_tokens, _, head_dim = input_shape
+        if self.num_tokens is None:
+            raise ValueError("Relative positions need a fixed number of tokens.")
+        shape = (2 * self.num_tokens - 1, head_dim)
         self.table = self.add_weight(name="table", shape=shape, initializer=normal(0.02))
 
-    def call(self, queries: Tensor) -> Tensor:
-        """Maps `(batch, queries, heads, width)` to `(batch, heads, queries, keys)`."""
+    def call(self, queries: Tensor, keys: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
         offsets = np.arange(queries.shape[1])[:, None] - np.arange(self.num_tokens)
         embeddings = ops.take(self.table, (offsets + self.num_tokens - 1).astype("int32"), axis=0)
-        return ops.einsum("bqhd,qkd->bhqk", queries, embeddings)
+        scaled = queries * queries.shape[-1] ** -0.5
+        return queries, keys, ops.einsum("bqhd,qkd->bhqk", scaled, embeddings)
+
+
+POSITIONS["1d"] = PositionKind(
+    _one_table, lambda rows, columns, prefix, width: {"table": (prefix + rows * columns, width)}
+)
+POSITIONS["2d"] = PositionKind(
+    _two_tables,
+    lambda rows, columns, _, width: {
+        "x_table": (columns, width // 2),
+        "y_table": (rows, width // 2),
+    },
+    parts=2,
+)
+POSITIONS["sincos"] = PositionKind(_waves, parts=4)
+POSITIONS["none"] = PositionKind()
+POSITIONS["relative"] = PositionKind(
+    in_attention=RelativePositions,
+    why_one_size="Relative positions are offsets along one grid's raster order",
+)

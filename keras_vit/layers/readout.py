@@ -1,13 +1,15 @@
 """Layers that read features out of a token sequence."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
 
 import keras
 from keras import ops
 
 from keras_vit.backend import Tensor
-from keras_vit.config import register
-from keras_vit.layers.common import Grid, count_patches, rows_and_columns
+from keras_vit.config import POOLINGS, register
+from keras_vit.layers.common import Grid, count_patches, rows_and_columns, with_prefix_count
 
 
 @register
@@ -35,17 +37,36 @@ class Pooling(keras.layers.Layer):
         return {**super().get_config(), "kind": self.kind}
 
 
+@dataclasses.dataclass(frozen=True)
+class PoolingKind:
+    """An entry of `POOLINGS`.
+
+    Attributes:
+        layer: Makes the layer from a `ViTConfig` and Keras's arguments. It is called as `Pooling`.
+        has_class_token: Whether the model has one.
+        reads_first_token: Whether that is all it reads, so the last block can skip the others.
+    """
+
+    layer: Callable[..., keras.Layer]
+    has_class_token: bool = False
+    reads_first_token: bool = False
+
+
+POOLINGS["token"] = PoolingKind(lambda _, **kwargs: Pooling("token", **kwargs), True, True)
+POOLINGS["average"] = PoolingKind(lambda _, **kwargs: Pooling("average", **kwargs))
+
+
 @register
 class FeatureGrid(keras.layers.Layer):
-    """Drops the class token and returns patch tokens as `(batch, rows, columns, width)`."""
+    """Drops the prefix and returns patch tokens as `(batch, rows, columns, width)`."""
 
-    def __init__(self, class_token: bool, **kwargs: Any) -> None:
+    def __init__(self, num_prefix_tokens: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.class_token = class_token
+        self.num_prefix_tokens = int(num_prefix_tokens)
 
     def call(self, tokens: Tensor, grid: Grid) -> Tensor:
-        rows, columns = rows_and_columns(grid, count_patches(tokens.shape, self.class_token))
-        patches = tokens[:, int(self.class_token) :]
+        rows, columns = rows_and_columns(grid, count_patches(tokens.shape, self.num_prefix_tokens))
+        patches = tokens[:, self.num_prefix_tokens :]
         return ops.reshape(patches, (-1, rows, columns, tokens.shape[-1]))
 
     def compute_output_spec(self, tokens: Tensor, grid: Grid) -> keras.KerasTensor:
@@ -53,4 +74,8 @@ class FeatureGrid(keras.layers.Layer):
         return keras.KerasTensor((tokens.shape[0], *size, tokens.shape[-1]), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "class_token": self.class_token}
+        return {**super().get_config(), "num_prefix_tokens": self.num_prefix_tokens}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(with_prefix_count(config))

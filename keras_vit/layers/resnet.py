@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from keras_vit.backend import Shape, Tensor
-from keras_vit.config import ResNetConfig, create, output_dim, register, stages
+from keras_vit.config import ResNetConfig, create, give_place, output_dim, register, stages
 from keras_vit.layers.common import initializer
 
 
@@ -141,7 +141,11 @@ class ResNet(ResNetPart):
                 sizes = {"inner": inner, "outputs": outputs, "stride": 2 if first and stage else 1}
                 name = f"stage_{stage}_unit_{index}"
                 self.units.append(self._part(Unit, name, channels, **sizes, projects=first))
+                give_place(self.units[-1].weights, stage + 1, "block")
                 channels = outputs
+        # As the body of a BiT. A hybrid places its whole stem below its first block.
+        give_place(self.root.weights, 0, "embedding")
+        give_place(self.norm.weights, len(self.resnet.depths) + 1, "norm")
 
     def call(self, images: Tensor) -> Tensor:
         x = self.root(images)

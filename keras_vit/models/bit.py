@@ -4,9 +4,10 @@ from typing import Any
 
 import keras
 
-from keras_vit.config import BiTConfig, create, register, resnet_of
+from keras_vit.config import BiTConfig, create, register, resnet_of, task_of
 from keras_vit.layers import Pooling, ResNet
-from keras_vit.models.image_model import ImageModel, head_layer, normalization_layer
+from keras_vit.models.image_model import ImageModel
+from keras_vit.models.parts import normalization_layer
 
 
 @register
@@ -36,8 +37,6 @@ class BiT(ImageModel):
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         pixels = normalization_layer(config, dtype)(images)
         maps = ResNet(resnet_of(config), preactivation=True, name="resnet", dtype=dtype)(pixels)
-        outputs = Pooling("average", name="pooling", dtype="float32")(maps)
-        if config.num_classes:
-            outputs = head_layer(config)(outputs)
-
-        super().__init__(config, images, outputs, name=name, dtype=dtype, trainable=trainable)
+        features = Pooling("average", name="pooling", dtype="float32")(maps)
+        head = task_of(config).head(config, dtype)
+        super().__init__(config, images, features, head, name, dtype, trainable)

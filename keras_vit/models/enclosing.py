@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from keras_vit.backend import outside_the_graph
-from keras_vit.config import warn
+from keras_vit.config import task_of, warn
 from keras_vit.optimization import measures, objectives
 
 _LOOPS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
@@ -27,7 +27,12 @@ def check(model: keras.Model) -> None:
         return
     steps = _steps(outer, model)
     has_one_output = len(getattr(outer, "outputs", None) or [model]) == 1
-    if model.num_classes and steps[-1:] == [model] and has_one_output:
+    if (
+        model.num_classes
+        and task_of(model.config).activation(model.config)
+        and steps[-1:] == [model]
+        and has_one_output
+    ):
         _check_objectives(outer, model)
     before = steps[: steps.index(model)] if model in steps else []
     scales = [step.scale for step in before if isinstance(step, keras.layers.Rescaling)]

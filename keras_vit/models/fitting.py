@@ -1,6 +1,7 @@
 """Keras's `fit`, `evaluate` and `predict`, made safe and exact on any number of devices."""
 
 import contextlib
+import inspect
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,16 +10,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_vit.backend import is_tf_dataset, replicas, skip_frozen_gradients
+from keras_vit.backend import graph_function, is_tf_dataset, replicas, skip_frozen_gradients, tf
+from keras_vit.config import task_of
 from keras_vit.images import as_array
 from keras_vit.models import guards, hdf5
-from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale
+from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale, annealing
 
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "OOM when", "can't allocate memory")
 
 
 # Keras rewrites the bases of a functional model, so a shared subclass would make all functional.
 if TYPE_CHECKING:
+    from keras_vit.tasks import Task
+
     _Model: TypeAlias = Any
 else:
     _Model = object
@@ -32,14 +36,49 @@ class Fitting(_Model):
     computed on padded batches, and the loss and the metrics on the real rows alone.
     """
 
-    def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
+    @property
+    def _task(self) -> "Task":
+        return task_of(self.config)
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """As Keras's `compile`, with defaults for fine-tuning.
+
+        Args:
+            optimizer: Defaults to AdamW at the rates that suit the checkpoint, faster in the
+                head and slower in the lower blocks. It warms up and decays over each `fit`.
+            loss: Defaults to softmax cross-entropy on integer or one-hot labels, or to the
+                sigmoid one with `multi_label`. A loss given by name is applied to logits; a
+                loss object needs `from_logits=True`.
+            loss_weights: As in Keras.
+            metrics: Defaults to accuracy. Keras's classification metrics are given
+                probabilities, and the labels in the form that each expects.
+            weighted_metrics: Likewise, but with sample weights.
+            *args: As in Keras.
+            **kwargs: As in Keras.
+
+        Example:
+            >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=1)
+            >>> model.compile(loss="sparse_categorical_crossentropy")
+            >>> model.loss.get_config()["from_logits"]
+            True
+        """
         scales = self.dtype_policy.name == "mixed_float16" and kwargs.get("auto_scale_loss", True)
         with replicas.scope(self):
-            optimizer = keras.optimizers.get(optimizer)
+            loss, *measured = self._task.objectives(self.config, loss, metrics, weighted_metrics)
+            optimizer = keras.optimizers.get(optimizer) or self._task.optimizer(self.config)
             is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
             if scales and replicas.strategy(self) and not is_scaled:
                 optimizer = SharedLossScale(optimizer, name="loss_scale_optimizer")
-            super().compile(optimizer, *args, **kwargs)
+            super().compile(optimizer, loss, loss_weights, *measured, *args, **kwargs)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model. Keras declines to do so where `compile` is overridden."""
@@ -69,13 +108,35 @@ class Fitting(_Model):
         return super().make_train_function(force)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        replicas.check_shareable(self, x, args[0] if args else kwargs.get("batch_size"), kwargs)
+        """As Keras's `fit`, but first checks the images and the labels."""
+        names = list(inspect.signature(keras.Model.fit).parameters)[3:]
+        kwargs = dict(zip(names, args, strict=False), **kwargs)
+        guards.check_trainable(self)
+        validation = kwargs.get("validation_data")
+        if isinstance(validation, list | tuple):
+            self._checked(*validation[:2])
+        elif validation is not None:
+            kwargs["validation_data"] = self._checked(validation)
+        x = self._checked(x, y)
+        replicas.check_shareable(self, x, kwargs.get("batch_size"), kwargs)
+        if kwargs.get("class_weight"):
+            self._task.check_class_weights()
         if is_tf_dataset(x):
             kwargs.setdefault("shuffle", False)  # Keras would warn that its default cannot apply.
             if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
                 x = _with_class_weights(x, kwargs.pop("class_weight"))
-        with _explaining_memory():
-            return super().fit(x, y, *args, **kwargs)
+        given = kwargs.pop("callbacks", None)
+        with _explaining_memory(), annealing.over_one_fit(self, given) as callbacks:
+            return super().fit(x, y, callbacks=callbacks, **kwargs)
+
+    def _checked(self, x: Any, y: Any = None) -> Any:
+        """Checks the data of `fit` or `evaluate`. A `tf.data` set comes back checking itself."""
+        if self.compiled and self.loss is None and self._task.has_labels and not self.num_classes:
+            raise ValueError(
+                "This model has no head to train. Attach one with "
+                "`model.reconfigure(class_names=...)`, or pass a `loss` to `compile`."
+            )
+        return self._task.checked_labels(self, guards.checked_images(self, x), y)
 
     def evaluate(
         self,
@@ -89,6 +150,8 @@ class Fitting(_Model):
         return_dict: bool = False,
         **kwargs: Any,
     ) -> Any:
+        """As Keras's `evaluate`, but first checks the images and the labels."""
+        x = self._checked(x, y)
         if not replicas.is_spread(self) or not self.compiled:
             options = (batch_size, verbose, sample_weight, steps, callbacks, return_dict)
             return super().evaluate(x, y, *options, **kwargs)
@@ -133,6 +196,8 @@ class Fitting(_Model):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
+        """As Keras's `predict`, but first checks the images."""
+        x = guards.checked_images(self, x)
         if not replicas.is_spread(self):
             return super().predict(x, batch_size, verbose, steps, callbacks)
         batches, steps = _batches((x, None, None), batch_size, steps)
@@ -187,8 +252,6 @@ def _batches(
 
 def _with_class_weights(batches: Any, class_weight: dict[int, float]) -> Any:
     """Keras refuses class weights beside the weights that mark a batch's padding."""
-    import tensorflow as tf
-
     table = tf.constant([*(class_weight.get(c, 1.0) for c in range(max(class_weight) + 1)), 1.0])
 
     def weigh(images: Any, labels: Any, weights: Any) -> tuple[Any, ...]:
@@ -196,7 +259,7 @@ def _with_class_weights(batches: Any, class_weight: dict[int, float]) -> Any:
         classes = tf.minimum(tf.cast(tf.reshape(classes, [-1]), tf.int32), len(table) - 1)
         return images, labels, weights * tf.cast(tf.gather(table, classes), weights.dtype)
 
-    return batches.map(tf.autograph.experimental.do_not_convert(weigh))
+    return batches.map(graph_function(weigh))
 
 
 @contextlib.contextmanager

@@ -2,16 +2,15 @@
 
 import inspect
 import itertools
-import sys
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import is_tf_dataset, replicas
-from keras_vit.config import ModelConfig, assert_in_range, check_range, check_size, warn
+from keras_vit.backend import graph_function, is_tf_dataset, replicas, tf
+from keras_vit.config import ModelConfig, check_size, warn
 from keras_vit.images import as_array, warn_if_scaled
-from keras_vit.optimization import objectives
+from keras_vit.models import quantization
 
 
 def check_batch(config: ModelConfig, images: Any) -> None:
@@ -78,7 +77,7 @@ def _images_of(batch: Any) -> Any:
 
 def _watching_pixels(batches: Any) -> Any:
     """Looks at a `tf.data` set's first batch as it passes. To read ahead would reshuffle it."""
-    tf, is_first = sys.modules["tensorflow"], True
+    is_first = True
 
     def look(extremes: np.ndarray) -> bool:
         nonlocal is_first
@@ -91,50 +90,14 @@ def _watching_pixels(batches: Any) -> Any:
             images = tf.identity(images)
         return (images, *rest) if rest else images
 
-    watched = batches.map(tf.autograph.experimental.do_not_convert(watch))
+    watched = batches.map(graph_function(watch))
     watched.pixels_checked = True
     return watched
 
 
-def checked_data(model: keras.Model, x: Any, y: Any = None) -> Any:
-    """Checks the data of `fit` or `evaluate`. A `tf.data` set comes back checking itself.
-
-    JAX and GPUs would otherwise train in silence on labels that the head does not have.
-    """
-    if model.compiled and model.loss is None and not model.num_classes:
-        raise ValueError(
-            "This model has no head to train. Attach one with "
-            "`model.reconfigure(class_names=...)`, or pass a `loss` to `compile`."
-        )
-    x = checked_images(model, x)
-    if is_tf_dataset(x) and isinstance(x.element_spec, tuple) and len(x.element_spec) > 1:
-        shape = getattr(x.element_spec[1], "shape", None)
-    else:
-        shape = None if y is None else np.shape(y)
-    if not model.num_classes or not _holds_indices(shape):
-        return x
-    classes = objectives.classes_of_indices(model.loss, model.num_classes)
-    if classes and y is not None:
-        check_range(as_array(y), classes)
-    elif classes:
-        tf = sys.modules["tensorflow"]
-        check = tf.autograph.experimental.do_not_convert(
-            lambda images, labels, *rest: (images, assert_in_range(tf, labels, classes), *rest)
-        )
-        x = x.map(check)
-        x.pixels_checked = True
-    return x
-
-
-def _holds_indices(shape: Any) -> bool:
-    if shape is None or getattr(shape, "rank", 0) is None:
-        return False
-    return len(shape) == 1 or (len(shape) == 2 and shape[1] == 1)
-
-
 def check_trainable(model: keras.Model) -> None:
     """Refuses to train a model in which everything is frozen."""
-    if getattr(model, "_quantized", None):
+    if model in quantization.calls:
         raise ValueError("A quantised model cannot learn. Train the original, and quantise last.")
     if not model.trainable_weights:
         raise ValueError(

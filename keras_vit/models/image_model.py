@@ -1,57 +1,49 @@
 """What `ViT` and `BiT` share: loading, adapting, classifying, compiling and saving."""
 
-import inspect
-import json
+import copy
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 
-from keras_vit import checkpoints, inference
-from keras_vit.backend import check_kernels, replicas
-from keras_vit.checkpoints import fine_tuning_rates
-from keras_vit.config import ModelConfig, checks, fields_of, versions
-from keras_vit.layers import PixelNormalization, without_random_weights
+from keras_vit import checkpoints
+from keras_vit.backend import Tensor
+from keras_vit.checkpoints import Outline
+from keras_vit.config import ModelConfig, checks, fields_of, give_place, place_of, versions
+from keras_vit.inference import likeliest, outputs_for_images
+from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import enclosing, guards, quantization, weights
 from keras_vit.models.fitting import Fitting
-from keras_vit.optimization import annealing, measures, objectives
 
 # Kept outside the models, where Keras would take them for layers and save them.
 _feature_models: weakref.WeakKeyDictionary[keras.Model, keras.Model] = weakref.WeakKeyDictionary()
 
 
-def normalization_layer(config: ModelConfig, dtype: Any) -> keras.Layer:
-    """Returns a model's first layer."""
-    check_kernels()
-    return PixelNormalization(config.mean, config.std, name="normalization", dtype=dtype)
-
-
-def head_layer(config: ModelConfig) -> keras.Layer:
-    """Returns a model's last layer, which starts at zero and keeps full precision."""
-    return keras.layers.Dense(
-        config.num_classes,
-        kernel_initializer="zeros",
-        bias_initializer=keras.initializers.Constant(config.head_bias),
-        name="head",
-        dtype="float32",
-    )
-
-
 class ImageModel(Fitting, keras.Model):
-    """A functional image classifier that is described by its `config`."""
+    """A functional model of images that is described by its `config`."""
 
     _config_class: ClassVar[type[ModelConfig]] = ModelConfig
     config: ModelConfig
 
     def __init__(
-        self, config: ModelConfig, images: Any, outputs: Any, name: str, dtype: Any, trainable: bool
+        self,
+        config: ModelConfig,
+        images: Tensor,
+        features: Tensor,
+        head: Sequence[keras.Layer],
+        name: str,
+        dtype: Any,
+        trainable: bool,
     ) -> None:
+        outputs = features
+        for layer in head:
+            outputs = layer(outputs)
+            give_place(layer.weights, 0, "head")
         super().__init__(inputs=images, outputs=outputs, name=name)
         self.config = config
-        self._origin: str | None = None  # Which checkpoint the weights started from, if any.
-        self._quantized: tuple[str, ...] = ()  # Each call of `quantize`, as JSON.
         if dtype is not None:  # A functional model ignores `dtype`, and loss scaling reads it.
             self.dtype_policy = dtype
         if not trainable:  # Setting it to true would thaw a frozen stem.
@@ -101,15 +93,15 @@ class ImageModel(Fitting, keras.Model):
                     "Open it with `keras.models.load_model`."
                 )
             cls._class_for(saved.config, preset)
-            saved._origin = weights.digest(saved)
+            weights.origins[saved] = weights.digest(saved)
             if load_weights and not overrides:
                 return saved
             return saved._derive(overrides, load_weights)
 
         options = {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
-        checkpoint = checkpoints.read(preset, load_weights, overrides, cls._config_class)
+        checkpoint = checkpoints.read(preset, load_weights, overrides, cls._config_class, outline)
         model = cls._class_for(checkpoint.config, preset)._from_checkpoint(checkpoint, options)
-        model._origin = weights.digest(model) if load_weights else None
+        weights.origins[model] = weights.digest(model) if load_weights else None
         return model
 
     def reconfigure(self, **overrides: Any) -> Self:
@@ -130,13 +122,14 @@ class ImageModel(Fitting, keras.Model):
         options |= {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.adapt(weights.snapshot(self, load_weights), overrides)
         model = self._from_checkpoint(checkpoint, options)
-        model._origin = self._origin if load_weights else None
+        weights.origins[model] = weights.origins.get(self) if load_weights else None
         old, new = self.config, model.config
         refreezes = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
         if load_weights and "trainable" not in options and not refreezes:
-            new_head = any(overrides.get(key) for key in _HEAD_ARGUMENTS)
-            thawed = ("head", "pre_logits") if new_head else ()
-            weights.freeze(model, [n for n in weights.frozen(self) if not n.startswith(thawed)])
+            weights.freeze(model, weights.frozen(self))
+            if any(overrides.get(key) for key in _HEAD_ARGUMENTS):
+                for layer in head_of(model):
+                    layer.trainable = True
         return model
 
     @classmethod
@@ -146,7 +139,7 @@ class ImageModel(Fitting, keras.Model):
             return cls(**settings)
         with without_random_weights():
             model = cls(**settings)
-        weights.assign(model, checkpoint.weights)
+        weights.assign(model, checkpoint)
         return model
 
     @classmethod
@@ -174,8 +167,8 @@ class ImageModel(Fitting, keras.Model):
         """
         checks.integer("top_k", top_k)
         guards.check_head(self)
-        batches = inference.run(self, self.config, images, batch_size)
-        return [inference.likeliest(row, self.config, top_k) for rows in batches for row in rows]
+        batches = outputs_for_images(self, self.config, images, batch_size)
+        return [likeliest(row, self.config, top_k) for rows in batches for row in rows]
 
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """Returns `(images, width)` features: the pooled output, before any part of the head.
@@ -190,50 +183,8 @@ class ImageModel(Fitting, keras.Model):
             (1, 24)
         """
         features = feature_model(self)
-        batches = list(inference.run(features, self.config, images, batch_size))
+        batches = list(outputs_for_images(features, self.config, images, batch_size))
         return np.concatenate(batches or [np.empty((0, features.output_shape[-1]), "float32")])
-
-    def compile(
-        self,
-        optimizer: Any = None,
-        loss: Any = None,
-        loss_weights: Any = None,
-        metrics: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """As Keras's `compile`, with defaults for fine-tuning.
-
-        Args:
-            optimizer: Defaults to AdamW at the rates that suit the checkpoint, faster in the
-                head and slower in the lower blocks. It warms up and decays over each `fit`.
-            loss: Defaults to softmax cross-entropy on integer or one-hot labels, or to the
-                sigmoid one with `multi_label`. A loss given by name is applied to logits; a
-                loss object needs `from_logits=True`.
-            loss_weights: As in Keras.
-            metrics: Defaults to accuracy. Keras's classification metrics are given
-                probabilities, and the labels in the form that each expects.
-            *args: As in Keras.
-            **kwargs: As in Keras.
-
-        Example:
-            >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=1)
-            >>> model.compile(loss="sparse_categorical_crossentropy")
-            >>> model.loss.get_config()["from_logits"]
-            True
-        """
-        with replicas.scope(self):
-            if self.num_classes:
-                head = (self.num_classes, self.config.multi_label)
-                loss = objectives.for_logits(loss, *head)
-                if (weighted := kwargs.get("weighted_metrics")) is not None:
-                    kwargs["weighted_metrics"] = measures.for_logits(weighted, *head)
-                elif metrics is None and objectives.activation_of(loss):
-                    metrics = ["accuracy"]
-                metrics = measures.for_logits(metrics, *head)
-            if optimizer is None:
-                optimizer = annealing.AnnealedAdamW(**fine_tuning_rates(self.config))
-        super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         guards.check_batch(self.config, inputs)
@@ -245,33 +196,6 @@ class ImageModel(Fitting, keras.Model):
         guards.check_batch(self.config, args[2] if args[2:] else None)
         return super().stateless_call(*args, **kwargs)
 
-    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `fit`, but first checks the images and the labels."""
-        names = list(inspect.signature(keras.Model.fit).parameters)[3:]
-        kwargs = dict(zip(names, args, strict=False), **kwargs)
-        guards.check_trainable(self)
-        if self.config.multi_label and kwargs.get("class_weight"):
-            raise ValueError(
-                "Keras's `class_weight` reads one label for each image. For several, compile with "
-                '`loss=keras_vit.training.CrossEntropy("sigmoid", class_weights=...)`.'
-            )
-        validation = kwargs.get("validation_data")
-        if isinstance(validation, list | tuple):
-            guards.checked_data(self, *validation[:2])
-        elif validation is not None:
-            kwargs["validation_data"] = guards.checked_data(self, validation)
-        x = guards.checked_data(self, x, y)
-        with annealing.over_one_fit(self, kwargs.pop("callbacks", None)) as callbacks:
-            return super().fit(x, y, callbacks=callbacks, **kwargs)
-
-    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `evaluate`, but first checks the images and the labels."""
-        return super().evaluate(guards.checked_data(self, x, y), y, *args, **kwargs)
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `predict`, but first checks the images."""
-        return super().predict(guards.checked_images(self, x), *args, **kwargs)
-
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
         """As Keras's `quantize`, in place. The result saves and loads, but cannot be changed.
 
@@ -282,14 +206,14 @@ class ImageModel(Fitting, keras.Model):
         call = quantization.record(mode, config, kwargs)
         with quantization.quietly():
             report = super().quantize(mode, config=config, **kwargs)
-        self._quantized += (json.dumps(call),)
+        quantization.calls.setdefault(self, []).append(call)
         _feature_models.pop(self, None)
         return report
 
     def get_config(self) -> dict[str, Any]:
         options = {"name": self.name, "dtype": self.dtype_policy.name, "trainable": self.trainable}
-        frozen = [] if self._quantized else weights.frozen(self)
-        state = {"frozen": frozen, "quantized": list(map(json.loads, self._quantized))}
+        quantized = copy.deepcopy(quantization.calls.get(self, []))
+        state = {"frozen": [] if quantized else weights.frozen(self), "quantized": quantized}
         return versions.stamped(options | state | self.config.to_dict())
 
     @classmethod
@@ -317,3 +241,19 @@ def feature_model(model: ImageModel) -> keras.Model:
     if model not in _feature_models:
         _feature_models[model] = keras.Model(model.input, model.get_layer("pooling").output)
     return _feature_models[model]
+
+
+def head_of(model: ImageModel) -> list[keras.Layer]:
+    """Returns the layers that follow the pooling."""
+    return model.layers[model.layers.index(model.get_layer("pooling")) + 1 :]
+
+
+def outline(config: ModelConfig) -> dict[str, Outline]:
+    """Returns the shape and the role of each weight of an architecture, and allocates none."""
+
+    def build() -> dict[str, Outline]:
+        model = ImageModel._class_for(config, "The checkpoint")(**fields_of(config))
+        named = weights.named_weights(model).items()
+        return {name: Outline(tuple(w.shape), place_of(w).role) for name, w in named}
+
+    return without_memory(build)

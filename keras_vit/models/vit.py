@@ -1,30 +1,17 @@
-"""The Vision Transformer: the paper's equations 1 to 4 as a functional Keras model."""
+"""The Vision Transformer: an `Encoder` and a task's head, as a functional Keras model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import Tensor
-from keras_vit.config import ResNetConfig, ViTConfig, checks, create, register, stored_grid, warn
-from keras_vit.layers import (
-    FeatureGrid,
-    Grid,
-    MergingBlock,
-    PatchEncoder,
-    Patches,
-    PatchGrid,
-    Pooling,
-    PositionEmbedding,
-    ResNet,
-    TransformerBlock,
-    initializer,
-)
-from keras_vit.models.image_model import ImageModel, head_layer, normalization_layer
-
-Layers = Mapping[str, keras.Layer]
+from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of, warn
+from keras_vit.layers import FeatureGrid
+from keras_vit.models.encoder import Encoder
+from keras_vit.models.image_model import ImageModel
+from keras_vit.models.parts import encoder_parts, place_and_freeze
 
 
 @register
@@ -52,19 +39,13 @@ class ViT(ImageModel):
         self, *, name: str = "vit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
         config = create(ViTConfig, _with_stem_defaults(settings))
-        layers = _create_layers(config, dtype)
+        parts, head = encoder_parts(config, dtype), task_of(config).head(config, dtype)
+        encoder = Encoder(config, {name: part.layer for name, part in parts.items()})
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
-        patches, grid = cut_patches(config, layers, images)
-        tokens = layers["embedding"](patches, grid=grid)  # Equation 1
-        states, sizes = run_blocks(config, layers, tokens, grid, config.class_token)  # 2 and 3
-        outputs = layers["pooling"](layers["norm"](states[-1]), sizes=sizes)  # Equation 4
-        for part in ("pre_logits", "head"):
-            if part in layers:
-                outputs = layers[part](outputs)
-
-        super().__init__(config, images, outputs, name=name, dtype=dtype, trainable=trainable)
-        _freeze(config, layers)
+        features = encoder(images, every_token=False).features
+        super().__init__(config, images, features, head, name, dtype, trainable)
+        place_and_freeze(config, parts.values())
 
     def feature_extractor(
         self, blocks: Sequence[int] = (-1,), *, form: str = "grid", normalize: bool = False
@@ -86,7 +67,7 @@ class ViT(ImageModel):
             >>> model.feature_extractor(blocks=[0, -1]).output_shape
             [(None, 4, 4, 24), (None, 4, 4, 24)]
         """
-        config, layers = self.config, layers_by_name(self)
+        config = self.config
         if checks.choice("form", form, ("grid", "tokens")) == "grid":
             check_unmerged(config, "A feature grid")
         depth = config.num_layers
@@ -95,146 +76,17 @@ class ViT(ImageModel):
             raise ValueError(f"`blocks` must be from {-depth} to {depth - 1}. Received {blocks!r}.")
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
-        patches, grid = cut_patches(config, layers, images)
-        states, _ = run_blocks(config, layers, layers["embedding"](patches, grid=grid), grid)
-        features = [layers["norm"](states[i]) if normalize else states[i] for i in chosen]
+        encoded = Encoder.of(self)(images)
+        features = [encoded.blocks[index] for index in chosen]
+        if normalize:
+            features = [self.get_layer("norm")(tokens) for tokens in features]
         if form == "grid":
-            as_grid = FeatureGrid(config.class_token, name="feature_grid", dtype=self.dtype_policy)
-            features = [as_grid(tokens, grid=grid) for tokens in features]
+            as_grid = FeatureGrid(
+                config.num_prefix_tokens, name="feature_grid", dtype=self.dtype_policy
+            )
+            features = [as_grid(tokens, grid=encoded.grid) for tokens in features]
         outputs = features if len(features) > 1 else features[0]
         return keras.Model(images, outputs, name=f"{self.name}_features")
-
-
-def cut_patches(config: ViTConfig, layers: Layers, images: Tensor) -> tuple[Tensor, Grid]:
-    """Returns the flattened patches of the images, or of their feature maps, and the grid."""
-    maps = layers["normalization"](images)
-    if config.stem is not None:
-        maps = layers["stem"](maps)
-    grid = config.grid
-    if config.variable_size:
-        grid = PatchGrid(config.patch_size, name="grid", dtype=maps.dtype)(maps)
-    return layers["patches"](maps), grid
-
-
-def run_blocks(
-    config: ViTConfig, layers: Layers, tokens: Tensor, grid: Grid, class_token_only: bool = False
-) -> tuple[list[Tensor], Tensor | None]:
-    """Returns the tokens after each block, and the patches in each last token if they merge.
-
-    Of the last block, only the class token is computed if so asked.
-    """
-    states, sizes = [], None
-    for index in range(config.num_layers):
-        if config.position_placement != "once":
-            table = index if config.position_placement == "each_block" else 0
-            tokens = layers[f"positions_{table}"](tokens, grid=grid)
-            if index == 0:
-                tokens = layers["dropout"](tokens)
-        options = {"grid": grid} if config.mlp == "locality" else {}
-        if class_token_only and index == config.num_layers - 1:
-            options["class_token_only"] = True
-        if config.merge_tokens:
-            tokens, sizes = layers[f"block_{index}"](tokens, sizes=sizes, **options)
-        else:
-            tokens = layers[f"block_{index}"](tokens, **options)
-        states.append(tokens)
-    return states, sizes
-
-
-def check_unmerged(config: ViTConfig, subject: str) -> None:
-    """Refuses a model whose tokens do not stay one for each patch."""
-    if config.merge_tokens:
-        raise ValueError(
-            f"{subject} needs a token for each patch, but this model merges them. Use "
-            "`model.reconfigure(merge_tokens=0)`."
-        )
-
-
-def layers_by_name(model: ViT) -> dict[str, keras.Layer]:
-    """Returns a model's layers as `cut_patches` and `run_blocks` take them."""
-    stem = model.config.stem
-    return {"stem" if layer is stem else layer.name: layer for layer in model.layers}
-
-
-def _create_layers(config: ViTConfig, dtype: Any) -> Layers:
-    layers = {"normalization": normalization_layer(config, dtype)}
-
-    def add(name: str, kind: type[keras.Layer], *args: Any, **options: Any) -> None:
-        layers[name] = kind(*args, name=name, **{"dtype": dtype, **options})
-
-    if isinstance(config.stem, ResNetConfig):
-        add("stem", ResNet, config.stem, preactivation=False)
-    elif config.stem is not None:
-        layers["stem"] = config.stem
-    add("patches", Patches, config.patch_size)
-
-    once = config.position_placement == "once"
-    add(
-        "embedding",
-        PatchEncoder,
-        config.hidden_dim,
-        stored_grid(config),
-        class_token=config.class_token,
-        positions=config.positions if once and config.positions != "relative" else "none",
-        position_resize=config.position_resize,
-        dropout=config.dropout if once else 0.0,
-    )
-    if not once:
-        add("dropout", keras.layers.Dropout, config.dropout)
-        table = (config.positions, stored_grid(config), config.class_token, config.position_resize)
-        for index in range(config.num_layers if config.position_placement == "each_block" else 1):
-            add(f"positions_{index}", PositionEmbedding, *table)
-
-    merging = {"merge_tokens": config.merge_tokens} if config.merge_tokens else {}
-    for index, skip in enumerate(np.linspace(0, config.stochastic_depth, config.num_layers)):
-        add(
-            f"block_{index}",
-            MergingBlock if merging else TransformerBlock,
-            config.num_heads,
-            config.mlp_dim,
-            mlp=config.mlp,
-            activation=config.activation,
-            norm_epsilon=config.norm_epsilon,
-            qkv_bias=config.qkv_bias,
-            layer_scale=config.layer_scale,
-            relative_positions=config.positions == "relative",
-            class_token=config.class_token,
-            dropout=config.dropout,
-            attention_dropout=config.attention_dropout,
-            stochastic_depth=float(skip) if config.num_layers > 1 else config.stochastic_depth,
-            lora_rank=config.lora_rank,
-            rematerialize=config.rematerialize,
-            **merging,
-        )
-
-    add("norm", keras.layers.LayerNormalization, epsilon=config.norm_epsilon)
-    add("pooling", Pooling, config.pooling, dtype="float32")
-    if config.pre_logits_dim:
-        first = initializer("lecun_normal")
-        add(
-            "pre_logits",
-            keras.layers.Dense,
-            config.pre_logits_dim,
-            "tanh",
-            kernel_initializer=first,
-        )
-    if config.num_classes:
-        layers["head"] = head_layer(config)
-    return layers
-
-
-def _freeze(config: ViTConfig, layers: Layers) -> None:
-    """Freezes what `frozen_blocks` and `lora_rank` ask for."""
-    for name, layer in layers.items():
-        kind, _, index = name.partition("_")
-        if name in ("pre_logits", "head") or not layer.weights:
-            continue
-        level = config.num_layers if kind == "norm" else int(index or 0)
-        if level < config.frozen_blocks or (config.lora_rank and kind != "block"):
-            layer.trainable = False
-        elif config.lora_rank:
-            for weight in layer.weights:
-                weight.trainable = "_lora/" in weight.path
 
 
 def _with_stem_defaults(settings: dict[str, Any]) -> dict[str, Any]:

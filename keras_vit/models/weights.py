@@ -2,16 +2,21 @@
 
 import functools
 import hashlib
+import weakref
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import keras
 
 from keras_vit.backend import replicas
-from keras_vit.checkpoints import Checkpoint, LazyArray
+from keras_vit.checkpoints import Checkpoint
+from keras_vit.config import place_of
 from keras_vit.layers import without_random_weights
-from keras_vit.models import hdf5
+from keras_vit.models import hdf5, quantization
+
+# The `digest` of the checkpoint that each model's weights started from, if any.
+origins: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictionary()
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
@@ -27,7 +32,7 @@ def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
 
 def snapshot(model: keras.Model, with_weights: bool) -> Checkpoint:
     """Describes a model as a checkpoint, from which another can be built."""
-    if with_weights and model._quantized:
+    if with_weights and model in quantization.calls:
         raise ValueError(
             "A quantised model cannot be changed or exported. Start from the original, and "
             "quantise last: `export` has `int8=True` for that."
@@ -48,20 +53,20 @@ def snapshot(model: keras.Model, with_weights: bool) -> Checkpoint:
         config = config.replace(stem=copy)
     if not with_weights:
         return Checkpoint(config.replace(source=None, family=None), None)
-    read = replicas.to_host
-    return Checkpoint(
-        config, {name: functools.partial(read, w) for name, w in named_weights(model).items()}
-    )
+    named = named_weights(model).items()
+    arrays = {name: functools.partial(replicas.to_host, weight) for name, weight in named}
+    return Checkpoint(config, arrays, {name: place_of(weight).role for name, weight in named})
 
 
-def assign(model: keras.Model, arrays: Mapping[str, LazyArray]) -> None:
-    """Fills every weight, reading one array at a time."""
-    named = named_weights(model)
-    if odd := sorted(named.keys() ^ arrays.keys()):
+def assign(model: keras.Model, checkpoint: Checkpoint) -> None:
+    """Fills the weights, reading one array at a time. A new head or adapter stays as it is."""
+    named, arrays = named_weights(model), checkpoint.weights or {}
+    new = {name for name, w in named.items() if place_of(w).role in ("head", "adapter")}
+    if odd := sorted((named.keys() - new - arrays.keys()) | (arrays.keys() - named.keys())):
         raise ValueError(f"The model and the weights to load differ in {', '.join(odd[:5])}.")
-    for name, weight in named.items():
+    for name, read in arrays.items():
         # The copy keeps JAX from sharing memory with the array's owner.
-        weight.assign(arrays[name]().astype(weight.dtype, order="C"))
+        named[name].assign(read().astype(named[name].dtype, order="C"))
 
 
 def frozen(model: keras.Model) -> list[str]:
@@ -84,6 +89,7 @@ def freeze(model: keras.Model, names: Collection[str]) -> None:
 def digest(model: keras.Model) -> str:
     """Tells checkpoints apart by a few weights, of which every way of training changes some."""
     hashed = hashlib.sha256()
+    # Runs record the result, so these names are part of the saved format.
     parts = ("block_0/", "norm/", "head/", "resnet/stage_0_unit_0/", "resnet/norm/")
     for name, weight in named_weights(model).items():
         # A new adapter's first factor is random.

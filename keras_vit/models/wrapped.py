@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from keras_vit.config import WrappedConfig, config_of, create, fields_of, register
+from keras_vit.config import WrappedConfig, config_of, create, fields_of, register, task_of
 from keras_vit.layers import Pooling
-from keras_vit.models.image_model import ImageModel, feature_model, head_layer
+from keras_vit.models.image_model import ImageModel, feature_model
 
 
 @register
@@ -20,10 +20,9 @@ class Wrapped(ImageModel):
     ) -> None:
         config = create(WrappedConfig, settings)
         images = keras.Input(config.input_shape, dtype="float32", name="images")
-        outputs = Pooling("average", name="pooling", dtype="float32")(config.stem(images))
-        if config.num_classes:
-            outputs = head_layer(config)(outputs)
-        super().__init__(config, images, outputs, name=name, dtype=dtype, trainable=trainable)
+        features = Pooling("average", name="pooling", dtype="float32")(config.stem(images))
+        head = task_of(config).head(config, dtype)
+        super().__init__(config, images, features, head, name, dtype, trainable)
 
 
 def without_head(model: keras.Model) -> keras.Model:

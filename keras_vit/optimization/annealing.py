@@ -9,7 +9,6 @@ import keras
 from keras import ops
 
 from keras_vit.backend import Tensor, replicas
-from keras_vit.checkpoints import USUAL_RATES
 from keras_vit.config import register
 from keras_vit.optimization.optimizers import AdamW
 
@@ -29,7 +28,7 @@ class AnnealedAdamW(AdamW):
     """
 
     def __init__(self, **options: Any) -> None:
-        defaults = {**USUAL_RATES, "weight_decay": WEIGHT_DECAY, "clip_norm": CLIP_NORM}
+        defaults: dict[str, Any] = {"weight_decay": WEIGHT_DECAY, "clip_norm": CLIP_NORM}
         super().__init__(**defaults | options)
         self.anneals = False  # Whether a `fit` is under way, and the rate is ours to steer.
         self.was_set = False

@@ -192,7 +192,9 @@ def _is_binary(metric: metrics.Metric) -> bool:
     """Whether the metric has just a positive and a negative class in mind."""
     config = metric.get_config()
     names_classes = config.get("class_id") is not None or config.get("top_k") is not None
-    return type(metric) in _THRESHOLDED and not names_classes and not config.get("multi_label")
+    return (
+        type(metric) in _THRESHOLDED and not names_classes and not config.get("judges_each_class")
+    )
 
 
 def _as_object(metric: Any) -> Any:
@@ -228,29 +230,29 @@ def misreads_logits(saved: Any, outputs: int) -> bool:
     return form in (_each_chance, _index_and_answer, _one_hot_and_answer)
 
 
-def accuracy(outputs: int, multi_label: bool, name: str = "accuracy") -> metrics.Metric:
+def accuracy(outputs: int, judges_each_class: bool, name: str = "accuracy") -> metrics.Metric:
     """Returns the share of images that a head answers rightly."""
-    if multi_label:
+    if judges_each_class:
         return ExactMatch(name)
     return Accuracy(name) if outputs > 1 else metrics.BinaryAccuracy(name, threshold=0.0)
 
 
-def for_logits(given: Any, outputs: int, multi_label: bool) -> Any:
+def for_logits(given: Any, outputs: int, judges_each_class: bool) -> Any:
     """Returns the metrics to compile with, each of which reads this head rightly."""
 
     def resolve(metric: Any) -> Any:
         if _is_accuracy(metric):
-            return accuracy(outputs, multi_label, metric)
+            return accuracy(outputs, judges_each_class, metric)
         found = _as_object(metric)
         form = _form_of(found)
         if form is None:
             return metric
-        if multi_label and form in _OF_ONE_CLASS:
+        if judges_each_class and form in _OF_ONE_CLASS:
             raise ValueError(
                 f"The metric {found.name} expects one class for each image, but the model has "
                 '`multi_label=True`. Use "accuracy", "binary_accuracy", "auc" or an F1Score.'
             )
-        return FromLogits(found, "sigmoid" if multi_label or outputs == 1 else "softmax")
+        return FromLogits(found, "sigmoid" if judges_each_class or outputs == 1 else "softmax")
 
     is_structure = isinstance(given, list | tuple | dict)
     return keras.tree.map_structure(resolve, given) if is_structure else given

@@ -136,11 +136,11 @@ def check_reads_logits(loss: Any) -> None:
         )
 
 
-def for_logits(loss: Any, num_classes: int, multi_label: bool) -> Any:
+def for_logits(loss: Any, num_classes: int, judges_each_class: bool) -> Any:
     """Returns the loss to compile with, or raises if it would misread the logits or the head."""
     loss = _only(loss)
     if loss is None or _picks_by_shape(loss):
-        if multi_label:
+        if judges_each_class:
             return CrossEntropy("sigmoid")
         return CrossEntropy() if num_classes > 1 else losses.BinaryCrossentropy(from_logits=True)
     name = _name_of(loss)
@@ -154,12 +154,12 @@ def for_logits(loss: Any, num_classes: int, multi_label: bool) -> Any:
             "A softmax over one output is always 1, so this loss would learn nothing. Write "
             '`loss="binary_crossentropy"`, or give the model two classes.'
         )
-    if is_softmax and multi_label:
+    if is_softmax and judges_each_class:
         warn(
             "This loss picks one class for each image, but the model has `multi_label=True`, so "
             '`classify` reads each output as a sigmoid. Write `loss="binary_crossentropy"`.'
         )
-    if name in _BINARY and num_classes > 1 and not multi_label:
+    if name in _BINARY and num_classes > 1 and not judges_each_class:
         warn(
             "This loss judges each class alone, but the model picks one class for each image. "
             "For several labels, build it with `multi_label=True`. For one, leave `loss` out."

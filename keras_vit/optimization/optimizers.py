@@ -17,7 +17,7 @@ import keras
 from keras import ops
 
 from keras_vit.backend import Tensor, as_dense, replicas, runs_eagerly, updates
-from keras_vit.config import checks, register
+from keras_vit.config import Place, checks, place_of, register
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +81,7 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
         if self.built:
             return
         super().build(variables)
-        scales = rate_scales([v.path for v in variables], self.layer_decay, self.head_rate)
+        scales = rate_scales(variables, self.layer_decay, self.head_rate)
         add = self.add_variable_from_reference
         self._parts = [
             _Part(
@@ -104,14 +104,6 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
     def averages(self) -> list[keras.Variable]:
         """The average of each weight, if they are averaged."""
         return [part.average for part in self._parts if part.average is not None]
-
-    def _lasting_state(self) -> Iterator[tuple[keras.Variable, str, keras.Variable]]:
-        """Yields each weight with what is kept for it between updates, and what that is called."""
-        for part in self._parts:
-            for name, slot in zip(self._slot_names, part.slots, strict=True):
-                yield part.weight, name, slot
-            if part.average is not None:
-                yield part.weight, "average", part.average
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
@@ -280,22 +272,30 @@ class SharedLossScale(keras.optimizers.LossScaleOptimizer):
         super().apply([g if g is None else g + taint for g in dense], trainable_variables)
 
 
-def rate_scales(paths: Sequence[str], layer_decay: float, head_rate: float) -> list[float]:
-    """Returns each weight's share of the learning rate, from its depth in the model."""
-    # A hybrid's whole stem lies below its first block; BiT's levels are its stages.
-    level = "block" if any(re.search(r"\bblock_\d+/", path) for path in paths) else "stage"
-    found = [re.search(rf"\b(?:{level}|positions)_(\d+)(?:/|_unit_)", path) for path in paths]
-    top = max((int(match[1]) for match in found if match), default=-1) + 1
+def lasting_state(
+    optimizer: LayerwiseOptimizer,
+) -> Iterator[tuple[keras.Variable, str, keras.Variable]]:
+    """Yields each weight with what is kept for it between updates, and what that is called."""
+    for part in optimizer._parts:
+        for name, slot in zip(optimizer._slot_names, part.slots, strict=True):
+            yield part.weight, name, slot
+        if part.average is not None:
+            yield part.weight, "average", part.average
 
-    def scale(path: str, match: re.Match[str] | None) -> float:
-        if re.search(r"(\bhead|\bpre_logits|_lora)/\w+$", path):
+
+def rate_scales(
+    weights: Sequence[keras.Variable], layer_decay: float, head_rate: float
+) -> list[float]:
+    """Returns each weight's share of the learning rate, from its place in the model."""
+    places = [place_of(weight) for weight in weights]
+    top = max((place.depth for place in places if place.role in ("block", "adapter")), default=0)
+
+    def scale(place: Place) -> float:
+        if place.role in ("head", "adapter"):
             return head_rate
-        if match:
-            return layer_decay ** (top - int(match[1]))
-        is_last_norm = re.search(r"(?<!stem/)\bnorm/\w+$", path)
-        return 1.0 if is_last_norm or not top else layer_decay ** (top + 1)
+        return layer_decay ** (top + 1 - place.depth) if top and place.role != "norm" else 1.0
 
-    return [scale(path, match) for path, match in zip(paths, found, strict=True)]
+    return [scale(place) for place in places]
 
 
 def _one_minus_power(base: float, step: Tensor) -> Tensor:

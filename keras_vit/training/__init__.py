@@ -2,9 +2,9 @@
 
 from keras_vit.backend import Devices, setup_devices
 from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, WarmupDecay
-from keras_vit.training import diagnosis, streaming
+from keras_vit.training import diagnosis
 from keras_vit.training.catalog import get_recipe, list_recipes
-from keras_vit.training.recipe import Recipe
+from keras_vit.training.recipe import Recipe, deciding_fields, self_supervision
 from keras_vit.training.runs import Run, train
 from keras_vit.training.start import adapted_copy
 from keras_vit.training.store import RunFolder

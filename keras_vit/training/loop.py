@@ -4,48 +4,21 @@ import dataclasses
 import math
 import numbers
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import Plan, TFDataset, replicas, tf
-from keras_vit.config import say, warn
-from keras_vit.data import Augmenter, Split, head_indices, pipeline
-from keras_vit.models import ImageModel, MaskedPatchModel, named_weights
-from keras_vit.optimization import Unweighted, accuracy
+from keras_vit.backend import TFDataset, replicas, tf
+from keras_vit.config import warn
+from keras_vit.data import Augmenter, Split, pipeline
+from keras_vit.models import ImageModel, named_weights
+from keras_vit.optimization import lasting_state
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
+from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.start import training_changes
 from keras_vit.training.store import CHECKPOINT, HISTORY, MODEL, RunFolder
-
-_SETS_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How a run is carried out, beside its recipe."""
-
-    seed: int
-    callbacks: Sequence[keras.callbacks.Callback]
-    checkpoint_minutes: float
-    verbose: int
-    plan: Plan
-    compile_options: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        for callback in self.callbacks:
-            if isinstance(callback, _SETS_THE_RATE):
-                raise ValueError(
-                    f"A recipe has its own schedule, which {type(callback).__name__} cannot "
-                    "change. Set `decay` and `warmup`, or use `model.compile()` and `model.fit`."
-                )
-
-    def say(self, message: str) -> None:
-        """Prints a line of progress, unless the run is silent."""
-        if self.verbose:
-            say(message)
 
 
 class Loop:
@@ -76,17 +49,10 @@ class Loop:
 
         keras.utils.set_random_seed(options.seed)
         self.network = options.plan.place(model, **training_changes(recipe))
-        self.trainee: keras.Model = self.network
-        metrics = None
-        if recipe.loss == "masked":
-            self.trainee = MaskedPatchModel(self.network, recipe.mask_target, recipe.mask_rate)
-        else:
-            metrics = [Unweighted(accuracy(model.num_classes, model.config.multi_label))]
+        self.trainee = options.task.trainee(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
-        loss = recipe.make_loss(self._class_weights())
-        self.trainee.compile(
-            self.optimizer, loss=loss, weighted_metrics=metrics, **options.compile_options
-        )
+        learned = options.task.run_objectives(model.config, recipe, train)
+        self.trainee.compile(self.optimizer, **learned, **options.compile_options)
         self.trainee.optimizer.build(self.trainee.trainable_variables)
         self.validation = validation and pipeline.prepare(
             validation, self.trainee, self.device_batch
@@ -145,14 +111,6 @@ class Loop:
             self.folder.write_json(HISTORY, progress.by_key())
         callbacks.end(progress.history[-1])
         return progress
-
-    def _class_weights(self) -> dict[int, float] | None:
-        """The weight of each of the model's outputs, if the recipe asks for them."""
-        if not self.recipe.balance_classes or self.recipe.loss == "masked":
-            return None
-        outputs = head_indices(self.train, self.model.config, strict=True)
-        weights = self.train.class_weights().items()
-        return {int(label if outputs is None else outputs[label]): w for label, w in weights}
 
     def _steps(self) -> range:
         """The micro-batches that remain in this epoch."""
@@ -217,7 +175,7 @@ class Loop:
         scaling = [v for v in model.optimizer.variables if id(v) not in inner]
         return {
             **{f"weights/{names[id(weight)]}": weight for weight in model.weights},
-            **{f"{kind}/{names[id(w)]}": v for w, kind, v in self.optimizer._lasting_state()},
+            **{f"{kind}/{names[id(w)]}": v for w, kind, v in lasting_state(self.optimizer)},
             "iterations": self.optimizer.iterations,
             **{f"random/{i}": variable for i, variable in enumerate(random)},
             **{f"loss_scale/{i}": variable for i, variable in enumerate(scaling)},

@@ -8,10 +8,11 @@ import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.data import ArraySplit, Split, prepare
+from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, Wrapped, without_head
-from keras_vit.training import streaming
 from keras_vit.training.callbacks import Progress
-from keras_vit.training.loop import Loop, Options
+from keras_vit.training.loop import Loop
+from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import MODEL, RunFolder
 
@@ -35,7 +36,7 @@ def train(
 
     # To a run, a feature vector is an image of one pixel.
     config = model.config
-    classes = {name: getattr(config, name) for name in ("class_names", "multi_label")}
+    classes = {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
     pixel = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
     head = Wrapped(stem=pixel, image_size=1, channels=len(mean), dtype="float32", **classes)
     exact = dataclasses.replace(options, plan=options.plan.in_float32())
@@ -54,6 +55,6 @@ def train(
 
 
 def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
-    found = streaming.outputs(without_head(model), prepare(split, model), options.verbose == 1)
+    found = outputs_for_batches(without_head(model), prepare(split, model), options.verbose == 1)
     labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
     return ArraySplit(features[:, None, None], labels, model.class_names or [])

@@ -8,9 +8,8 @@ from typing import Any, Self
 
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import USUAL_RATES
-from keras_vit.config import Record, checks
+from keras_vit.config import TASKS, Record, check_field, checks
 from keras_vit.data import augmenter
-from keras_vit.models import TARGETS
 from keras_vit.optimization import (
     DECAYS,
     AdamW,
@@ -19,6 +18,7 @@ from keras_vit.optimization import (
     MomentumSGD,
     WarmupDecay,
 )
+from keras_vit.tasks import TARGETS, Task
 
 _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {"adamw": AdamW, "sgd": MomentumSGD}
 
@@ -106,32 +106,33 @@ class Recipe(Record):
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "device_batch_size"):
-            self._check(name, checks.integer, optional=True)
+            check_field(self, name, checks.integer, optional=True)
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("A recipe needs either `epochs` or `steps`, and not both.")
         for name in ("warmup", "end_learning_rate", "weight_decay"):
-            self._check(name, checks.number, 0)
+            check_field(self, name, checks.number, 0)
         for name in ("dev_fraction", "label_smoothing", "mask_rate", "curriculum_fraction"):
-            self._check(name, checks.rate)
+            check_field(self, name, checks.rate)
         for name in ("load_weights", "rematerialize", "balance_classes", "linear_probe"):
-            self._check(name, checks.flag)
-        self._check("image_size", checks.pair, optional=True)
-        self._check("architecture", _mapping)
-        self._check("by_preset", _mapping)
-        self._check("checkpoint_decides", _decided_fields)
-        self._check("batch_size", checks.integer)
-        self._check("optimizer", checks.choice, _OPTIMIZERS)
-        self._check("learning_rate", _rates)
-        self._check("decay", checks.choice, DECAYS)
-        self._check("clip_norm", checks.positive, optional=True)
-        self._check("layer_decay", checks.positive, 1)
-        self._check("head_rate", checks.positive)
-        self._check("averaging", checks.rate, optional=True)
-        self._check("loss", checks.choice, ("softmax", "sigmoid", "masked"))
-        self._check("mask_target", checks.choice, TARGETS)
-        self._check("augment", lambda _, value: augmenter.parse(value))
-        self._check("curriculum", _sizes)
-        needs_images = self.augment or self.curriculum or self.loss == "masked"
+            check_field(self, name, checks.flag)
+        check_field(self, "image_size", checks.pair, optional=True)
+        check_field(self, "architecture", _mapping)
+        check_field(self, "by_preset", _mapping)
+        check_field(self, "checkpoint_decides", _decided_fields)
+        check_field(self, "batch_size", checks.integer)
+        check_field(self, "optimizer", checks.choice, _OPTIMIZERS)
+        check_field(self, "learning_rate", _rates)
+        check_field(self, "decay", checks.choice, DECAYS)
+        check_field(self, "clip_norm", checks.positive, optional=True)
+        check_field(self, "layer_decay", checks.positive, 1)
+        check_field(self, "head_rate", checks.positive)
+        check_field(self, "averaging", checks.rate, optional=True)
+        without_labels = [name for name, task in TASKS.items() if not task.has_labels]
+        check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *without_labels))
+        check_field(self, "mask_target", checks.choice, TARGETS)
+        check_field(self, "augment", lambda _, value: augmenter.parse(value))
+        check_field(self, "curriculum", _sizes)
+        needs_images = self.augment or self.curriculum or self_supervision(self)
         if self.linear_probe and (needs_images or isinstance(self.learning_rate, tuple)):
             raise ValueError(
                 "A linear probe sees each image once, so it takes `augment=[]`, no curriculum, "
@@ -153,24 +154,9 @@ class Recipe(Record):
         left = tuple(name for name in self.checkpoint_decides if name not in changes)
         return super().replace(**{"checkpoint_decides": left} | changes)
 
-    def _open_rates(self) -> list[str]:
-        """The rates that are left to the checkpoint, and that nobody has changed."""
-        usual = [name for name in USUAL_RATES if getattr(self, name) == USUAL_RATES[name]]
-        return [name for name in usual if name in self.checkpoint_decides]
-
-    def _for_preset(self, preset: str | None) -> Self:
-        """Returns the recipe with its `by_preset` entry for that preset applied."""
-        entries = [v for k, v in self.by_preset.items() if f"{preset}_".startswith(f"{k}_")]
-        return self.replace(**(entries[0] if entries else {}), by_preset={})
-
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values, which the constructor takes back."""
         return super().to_dict() | {"augment": list(map(augmenter.describe, self.augment))}
-
-    def _deciding(self) -> dict[str, Any]:
-        """As `to_dict`, less what only saves memory and so may change when a run resumes."""
-        free = ("device_batch_size", "rematerialize", "checkpoint_decides")
-        return {key: value for key, value in self.to_dict().items() if key not in free}
 
     def __str__(self) -> str:
         return "\n".join(f"{key} = {json.dumps(value)}" for key, value in self.to_dict().items())
@@ -209,9 +195,32 @@ class Recipe(Record):
 
     def make_loss(self, class_weights: Any = None) -> CrossEntropy | None:
         """Returns the loss. Masked patch prediction has its own, and gets `None`."""
-        if self.loss == "masked":
+        if self_supervision(self):
             return None
         return CrossEntropy(self.loss, self.label_smoothing, class_weights)
+
+
+def self_supervision(recipe: Recipe) -> Task | None:
+    """Returns the task that the recipe's `loss` names, if it is one that needs no labels."""
+    return TASKS.get(recipe.loss)
+
+
+def open_rates(recipe: Recipe) -> list[str]:
+    """Returns the rates that are left to the checkpoint, and that nobody has changed."""
+    usual = [name for name in USUAL_RATES if getattr(recipe, name) == USUAL_RATES[name]]
+    return [name for name in usual if name in recipe.checkpoint_decides]
+
+
+def for_preset(recipe: Recipe, preset: str | None) -> Recipe:
+    """Returns the recipe with its `by_preset` entry for that preset applied."""
+    entries = [v for k, v in recipe.by_preset.items() if f"{preset}_".startswith(f"{k}_")]
+    return recipe.replace(**(entries[0] if entries else {}), by_preset={})
+
+
+def deciding_fields(recipe: Recipe) -> dict[str, Any]:
+    """Returns the fields that decide a result. The others may change when a run resumes."""
+    free = ("device_batch_size", "rematerialize", "checkpoint_decides")
+    return {key: value for key, value in recipe.to_dict().items() if key not in free}
 
 
 def _mapping(name: str, value: Any) -> dict[str, Any]:

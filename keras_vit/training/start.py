@@ -6,34 +6,32 @@ from typing import Any
 
 from keras_vit.checkpoints import PRESETS
 from keras_vit.config import ViTConfig, WrappedConfig, check_size, fields_of, warn
-from keras_vit.data import Dataset, head_indices
+from keras_vit.data import Dataset
 from keras_vit.models import ImageModel, ViT, guards, weights
-from keras_vit.training.recipe import Recipe
+from keras_vit.tasks import Task, choose_task
+from keras_vit.training.recipe import Recipe, self_supervision
 
 Start = ImageModel | str | os.PathLike[str] | None
 
 
+def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:
+    """Returns what a run learns: the recipe decides, or else the user's model, or else the data."""
+    config = start.config if isinstance(start, ImageModel) else None
+    return self_supervision(recipe) or choose_task(config, dataset)
+
+
 def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel:
     """Returns the model that the recipe asks for, or the user's own once it is checked."""
-    is_masked = recipe.loss == "masked"
     if dataset.train is None:
         raise ValueError(f"{dataset.name} has no training split.")
-    if not is_masked and len(dataset.class_names) < 2:
-        raise ValueError(
-            f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
-            "classifier needs two classes or more: put each class's images in a folder of its "
-            'name. Unlabelled images train with the recipe "pretrain_masked".'
-        )
-    if is_masked and recipe.curriculum:
-        raise ValueError("Masked patch prediction needs one image size. Set `curriculum=[]`.")
-
+    task = run_task(start, dataset, recipe)
     if isinstance(start, ImageModel):
-        model = _checked(start, dataset, recipe)
+        model = start
+        model.config = task.adopt(model.config, dataset)
+        _warn_if_built_otherwise(model, recipe)
     elif start is None or isinstance(start, str | os.PathLike):
-        head: dict[str, Any] = {"num_classes": 0}
-        if not is_masked:
-            head = {"class_names": tuple(dataset.class_names), "multi_label": dataset.multi_label}
-        model = _build(recipe.preset if start is None else start, recipe, head)
+        preset = recipe.preset if start is None else start
+        model = _build(preset, recipe, task.settings_for(dataset))
     else:
         raise TypeError(f"`model` must be a ViT, a BiT, a preset or None. Received {start!r}.")
     guards.check_trainable(model)
@@ -69,8 +67,7 @@ def _settings(recipe: Recipe, config: Any) -> dict[str, Any]:
         only_vit -= {"lora_rank", "frozen_blocks", "merge_tokens"}  # To drop these would mislead.
         return {key: value for key, value in settings.items() if key not in only_vit}
     if settings.get("pre_logits_dim") == "hidden_dim":
-        width = settings.get("hidden_dim", (config or ViTConfig).hidden_dim)
-        settings["pre_logits_dim"] = None if recipe.loss == "masked" else width
+        settings["pre_logits_dim"] = settings.get("hidden_dim", (config or ViTConfig).hidden_dim)
     return settings
 
 
@@ -88,30 +85,18 @@ def _build(preset: Any, recipe: Recipe, head: dict[str, Any]) -> ImageModel:
     load_weights = recipe.load_weights or "load_weights" in recipe.checkpoint_decides
     saved = ImageModel.from_preset(preset, load_weights)
     is_for_pre_training = saved.config.head_bias or getattr(saved.config, "pre_logits_dim", None)
-    fits = all(getattr(saved.config, key) == value for key, value in head.items())
+    fits = all(getattr(saved.config, key, None) == value for key, value in head.items())
     if fits and not is_for_pre_training:  # A head that fits the data is kept.
         head = {}
     settings = _settings(recipe, saved.config) | head
     return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
 
 
-def _checked(model: ImageModel, dataset: Dataset, recipe: Recipe) -> ImageModel:
+def _warn_if_built_otherwise(model: ImageModel, recipe: Recipe) -> None:
     config = model.config
-    if recipe.loss != "masked":
-        if not config.class_names and config.num_classes != dataset.num_classes:
-            raise ValueError(
-                f"The model's head has {config.num_classes} classes, but {dataset.name} has "
-                f"{dataset.num_classes}. Build it with `class_names=dataset.class_names`."
-            )
-        assert dataset.train is not None
-        config = config.replace(multi_label=config.multi_label or dataset.multi_label)
-        head_indices(dataset.train, config, strict=True)
-        model.config = config.replace(class_names=config.class_names or dataset.class_names)
-
     settings = _settings(recipe, config)
     if differing := {k: v for k, v in settings.items() if getattr(config, k, None) != v}:
         warn(
             f"The model is trained as it is, though the recipe would build it with {differing}. "
             "To apply those, pass `train` a preset's name in place of the model."
         )
-    return model

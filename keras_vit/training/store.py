@@ -1,5 +1,6 @@
 """A run's folder: its lock, its settings and its files, each of which is replaced atomically."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -87,12 +88,14 @@ class RunFolder:
     def claim(
         self,
         settings: dict[str, Any],
+        as_today: Callable[[dict[str, Any]], dict[str, Any]],
         results: Sequence[str] = _RESULTS,
         notes: Mapping[str, Any] = {},
     ) -> None:
         """Records the settings, or raises if the folder holds work done under others.
 
-        `notes` are recorded with them, and may differ.
+        `as_today` gives saved settings the defaults of those that an earlier release lacked.
+        `notes` are recorded with the settings, and may differ.
         """
         results = [name for name in results if self.has(name)]
         if not self.has(SETTINGS):
@@ -103,7 +106,10 @@ class RunFolder:
                 )
         elif "recipe" not in (saved := self.settings()) or results:
             saved = {key: value for key, value in saved.items() if key not in notes}
-            if listed := list(_differences(saved, json.loads(json.dumps(settings)))):
+            # What cannot be rebuilt is of another kind of run, as its differences will show.
+            with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+                saved = as_today(saved)
+            if listed := list(_differences(*json.loads(json.dumps([saved, settings])))):
                 raise ValueError(
                     f"{self.path} holds a run with other settings. Repeat its settings to resume "
                     "it, or choose another folder.\n  " + "\n  ".join(listed[:20])

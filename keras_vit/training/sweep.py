@@ -9,7 +9,8 @@ import keras
 from keras_vit.data import Split, hold_out
 from keras_vit.models import ImageModel
 from keras_vit.training.callbacks import DivergenceError
-from keras_vit.training.loop import Loop, Options
+from keras_vit.training.loop import Loop
+from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import SWEEP, RunFolder
 

@@ -10,14 +10,14 @@ from PIL import Image
 
 from keras_vit import ViT, data, evaluation, inspection
 from keras_vit.checkpoints.presets import PRESETS
-from tests.helpers import close
+from tests.helpers import ROOT, close
 
 pytestmark = pytest.mark.hub
 
 
 @pytest.fixture(scope="module")
-def photos(research_data):
-    return sorted((research_data / "imagenet500").iterdir())[::170]
+def photos():
+    return sorted((ROOT / "tests/photos").glob("*.jpg"))
 
 
 @pytest.fixture(scope="module")

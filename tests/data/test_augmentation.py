@@ -2,11 +2,13 @@ import keras
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
+from scipy import special
 
 from keras_vit import ViTConfig, data
 from keras_vit.backend.tf_data import tf
 from keras_vit.data.augmentation import randaugment
-from tests.helpers import close, photo, pixels, tiny
+from tests import reference
+from tests.helpers import arrays, close, photo, pixels, tiny, trained
 
 CONFIG = ViTConfig(image_size=16, patch_size=8, num_classes=4)
 GREY = (128, 128, 128)
@@ -125,13 +127,15 @@ def test_everything_is_seeded_and_trains_on_this_backend():
     source = pixels(8, (20, 20)), np.arange(8) % 4
     first, again, other = (augmented(source, steps(), seed)[0] for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
-    model = tiny(num_classes=4, num_layers=1)
+    model = trained(tiny(num_classes=4, num_layers=1))
     model.compile()
-    batches = data.prepare(source, model, 8, training=True, augment=steps())
-    history = model.fit(
-        batches, validation_data=data.prepare(source, model), shuffle=False, verbose=0
-    )
-    assert history.history["loss"] == [pytest.approx(np.log(4))]
+    batches = data.prepare(source, model, 8, training=True, augment=steps()).cache()
+    [(images, labels)] = batches.as_numpy_iterator()
+    chances = special.log_softmax(reference.logits(images, arrays(model), model.config), axis=1)
+    history = model.fit(batches, verbose=0).history
+    assert labels.max() < 1 and history["loss"] == [
+        pytest.approx(-(labels * chances).sum() / 8, 1e-4)
+    ]
 
 
 def test_keras_layers_get_raw_pixels_and_mix_labels():

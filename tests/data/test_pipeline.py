@@ -163,3 +163,11 @@ def test_sample_weights_stay_with_their_images(as_stream):
 def test_sample_weights_of_the_wrong_shape_are_refused():
     with pytest.raises(ValueError, match="one number for each of the 2 images"):
         data.prepare((pixels(), np.arange(2), np.ones(3)), tiny())
+
+
+@pytest.mark.parametrize("interpolation", ["lanczos", "nearest", "bicubic", "bilinear"])
+def test_each_interpolation_is_pillows(interpolation):
+    image, config = pixels(1, (37, 53))[0] // 2 + 64, CONFIG.replace(interpolation=interpolation)
+    expected = Image.fromarray(image).resize((24, 16), Image.Resampling[interpolation.upper()])
+    close(resize(image, config), np.asarray(expected), 0)
+    close(collect(data.prepare(image[None], config))[0].astype(int), np.asarray(expected), 1)

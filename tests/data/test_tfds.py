@@ -10,7 +10,7 @@ import tensorflow_datasets as tfds
 
 from keras_vit import data, evaluation, training
 from keras_vit.data import streams
-from keras_vit.evaluation.vtab_tasks import TASKS
+from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
 from tests.colour_patches import ColourPatches
 from tests.helpers import COLOURS, tiny
 
@@ -73,7 +73,7 @@ class TestLoading:
     def test_builders_that_need_opencv_fail_before_their_download(self, tmp_path, monkeypatch):
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "cv2" or None)
         needing = set()
-        for name, task in TASKS.items():
+        for name, task in VTAB_TASKS.items():
             kind = tfds.builder_cls(task.source.split(":")[0].split("/")[0])
             if "lazy_imports.cv2" in inspect.getsource(inspect.getmodule(kind)):
                 needing.add(name)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from keras_vit import data, evaluation
 from keras_vit.cli import main
-from keras_vit.evaluation.vtab_tasks import TASKS
+from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
 from tests.helpers import tiny
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.usefixtures("blank_pictures")]
@@ -51,7 +51,7 @@ def build(name, folder, sizes, example=None):
 @pytest.fixture(scope="module")
 def data_dir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
-    for source, parts in {task.source: task.parts for task in TASKS.values()}.items():
+    for source, parts in {task.source: task.parts for task in VTAB_TASKS.values()}.items():
         size = 2105 if source.startswith("svhn") else 40
         build(source, folder, {split: size if split == "train" else 10 for split, *_ in parts})
     return folder
@@ -91,13 +91,13 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", VTAB_TASKS)
 def test_each_task_reads_its_builders_features(name, data_dir):
     split, classes, label = (*EXPECTED[name], lambda x: x["label"])[:3]
-    dataset = TASKS[name].load(name, data_dir)
-    examples = tfds.builder(TASKS[name].source, data_dir=data_dir).as_dataset(split=split)
+    dataset = VTAB_TASKS[name].load(name, data_dir)
+    examples = tfds.builder(VTAB_TASKS[name].source, data_dir=data_dir).as_dataset(split=split)
     assert dataset.test.labels.tolist() == [label(x) for x in examples.as_numpy_iterator()]
-    assert dataset.num_classes == TASKS[name].classes == classes
+    assert dataset.num_classes == VTAB_TASKS[name].classes == classes
     images, _ = next(data.prepare(dataset.train, tiny(num_classes=0), 40).as_numpy_iterator())
     assert images.max() == 255 if "dsprites" in name else images.max() <= 2
 
@@ -105,11 +105,11 @@ def test_each_task_reads_its_builders_features(name, data_dir):
 def test_training_takes_800_images_and_then_200_from_the_validation_part(data_dir):
     stored = tfds.load("svhn_cropped", split="train", data_dir=data_dir, batch_size=-1)["label"]
     expected = [*stored.numpy()[:800], *stored.numpy()[1894:2094]]  # 90% of 2,105 is 1,894.5.
-    assert sorted(TASKS["svhn"].load("svhn", data_dir).train.labels) == sorted(expected)
-    assert {name for name, task in TASKS.items() if data.Flip() not in task.augment} == {
+    assert sorted(VTAB_TASKS["svhn"].load("svhn", data_dir).train.labels) == sorted(expected)
+    assert {name for name, task in VTAB_TASKS.items() if data.Flip() not in task.augment} == {
         *("dsprites_location", "dsprites_orientation", "smallnorb_azimuth")
     }
-    assert {name for name, task in TASKS.items() if data.FixedCrop() not in task.augment} == {
+    assert {name for name, task in VTAB_TASKS.items() if data.FixedCrop() not in task.augment} == {
         *("clevr_count", "clevr_distance", "dmlab", "kitti_distance", "dsprites_location")
     }
 
@@ -128,7 +128,9 @@ def test_the_score_waits_for_all_19_tasks(data_dir, tmp_path, capsys):
     capsys.readouterr()
     assert main(command.split()) == 0 and capsys.readouterr().out.count("Training") == 1
     saved = json.loads((tmp_path / "vtab/vtab.json").read_text())
-    runs = [json.loads((tmp_path / "vtab" / name / "metrics.json").read_text()) for name in TASKS]
+    runs = [
+        json.loads((tmp_path / "vtab" / name / "metrics.json").read_text()) for name in VTAB_TASKS
+    ]
     accuracies = [run["test_accuracy"] for run in runs]
     assert saved["score"] == pytest.approx(np.mean(accuracies)) and not saved["failures"]
     means = [np.mean(group) for group in np.split(accuracies, [7, 11])]
@@ -144,7 +146,7 @@ def test_any_keras_classifier_is_fine_tuned_on_a_copy(data_dir, tmp_path):
     options = QUICK | {"steps": 20, "learning_rate": 0.1}
     report = evaluation.vtab(model, tmp_path, tasks=["camelyon"], data_dir=data_dir, **options)
     saved = keras.models.load_model(tmp_path / "camelyon/model.keras")
-    test = TASKS["camelyon"].load("camelyon", data_dir).test
+    test = VTAB_TASKS["camelyon"].load("camelyon", data_dir).test
     assert report.accuracies == {"camelyon": evaluation.evaluate(saved, test).accuracy}
     assert not np.array_equal(saved.get_weights()[0], before[0])
     assert all(map(np.array_equal, model.get_weights(), before))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from keras_vit import data, evaluation
-from keras_vit.training import streaming
+from keras_vit.evaluation import linear
 from tests import reference
 from tests.helpers import arrays, colour_folder, pixels, tiny, trained
 
@@ -47,8 +47,10 @@ class TestTable:
     model = keras.Sequential([keras.Input((28, 28, 1)), keras.layers.Flatten()])
 
     def test_one_pass_of_features_serves_every_entry(self, monkeypatch):
-        sample, passes, outputs = data.load(), [], streaming.outputs
-        monkeypatch.setattr(streaming, "outputs", lambda *a: passes.append(a) or outputs(*a))
+        sample, passes, outputs = data.load(), [], linear.outputs_for_batches
+        monkeypatch.setattr(
+            linear, "outputs_for_batches", lambda *a: passes.append(a) or outputs(*a)
+        )
         table = evaluation.few_shot_table(self.model, sample.train, sample.test, [1, 25])
         assert len(passes) == 2 and len(set(table[1])) == 3
         assert 0.3 < table[1].mean() < table[25].min()

@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from keras_vit import BiT, BiTConfig, ViTConfig, evaluation
 from keras_vit.cli import main
-from keras_vit.layers import attention
 from tests.helpers import colour_folder, pixels, tiny
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.usefixtures("blank_pictures")]
@@ -42,7 +41,9 @@ def test_counts_match_pytorchs_counter_on_transformers_models():
     ],
 )
 def test_counts_match_what_the_model_runs(settings, monkeypatch):
-    monkeypatch.setattr(attention, "attention_kernel", lambda *_: None)  # The counter misses it.
+    monkeypatch.setattr(
+        "keras_vit.layers.block.attention_kernel", lambda *_: None
+    )  # The counter misses it.
     model = tiny(**settings)
     assert evaluation.multiply_adds(model, every_token=False) == counted(
         model, pixels(1, model.image_size)

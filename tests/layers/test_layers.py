@@ -1,9 +1,9 @@
 import keras
 import numpy as np
 import pytest
+from scipy import special
 
-from keras_vit.backend import kernels
-from keras_vit.layers import PatchEncoder, Patches, TransformerBlock, attention
+from keras_vit.layers import PatchEncoder, Patches, TransformerBlock
 from tests import reference
 from tests.helpers import close, numpy, pixels, trained
 
@@ -77,25 +77,60 @@ def test_class_token_only_is_the_first_row():
     close(block(x, class_token_only=True), numpy(block(x))[:, :1])
 
 
-@pytest.mark.parametrize("kernel", [None, keras.ops.dot_product_attention])
-def test_each_attention_path_agrees_with_the_backends_own(kernel, monkeypatch):
-    block, x = TransformerBlock(2, 12), tokens(2, 5, 8)
-    usual = numpy(block(x))
-    monkeypatch.setattr(attention, "attention_kernel", lambda *_: kernel)
-    close(block(x), usual)
+def by_the_equations(block, x, activation=lambda v: v * special.ndtr(v)):
+    w = {f"b/{weight.path.partition('/')[2]}": numpy(weight) for weight in block.weights}
+    outputs = []
+    for z in x:
+        normed = reference.norm(z, w, "b/attention_norm")
+        z = z + reference.attention(normed, w, "b/attention", 2, [], None, np.ones(len(z)))
+        hidden = activation(reference.dense(reference.norm(z, w, "b/mlp_norm"), w, "b/mlp/expand"))
+        outputs.append(z + reference.dense(hidden, w, "b/mlp/project"))
+    return outputs
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu", "tpu"])
-def test_jaxs_platform_is_its_first_devices(kind, monkeypatch):
-    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
-    monkeypatch.setattr(keras.distribution, "list_devices", lambda: [f"{kind}:0"])
-    assert kernels.platform.__wrapped__() == ("jax", kind)
+def trained_block(x, **settings):
+    block = TransformerBlock(2, 12, **settings)
+    block.build(x.shape)
+    return trained(block)
 
 
-def test_pytorch_takes_its_fused_attention(monkeypatch):
-    monkeypatch.setattr(keras.config, "backend", lambda: "torch")
-    monkeypatch.setattr(kernels, "platform", kernels.platform.__wrapped__)
-    assert kernels.attention_kernel(np.zeros((1, 5, 8)), training=True) is kernels._torch_attention
+@pytest.mark.parametrize("path", ["the backend's", "plain products", "Keras's"])
+def test_each_attention_path_gives_the_equations(path, monkeypatch):
+    x, calls = tokens(2, 5, 8), []
+
+    def keras_kernel(*arguments):
+        calls.append(path)
+        return keras.ops.dot_product_attention(*arguments)
+
+    if path != "the backend's":
+        kernel = keras_kernel if path == "Keras's" else None
+        monkeypatch.setattr("keras_vit.layers.block.attention_kernel", lambda *_: kernel)
+    block = trained_block(x)
+    close(block(x), by_the_equations(block, x))
+    assert len(calls) == (path == "Keras's")
+
+
+@pytest.mark.skipif(keras.config.backend() != "torch", reason="The profiler is PyTorch's")
+def test_pytorch_takes_its_fused_attention():
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        TransformerBlock(2, 12)(tokens(2, 5, 8), training=True)
+    ran = " ".join(event.name for event in profile.events())
+    assert "scaled_dot_product_attention" in ran and "softmax" not in ran
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("silu", lambda v: v * special.expit(v)),
+        ("relu", lambda v: np.maximum(v, 0)),
+        ("gelu_tanh", lambda v: v / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (v + 0.044715 * v**3)))),
+    ],
+)
+def test_each_activation_is_its_formula(name, function):
+    block = trained_block(x := tokens(2, 5, 8), activation=name)
+    close(block(x), by_the_equations(block, x, function))
 
 
 @pytest.mark.parametrize("option", ["dropout", "attention_dropout", "stochastic_depth"])

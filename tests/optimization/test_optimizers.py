@@ -68,7 +68,7 @@ def test_weights_can_be_excluded_from_decay(is_reloaded):
 def test_a_resnets_levels_are_its_stages_and_a_stem_is_one_level():
     def scales(model):
         paths = [weight.path for weight in model.weights]
-        return dict(zip(paths, rate_scales(paths, 0.5, 2), strict=True))
+        return dict(zip(paths, rate_scales(model.weights, 0.5, 2), strict=True))
 
     bit = scales(BiT(depths=(1, 1), width=32, image_size=16, num_classes=2))
     names = ["root/kernel", "stage_0_unit_0/norm1/beta", "stage_1_unit_0/conv1/kernel", "norm/beta"]

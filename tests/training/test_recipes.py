@@ -5,6 +5,7 @@ import pytest
 
 from keras_vit import data, training
 from keras_vit.training import Recipe, WarmupDecay, get_recipe
+from keras_vit.training.recipe import for_preset
 from keras_vit.training.start import starting_model
 from tests.helpers import numpy, tiny
 
@@ -45,13 +46,13 @@ class TestRecipes:
         ],
     )
     def test_pre_training_follows_table_3(self, name, preset, row):
-        r = get_recipe(name)._for_preset(preset)
+        r = for_preset(get_recipe(name), preset)
         dropout = r.architecture["dropout"]
         assert (r.epochs, r.learning_rate, r.decay, r.weight_decay, dropout, r.clip_norm) == row
         assert (r.batch_size, r.warmup, r.loss) == (4096, 10_000, "sigmoid")
 
     def test_overrides_win(self):
-        recipe = get_recipe("pretrain_jft", learning_rate=0.5, steps=9)._for_preset("vit_h14")
+        recipe = for_preset(get_recipe("pretrain_jft", learning_rate=0.5, steps=9), "vit_h14")
         assert (recipe.learning_rate, recipe.epochs, recipe.steps) == (0.5, None, 9)
         recipe = get_recipe("cifar_locality", architecture={"dropout": 0.1})
         assert recipe.architecture["mlp"] == "locality" and recipe.architecture["dropout"] == 0.1

@@ -156,11 +156,13 @@ class TestFolder:
             self.train(photos, tmp_path, callbacks=at(0, 0, interrupt))
         assert self.train(photos, tmp_path, epochs=1).metrics["epochs"] == 1
 
-    def test_equal_keras_layers_are_equal_settings(self, photos, tmp_path):
-        first, second = (
-            self.train(photos, tmp_path, epochs=1, augment=keras.layers.RandomFlip()) for _ in "12"
-        )
-        assert first.metrics == second.metrics
+    def test_keras_layers_are_compared_by_their_settings(self, photos, tmp_path, capsys):
+        flip = keras.layers.RandomFlip  # Keras numbers the name of each one that is made.
+        self.train(photos, tmp_path, epochs=1, augment=flip())
+        self.train(photos, tmp_path, epochs=1, augment=flip(), verbose=2)
+        assert "already complete" in capsys.readouterr().out
+        with pytest.raises(ValueError, match="recipe.augment: was"):
+            self.train(photos, tmp_path, epochs=1, augment=flip("vertical"))
 
     def test_two_runs_cannot_share_a_folder(self, photos, tmp_path):
         with RunFolder(tmp_path), pytest.raises(OSError, match="Another run is using"):

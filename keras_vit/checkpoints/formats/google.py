@@ -9,19 +9,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from keras_vit.backend import Shape
 from keras_vit.checkpoints.formats.rules import (
+    Foreign,
+    Format,
     Rule,
-    convolution_shape,
-    match,
-    positions_rule,
-    rename,
+    embedding_rules,
     require,
     unsupported,
 )
-from keras_vit.checkpoints.layout import Checkpoint
 from keras_vit.checkpoints.presets import NUMERICS, imagenet_classes
 from keras_vit.checkpoints.tensors import Stored, Tensors, open_npz
 from keras_vit.config import ResNetConfig, ViTConfig, checks
@@ -35,7 +31,7 @@ _POSITIONS = (
 _BLOCK = "Transformer/encoderblock"
 
 
-def read(path: Path, load_weights: bool, image_size: Any = None) -> Checkpoint:
+def read(path: Path, load_weights: bool, image_size: Any = None) -> Foreign:
     """Reads a file. `image_size` is needed only where its grid is not square."""
     source = str(path)
     tensors = _unstacked(source, _weights_only(source, open_npz(path)))
@@ -43,36 +39,50 @@ def read(path: Path, load_weights: bool, image_size: Any = None) -> Checkpoint:
         raise unsupported(source, "it pools by attention (MAPHead)")
     # Flax numbered a block's parts together in vit_jax's files, and by kind in big_vision's.
     original = any("/MultiHeadDotProductAttention_1/" in name for name in tensors)
-    attention, norm, mlp = (1, 2, 3) if original else (0, 1, 0)
-    heads = rf"{_BLOCK}_\1/MultiHeadDotProductAttention_{attention}"
-    names = {
-        "embedding/projection": "embedding",
-        "embedding/class_token": "cls",
-        "embedding/positions/table": next((n for n in _POSITIONS if n in tensors), _POSITIONS[0]),
-        r"block_(\d+)/attention/combine": rf"{heads}/out",
-        r"block_(\d+)/attention/(\w+)": rf"{heads}/\2",
-        r"block_(\d+)/attention_norm": rf"{_BLOCK}_\1/LayerNorm_0",
-        r"block_(\d+)/mlp_norm": rf"{_BLOCK}_\1/LayerNorm_{norm}",
-        r"block_(\d+)/mlp/expand": rf"{_BLOCK}_\1/MlpBlock_{mlp}/Dense_0",
-        r"block_(\d+)/mlp/project": rf"{_BLOCK}_\1/MlpBlock_{mlp}/Dense_1",
-        "norm": "Transformer/encoder_norm",
-        "(pre_logits|head)": r"\1",
-        "stem/root": "conv_root",
-        "stem/norm": "gn_root",
-        r"stem/stage_(\d+)_unit_(\d+)/(\w+)": _unit_name,
-    }
-
-    def name_of(ours: str) -> str:
-        return re.sub("/gamma$", "/scale", re.sub("/beta$", "/bias", rename(ours, names)))
+    positions = next((name for name in _POSITIONS if name in tensors), _POSITIONS[0])
+    format = _format(positions, *((1, 2, 3) if original else (0, 1, 0)))
 
     def shape_of(ours: str, rank: int) -> Shape:
-        return require(source, tensors, name_of(ours), rank).shape
+        return require(source, tensors, format.find(ours)[1], rank).shape
 
     config = _config(source, tensors, shape_of, original, image_size)
     if config.num_classes == 0:  # The tanh layer belongs to the head that is gone.
         tensors = {k: v for k, v in tensors.items() if not k.startswith("pre_logits/")}
-    weights = match(source, config, tensors, lambda ours, s: _rule(config, name_of(ours), ours, s))
-    return Checkpoint(config, weights if load_weights else None)
+    return Foreign(source, config, format, tensors if load_weights else None)
+
+
+def _format(positions: str, attention: int, norm: int, mlp: int) -> Format:
+    heads = rf"{_BLOCK}_\1/MultiHeadDotProductAttention_{attention}"
+    rules = [
+        *embedding_rules("embedding", "cls", positions),
+        Rule(r"block_(\d+)/attention/combine", rf"{heads}/out", _from_heads),
+        Rule(r"block_(\d+)/attention/(\w+)", rf"{heads}/\2", _to_heads),
+        Rule(r"block_(\d+)/attention_norm", rf"{_BLOCK}_\1/LayerNorm_0"),
+        Rule(r"block_(\d+)/mlp_norm", rf"{_BLOCK}_\1/LayerNorm_{norm}"),
+        Rule(r"block_(\d+)/mlp/expand", rf"{_BLOCK}_\1/MlpBlock_{mlp}/Dense_0"),
+        Rule(r"block_(\d+)/mlp/project", rf"{_BLOCK}_\1/MlpBlock_{mlp}/Dense_1"),
+        Rule("norm", "Transformer/encoder_norm"),
+        Rule("(pre_logits|head)", r"\1"),
+        Rule("stem/root", "conv_root"),
+        Rule("stem/norm", "gn_root", mend=_as_vector),
+        Rule(r"stem/stage_(\d+)_unit_(\d+)/(\w+)", _unit_name, mend=_as_vector),
+    ]
+    return Format(rules, {"gamma": "/scale", "beta": "/bias"})
+
+
+def _to_heads(shape: Shape, config: ViTConfig) -> Shape:
+    return *shape[:-1], config.num_heads, shape[-1] // config.num_heads
+
+
+def _from_heads(shape: Shape, config: ViTConfig) -> Shape:
+    return (*_to_heads(shape[:1], config), shape[1]) if len(shape) == 2 else shape
+
+
+def _as_vector(stored: Stored, expected: Shape, _: ViTConfig) -> Stored:
+    """Older files give a GroupNorm's vectors four axes."""
+    if stored.shape != (1, 1, 1, *expected):
+        return stored
+    return Stored(expected, lambda: stored.read().ravel())
 
 
 def _unit_name(found: re.Match[str]) -> str:
@@ -158,20 +168,3 @@ def _image_size(source: str, entries: int, class_token: bool, step: int, asked: 
         + ("" if class_token else " (is the tensor 'cls' missing?)")
         + ". If it was trained on other shapes, pass that `image_size=(height, width)`."
     )
-
-
-def _rule(config: ViTConfig, name: str, ours: str, shape: Shape) -> Rule:
-    heads = (config.num_heads, config.hidden_dim // config.num_heads)
-    if ours == "embedding/positions/table":
-        return positions_rule(name, shape, config.class_token)
-    if ours == "embedding/projection/kernel":
-        shape = convolution_shape(config, shape)
-    elif ours == "embedding/class_token":
-        shape = (1, 1, *shape)
-    elif ours.endswith("/combine/kernel"):
-        shape = (*heads, shape[1])
-    elif re.search("/(query|key|value)/", ours):
-        shape = (*shape[:-1], *heads)
-    elif ours.startswith("stem/") and len(shape) == 1:
-        return Rule(name, (shape, (1, 1, 1, *shape)), np.ravel)
-    return Rule(name, (shape,))

@@ -3,11 +3,14 @@
 import re
 from typing import Any
 
-import numpy as np
-
-from keras_vit.backend import Shape
-from keras_vit.checkpoints.formats.rules import Rule, match, pytorch_rule, rename, unsupported
-from keras_vit.checkpoints.layout import Checkpoint
+from keras_vit.checkpoints.formats.rules import (
+    PYTORCH_LEAVES,
+    Foreign,
+    Format,
+    Rule,
+    embedding_rules,
+    unsupported,
+)
 from keras_vit.checkpoints.presets import NUMERICS, SIZES, STEMS, TIMM_STEM, imagenet_classes
 from keras_vit.checkpoints.tensors import Files, open_safetensors
 from keras_vit.config import ViTConfig, checks
@@ -32,26 +35,26 @@ _ARGUMENTS = {
 # These show in the tensors, or leave the outputs as they are.
 _HARMLESS = ("no_embed_class", "dynamic_img_size", "drop_rate", "pos_drop_rate", "weight_init")
 _UNIT, _BLOCK = r"stem/stage_(\d+)_unit_(\d+)", r"patch_embed.backbone.stages.\1.blocks.\2"
-_NAMES = {
-    "embedding/projection": "patch_embed.proj",
-    "embedding/class_token": "cls_token",
-    "embedding/positions/table": "pos_embed",
-    r"block_(\d+)/attention_norm": r"blocks.\1.norm1",
-    r"block_(\d+)/attention/combine": r"blocks.\1.attn.proj",
-    r"block_(\d+)/attention/\w+": r"blocks.\1.attn.qkv",
-    r"block_(\d+)/attention_branch/scale": r"blocks.\1.ls1.gamma",
-    r"block_(\d+)/mlp_norm": r"blocks.\1.norm2",
-    r"block_(\d+)/mlp/expand": r"blocks.\1.mlp.fc1",
-    r"block_(\d+)/mlp/project": r"blocks.\1.mlp.fc2",
-    r"block_(\d+)/mlp_branch/scale": r"blocks.\1.ls2.gamma",
-    rf"{_UNIT}/shortcut": rf"{_BLOCK}.downsample.conv",
-    rf"{_UNIT}/shortcut_norm": rf"{_BLOCK}.downsample.norm",
-    rf"{_UNIT}/(\w+)": rf"{_BLOCK}.\3",
-    "(norm|head)": r"\1",
-}
+_RULES = [
+    *embedding_rules("patch_embed.proj", "cls_token", "pos_embed"),
+    Rule(r"block_(\d+)/attention_norm", r"blocks.\1.norm1"),
+    Rule(r"block_(\d+)/attention/combine", r"blocks.\1.attn.proj"),
+    Rule(r"block_(\d+)/attention/query", r"blocks.\1.attn.qkv", third=0),
+    Rule(r"block_(\d+)/attention/key", r"blocks.\1.attn.qkv", third=1),
+    Rule(r"block_(\d+)/attention/value", r"blocks.\1.attn.qkv", third=2),
+    Rule(r"block_(\d+)/attention_branch/scale", r"blocks.\1.ls1.gamma"),
+    Rule(r"block_(\d+)/mlp_norm", r"blocks.\1.norm2"),
+    Rule(r"block_(\d+)/mlp/expand", r"blocks.\1.mlp.fc1"),
+    Rule(r"block_(\d+)/mlp/project", r"blocks.\1.mlp.fc2"),
+    Rule(r"block_(\d+)/mlp_branch/scale", r"blocks.\1.ls2.gamma"),
+    Rule(rf"{_UNIT}/shortcut", rf"{_BLOCK}.downsample.conv"),
+    Rule(rf"{_UNIT}/shortcut_norm", rf"{_BLOCK}.downsample.norm"),
+    Rule(rf"{_UNIT}/(\w+)", rf"{_BLOCK}.\3"),
+    Rule("(norm|head)", r"\1"),
+]
 
 
-def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Checkpoint:
+def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     """Reads a checkpoint whose `config.json` holds `settings`."""
     preprocessing = settings.get("pretrained_cfg", settings)  # Older files are flat.
     config = ViTConfig(
@@ -60,21 +63,10 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Checkpoi
         | _preprocessing(files.name, preprocessing)
     )
     config = config.replace(class_names=_class_names(settings, preprocessing, config.num_classes))
-    if not load_weights:
-        return Checkpoint(config, None)
-
     root = "patch_embed.backbone" + (".stem" if config.stem and config.stem.depths else "")
-    names = _NAMES | {"stem/root": f"{root}.conv", "stem/norm": f"{root}.norm"}
-
-    def rule_for(ours: str, shape: Shape) -> Rule:
-        rule = pytorch_rule(config, rename(ours, names), ours, shape)
-        if ".qkv." not in rule.name:
-            return rule
-        part = ("query", "key", "value").index(ours.split("/")[-2])
-        fused = (3 * shape[-1], *shape[:-1])
-        return Rule(rule.name, (fused,), lambda tensor: np.split(tensor, 3)[part].T)
-
-    return Checkpoint(config, match(files.name, config, open_safetensors(files), rule_for))
+    rules = [*_RULES, Rule("stem/root", f"{root}.conv"), Rule("stem/norm", f"{root}.norm")]
+    format = Format(rules, PYTORCH_LEAVES, outputs_first=True)
+    return Foreign(files.name, config, format, open_safetensors(files) if load_weights else None)
 
 
 def _architecture(source: str, settings: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:

@@ -2,46 +2,56 @@
 
 from typing import Any
 
-from keras_vit.backend import Shape
-from keras_vit.checkpoints.formats.rules import Rule, match, pytorch_rule, rename, unsupported
-from keras_vit.checkpoints.layout import Checkpoint
+from keras_vit.checkpoints.formats.rules import (
+    PYTORCH_LEAVES,
+    Foreign,
+    Format,
+    Rule,
+    embedding_rules,
+    unsupported,
+)
 from keras_vit.checkpoints.presets import IMAGENET_STATISTICS
 from keras_vit.checkpoints.tensors import Files, Tensors, open_safetensors, read_json
 from keras_vit.config import BiTConfig, ModelConfig, ViTConfig, checks, resnet_of, round_channels
 
-_SHARED_NAMES = {
-    "embedding/projection": "embeddings.patch_embeddings.projection",
-    "embedding/class_token": "embeddings.cls_token",
-    "embedding/positions/table": "embeddings.position_embeddings",
-    r"block_(\d+)/attention/combine": r"encoder.layer.\1.attention.output.dense",
-    r"block_(\d+)/attention/(\w+)": r"encoder.layer.\1.attention.attention.\2",
-    "norm": "layernorm",
-    "head": "classifier",
-}
-_NAMES = {
-    "vit": _SHARED_NAMES
-    | {
-        r"block_(\d+)/attention_norm": r"encoder.layer.\1.layernorm_before",
-        r"block_(\d+)/mlp_norm": r"encoder.layer.\1.layernorm_after",
-        r"block_(\d+)/mlp/expand": r"encoder.layer.\1.intermediate.dense",
-        r"block_(\d+)/mlp/project": r"encoder.layer.\1.output.dense",
-    },
-    "dinov2": _SHARED_NAMES
-    | {
-        r"block_(\d+)/attention_norm": r"encoder.layer.\1.norm1",
-        r"block_(\d+)/mlp_norm": r"encoder.layer.\1.norm2",
-        r"block_(\d+)/mlp/expand": r"encoder.layer.\1.mlp.fc1",
-        r"block_(\d+)/mlp/project": r"encoder.layer.\1.mlp.fc2",
-        r"block_(\d+)/attention_branch/scale": r"encoder.layer.\1.layer_scale1.lambda1",
-        r"block_(\d+)/mlp_branch/scale": r"encoder.layer.\1.layer_scale2.lambda1",
-    },
-    "bit": {
-        "resnet/root": "embedder.convolution",
-        "resnet/norm": "norm",
-        r"resnet/stage_(\d+)_unit_(\d+)/shortcut": r"encoder.stages.\1.layers.\2.downsample.conv",
-        r"resnet/stage_(\d+)_unit_(\d+)/(\w+)": r"encoder.stages.\1.layers.\2.\3",
-        "head": "classifier.1",
-    },
+_SHARED = [
+    *embedding_rules(
+        "embeddings.patch_embeddings.projection",
+        "embeddings.cls_token",
+        "embeddings.position_embeddings",
+    ),
+    Rule(r"block_(\d+)/attention/combine", r"encoder.layer.\1.attention.output.dense"),
+    Rule(r"block_(\d+)/attention/(\w+)", r"encoder.layer.\1.attention.attention.\2"),
+    Rule("norm", "layernorm"),
+    Rule("head", "classifier"),
+]
+_RULES = {
+    "vit": [
+        *_SHARED,
+        Rule(r"block_(\d+)/attention_norm", r"encoder.layer.\1.layernorm_before"),
+        Rule(r"block_(\d+)/mlp_norm", r"encoder.layer.\1.layernorm_after"),
+        Rule(r"block_(\d+)/mlp/expand", r"encoder.layer.\1.intermediate.dense"),
+        Rule(r"block_(\d+)/mlp/project", r"encoder.layer.\1.output.dense"),
+    ],
+    "dinov2": [
+        *_SHARED,
+        Rule(r"block_(\d+)/attention_norm", r"encoder.layer.\1.norm1"),
+        Rule(r"block_(\d+)/mlp_norm", r"encoder.layer.\1.norm2"),
+        Rule(r"block_(\d+)/mlp/expand", r"encoder.layer.\1.mlp.fc1"),
+        Rule(r"block_(\d+)/mlp/project", r"encoder.layer.\1.mlp.fc2"),
+        Rule(r"block_(\d+)/attention_branch/scale", r"encoder.layer.\1.layer_scale1.lambda1"),
+        Rule(r"block_(\d+)/mlp_branch/scale", r"encoder.layer.\1.layer_scale2.lambda1"),
+    ],
+    "bit": [
+        Rule("resnet/root", "embedder.convolution"),
+        Rule("resnet/norm", "norm"),
+        Rule(
+            r"resnet/stage_(\d+)_unit_(\d+)/shortcut",
+            r"encoder.stages.\1.layers.\2.downsample.conv",
+        ),
+        Rule(r"resnet/stage_(\d+)_unit_(\d+)/(\w+)", r"encoder.stages.\1.layers.\2.\3"),
+        Rule("head", "classifier.1"),
+    ],
 }
 # Left over from pre-training, and no part of the features or the logits.
 _DISCARDED = ("pooler.dense.weight", "pooler.dense.bias", "embeddings.mask_token")
@@ -58,11 +68,11 @@ _ACTIVATIONS = {
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
-def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Checkpoint:
+def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     """Reads a checkpoint whose `config.json` holds `settings`."""
     family, source = str(settings["model_type"]), files.name
-    if family not in _NAMES:
-        raise unsupported(source, f"its model_type is {family!r}, not one of {', '.join(_NAMES)}")
+    if family not in _RULES:
+        raise unsupported(source, f"its model_type is {family!r}, not one of {', '.join(_RULES)}")
     config = _bit(source, settings) if family == "bit" else _vit(source, settings)
     preprocessing = _preprocessing(files, family, config.channels)
     size = preprocessing.pop("image_size", config.image_size)
@@ -80,11 +90,8 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Checkpoi
         several = settings.get("problem_type") == "multi_label_classification"
         config = config.replace(**_labels(source, settings), multi_label=several)
 
-    def rule_for(ours: str, shape: Shape) -> Rule:
-        return pytorch_rule(config, rename(ours, _NAMES[family]), ours, shape)
-
-    weights = match(source, config, tensors, rule_for) if load_weights else None
-    return Checkpoint(config, weights, {"image_size": size})
+    format = Format(_RULES[family], PYTORCH_LEAVES, outputs_first=True)
+    return Foreign(source, config, format, tensors if load_weights else None, {"image_size": size})
 
 
 def _vit(source: str, settings: dict[str, Any]) -> ModelConfig:

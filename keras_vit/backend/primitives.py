@@ -42,8 +42,10 @@ def as_dense(gradient: Tensor) -> Tensor:
 
 
 def outside_the_graph() -> contextlib.AbstractContextManager[Any]:
-    """A scope in which variables can be read, even while TensorFlow traces a step."""
-    if keras.config.backend() != "tensorflow":
+    """A scope in which variables can be read, even while Keras only traces a model."""
+    if keras.config.backend() == "torch":
+        return keras.device("cpu")  # In place of the "meta" device.
+    if keras.config.backend() == "jax":
         return contextlib.nullcontext()
     import tensorflow as tf
 

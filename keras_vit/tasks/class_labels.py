@@ -1,13 +1,13 @@
-"""Matches a split's classes to a model's outputs."""
+"""Ties class labels to a head: by name where both have names, and within its range."""
 
 import re
+from typing import Any
 
 import numpy as np
 
-from keras_vit.config import ModelConfig, check_range, some, warn
-from keras_vit.data.names import normal
-from keras_vit.data.splits import Split
-from keras_vit.data.streams import StreamSplit
+from keras_vit.backend import Tensor, tf
+from keras_vit.config import ModelConfig, some, warn
+from keras_vit.data import Split, StreamSplit, names
 
 
 def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray | None:
@@ -19,14 +19,8 @@ def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray 
     ours, theirs = config.class_names, split.class_names
     if not config.num_classes:
         return None
-    # A bare `ModelConfig` stands for some other Keras model, whose loss is its owner's affair.
-    if strict and split.multi_label and not config.multi_label and type(config) is not ModelConfig:
-        raise ValueError(
-            "The data has several labels for each image, but the model picks one class. Build "
-            "it with `multi_label=True`, or call `model.reconfigure(multi_label=True)`."
-        )
     if ours and theirs and list(ours) != theirs and not _is_imagenet(theirs, len(ours)):
-        outputs = {normal(name): index for index, name in enumerate(ours)}
+        outputs = {names.normal(name): index for index, name in enumerate(ours)}
         outputs |= {name: index for index, name in enumerate(ours)}
         unknown = [name for name in theirs if name not in outputs]
         if not unknown:
@@ -50,6 +44,34 @@ def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray 
     return None
 
 
-def _is_imagenet(names: list[str], outputs: int) -> bool:
+def _is_imagenet(found: list[str], outputs: int) -> bool:
     """ImageNet's folders and TFDS give WordNet ids, whose sorted order is the label order."""
-    return len(names) == outputs == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in names)
+    return len(found) == outputs == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in found)
+
+
+def _explanation(num_classes: int) -> str:
+    return (
+        f"is outside the range of the head, which has {num_classes} classes, so labels run "
+        f"from 0 to {num_classes - 1}. Build the model with the `class_names=` or `num_classes=` "
+        "of the data."
+    )
+
+
+def check_range(labels: np.ndarray, num_classes: int) -> None:
+    """Raises a `ValueError` that names the first label that the head does not have."""
+    if labels.dtype.kind not in "biuf":
+        raise ValueError(f"Labels must be class indices. Received values of type {labels.dtype}.")
+    outside = labels[(labels < 0) | (labels >= num_classes)]
+    if outside.size:
+        raise ValueError(f"The label {outside[0]} {_explanation(num_classes)}")
+
+
+def assert_in_range(labels: Tensor, num_classes: int) -> Any:
+    """Returns `labels` through the same check, inside a `tf.data` function."""
+    if tf.executing_eagerly():
+        check_range(labels.numpy(), num_classes)
+    indices = tf.reshape(tf.cast(labels, tf.int64), [-1])
+    outside = tf.boolean_mask(indices, (indices < 0) | (indices >= num_classes))
+    message = ["The label", outside[:1], _explanation(num_classes)]
+    with tf.control_dependencies([tf.debugging.Assert(tf.size(outside) == 0, message)]):
+        return tf.identity(labels)

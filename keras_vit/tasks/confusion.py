@@ -1,9 +1,7 @@
 """A classifier's results on a split, as figures and as pictures."""
 
 import dataclasses
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from keras_vit import figures
 from keras_vit.config import checks
 from keras_vit.figures import Axes, Figure
+from keras_vit.tasks.task import write_figures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,93 +135,6 @@ class Report:
 
     def save(self, output: str | os.PathLike[str]) -> None:
         """Writes `evaluation.json`, `confusion.png` and `mistakes.png` into a folder."""
-        folder = _write(self, ("accuracy", "top5_accuracy", "examples", "per_class"), output)
+        folder = write_figures(self, ("accuracy", "top5_accuracy", "examples", "per_class"), output)
         self.plot_confusion().savefig(folder / "confusion.png")
         self.plot_mistakes().savefig(folder / "mistakes.png")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class MultiLabelReport:
-    """What `evaluate` found, where an image may have any number of the classes.
-
-    A class is predicted where its probability is above one half.
-
-    Attributes:
-        class_names: The name of each class.
-        labels: `(images, classes)`, true where an image has the class.
-        probabilities: `(images, classes)`, each from 0 to 1.
-
-    Example:
-        >>> report = MultiLabelReport(["cat", "dog"], np.array([[True, True], [False, True]]),
-        ...                           np.array([[0.9, 0.8], [0.1, 0.4]]))
-        >>> report.accuracy, report.mean_average_precision, report.per_class[1]["recall"]
-        (0.5, 1.0, 0.5)
-    """
-
-    class_names: list[str]
-    labels: np.ndarray
-    probabilities: np.ndarray
-
-    def __repr__(self) -> str:
-        return f"<MultiLabelReport: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
-
-    @property
-    def examples(self) -> int:
-        """The number of images."""
-        return len(self.labels)
-
-    @property
-    def predictions(self) -> np.ndarray:
-        """`(images, classes)`, true where the class is predicted."""
-        return self.probabilities > 0.5
-
-    @property
-    def accuracy(self) -> float:
-        """The share of images for which exactly the true classes are predicted."""
-        return float((self.labels == self.predictions).all(axis=1).mean())
-
-    @property
-    def mean_average_precision(self) -> float:
-        """The mean of `average_precision` over the classes that have images, or else 0."""
-        values = [row["average_precision"] for row in self.per_class if row["examples"]]
-        return sum(values) / max(len(values), 1)
-
-    @property
-    def per_class(self) -> list[dict[str, Any]]:
-        """Each class's `name`, `examples`, `precision`, `recall`, `f1` and `average_precision`.
-
-        A figure that would divide by zero is `None`.
-        """
-        rows, columns = [], (self.labels.T.astype(bool), self.predictions.T, self.probabilities.T)
-        for name, truth, said, chances in zip(self.class_names, *columns, strict=True):
-            examples, predicted, hits = (int(x.sum()) for x in (truth, said, truth & said))
-            rows.append(
-                {
-                    "name": name,
-                    "examples": examples,
-                    "precision": hits / predicted if predicted else None,
-                    "recall": hits / examples if examples else None,
-                    "f1": 2 * hits / (examples + predicted) if examples + predicted else None,
-                    "average_precision": _average_precision(truth, chances) if examples else None,
-                }
-            )
-        return rows
-
-    def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json` into a folder."""
-        _write(self, ("accuracy", "mean_average_precision", "examples", "per_class"), output)
-
-
-def _average_precision(truth: np.ndarray, chances: np.ndarray) -> float:
-    """The mean precision at each positive's own score. Ties count together, in any order."""
-    everything, positives = np.sort(-chances), np.sort(-chances[truth])
-    hits, predicted = (np.searchsorted(x, positives, "right") for x in (positives, everything))
-    return float(np.mean(hits / predicted))
-
-
-def _write(report: object, names: tuple[str, ...], output: str | os.PathLike[str]) -> Path:
-    folder = Path(output).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({name: getattr(report, name) for name in names}, indent=2)
-    (folder / "evaluation.json").write_text(text + "\n")
-    return folder

@@ -7,15 +7,53 @@ import keras
 from keras import ops
 
 from keras_vit.backend import Tensor, replicas
-from keras_vit.config import ViTConfig, checks, headless, register, versions
+from keras_vit.config import (
+    TASKS,
+    ModelConfig,
+    ViTConfig,
+    check_unmerged,
+    checks,
+    headless,
+    register,
+    versions,
+)
+from keras_vit.data import Dataset
 from keras_vit.layers import dense, gather, normal
-from keras_vit.models import guards
-from keras_vit.models.fitting import Fitting
-from keras_vit.models.vit import ViT, check_unmerged, cut_patches, layers_by_name, run_blocks
+from keras_vit.models import Encoder, Fitting, ViT, guards, head_of
 from keras_vit.optimization import AdamW
+from keras_vit.tasks.task import Task
 
 TARGETS = ("mean_color", "downsampled", "pixels")
 COLORS = 512  # Three bits for each of red, green and blue.
+
+
+class MaskedPatches(Task):
+    """Self-supervision: a `MaskedPatchModel` brings the head and the loss, and labels go unused."""
+
+    name = "masked"
+    has_labels = False
+
+    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
+        return {"num_classes": 0, "pre_logits_dim": None}
+
+    def optimizer(self, config: ModelConfig) -> keras.Optimizer:
+        return AdamW(2e-4)
+
+    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
+        if loss is not None:
+            raise ValueError("MaskedPatchModel has its own loss. Choose it with `mask_target=`.")
+        return loss, metrics, weighted
+
+    def recipe_changes(self, recipe: Any) -> dict[str, Any]:
+        if recipe.curriculum:
+            raise ValueError("Masked patch prediction needs one image size. Set `curriculum=[]`.")
+        return {}
+
+    def trainee(self, model: keras.Model, recipe: Any) -> keras.Model:
+        return MaskedPatchModel(model, recipe.mask_target, recipe.mask_rate)
+
+
+TASKS[MaskedPatches.name] = MaskedPatches()
 
 
 @register
@@ -24,6 +62,8 @@ class MaskedPatchModel(Fitting, keras.Model):
 
     Of the selected patches, 80% become a learned mask embedding, 10% become an unselected
     patch of the same image and 10% stay. Each predicts its target from its own output.
+
+    The loss is built in, and a bare `compile()` gives Adam at 2e-4.
 
     Args:
         vit: The model to train. Its head, if it has one, is left alone.
@@ -57,8 +97,8 @@ class MaskedPatchModel(Fitting, keras.Model):
 
         # A function hides the ViT from Keras, which would ask for its head's gradients.
         self._get_vit = functools.partial(lambda model: model, vit)
-        unused = ("images", "pooling", "pre_logits", "head")
-        self.encoder = {k: v for k, v in layers_by_name(vit).items() if k not in unused}
+        body = [layer for layer in vit.layers[1:] if layer not in head_of(vit)]
+        self.encoder = {layer.name: layer for layer in body if layer.name != "pooling"}
         self.mask_embedding = self.add_weight(
             name="mask_embedding", shape=(config.hidden_dim,), initializer=normal(0.02)
         )
@@ -75,20 +115,28 @@ class MaskedPatchModel(Fitting, keras.Model):
         return headless(self.vit.config)
 
     @property
+    def _task(self) -> Task:
+        return TASKS[MaskedPatches.name]
+
+    @property
     def vit(self) -> ViT:
         """The model that is being trained."""
         return self._get_vit()
 
     def call(self, images: Tensor, training: bool | None = None) -> dict[str, Tensor]:
         """Returns the `selected` patches' indices and their `predictions`."""
-        config, layers = self.vit.config, self.encoder
+        config = self.vit.config
         guards.check_batch(config, images)
-        patches, grid = cut_patches(config, layers, images)
-        embeddings, selected = self._corrupt(layers["embedding"]._project(patches))
-        tokens = layers["embedding"]._sequence(embeddings, grid, training)
-        tokens = run_blocks(config, layers, tokens, grid)[0][-1]
-        outputs = layers["norm"](gather(tokens, selected + int(config.class_token)))
-        return {"predictions": ops.cast(self.decoder(outputs), "float32"), "selected": selected}
+        selected = []
+
+        def corrupt(embeddings: Tensor) -> Tensor:
+            corrupted, indices = self._corrupt(embeddings)
+            selected.append(indices)
+            return corrupted
+
+        tokens = Encoder.of(self.vit)(images, corrupt=corrupt).tokens
+        predictions = self.decoder(gather(tokens, selected[0] + config.num_prefix_tokens))
+        return {"predictions": ops.cast(predictions, "float32"), "selected": selected[0]}
 
     def _corrupt(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the corrupted embeddings, and the `(batch, selected)` patches' indices."""
@@ -139,17 +187,6 @@ class MaskedPatchModel(Fitting, keras.Model):
         losses = ops.mean(ops.reshape(losses, (ops.shape(x)[0], -1)), axis=1)
         loss = ops.mean(losses if sample_weight is None else losses * sample_weight)
         return loss / replicas.count() if replicas.strategy() else loss  # Gradients are added.
-
-    def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
-        """As Keras's `compile`. The loss is built in, and the default is Adam at 2e-4."""
-        if kwargs.get("loss") is not None:
-            raise ValueError("MaskedPatchModel has its own loss. Choose it with `mask_target=`.")
-        with replicas.scope(self):
-            super().compile(AdamW(2e-4) if optimizer is None else optimizer, **kwargs)
-
-    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `fit`, but first checks the images."""
-        return super().fit(guards.checked_images(self, x), *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         vit = keras.saving.serialize_keras_object(self.vit)

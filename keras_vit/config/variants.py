@@ -1,0 +1,12 @@
+"""The tables of variants. A record accepts any name that its table has.
+
+Each table is filled where its entries are written, which the comment beside it names.
+"""
+
+from typing import Any
+
+ACTIVATIONS: dict[str, Any] = {}  # layers/block.py
+MLPS: dict[str, Any] = {}  # layers/block.py and layers/locality.py
+POSITIONS: dict[str, Any] = {}  # layers/positions.py
+POOLINGS: dict[str, Any] = {}  # layers/readout.py
+TASKS: dict[str, Any] = {}  # One file each in tasks/

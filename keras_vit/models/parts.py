@@ -1,0 +1,109 @@
+"""Makes an encoder's layers from its settings, and says where each one stands."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_vit.backend import check_kernels
+from keras_vit.config import (
+    POOLINGS,
+    POSITIONS,
+    BlockConfig,
+    ModelConfig,
+    ResNetConfig,
+    ViTConfig,
+    give_place,
+    place_of,
+    stored_grid,
+)
+from keras_vit.layers import (
+    MergingBlock,
+    PatchEncoder,
+    Patches,
+    PixelNormalization,
+    PositionEmbedding,
+    ResNet,
+    TransformerBlock,
+)
+
+
+def normalization_layer(config: ModelConfig, dtype: Any) -> keras.Layer:
+    """Returns a model's first layer."""
+    check_kernels()
+    return PixelNormalization(config.mean, config.std, name="normalization", dtype=dtype)
+
+
+class Part(NamedTuple):
+    """A layer, with the depth and the role of its weights."""
+
+    layer: keras.Layer
+    depth: int = 0
+    role: str = "embedding"
+
+
+def encoder_parts(config: ViTConfig, dtype: Any) -> dict[str, Part]:
+    """Returns the layers that `Encoder` runs, by their names. They are not built yet."""
+    parts = {"normalization": Part(normalization_layer(config, dtype))}
+    if isinstance(config.stem, ResNetConfig):
+        parts["stem"] = Part(ResNet(config.stem, preactivation=False, name="stem", dtype=dtype))
+    elif config.stem is not None:
+        parts["stem"] = Part(config.stem)
+
+    top = config.num_layers + 1
+    norm = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, name="norm", dtype=dtype)
+    pooling = POOLINGS[config.pooling].layer(config, name="pooling", dtype="float32")
+    for part in (
+        Part(Patches(config.patch_size, name="patches", dtype=dtype)),
+        *_embedding(config, dtype),
+        *(Part(_block(config, i, dtype), i + 1, "block") for i in range(config.num_layers)),
+        Part(norm, top, "norm"),
+        Part(pooling, top, "norm"),
+    ):
+        parts[part.layer.name] = part
+    return parts
+
+
+def _embedding(config: ViTConfig, dtype: Any) -> Iterator[Part]:
+    once, grid = config.position_placement == "once", stored_grid(config)
+    is_added = once and POSITIONS[config.positions].embed is not None
+    yield Part(
+        PatchEncoder(
+            config.hidden_dim,
+            grid,
+            class_token=config.class_token,
+            positions=config.positions if is_added else "none",
+            position_resize=config.position_resize,
+            dropout=config.dropout if once else 0.0,
+            name="embedding",
+            dtype=dtype,
+        )
+    )
+    if not once:
+        yield Part(keras.layers.Dropout(config.dropout, name="dropout", dtype=dtype))
+        table = (config.positions, grid, config.num_prefix_tokens, config.position_resize)
+        for index in range(config.num_layers if config.position_placement == "each_block" else 1):
+            yield Part(PositionEmbedding(*table, name=f"positions_{index}", dtype=dtype), index + 1)
+
+
+def _block(config: ViTConfig, index: int, dtype: Any) -> keras.Layer:
+    settings = {f.name: getattr(config, f.name) for f in dataclasses.fields(BlockConfig)}
+    if config.num_layers > 1:  # The chance of a skip grows from 0 at the first block.
+        settings["stochastic_depth"] *= index / (config.num_layers - 1)
+    settings |= {"name": f"block_{index}", "dtype": dtype}
+    if config.merge_tokens:
+        return MergingBlock(merge_tokens=config.merge_tokens, **settings)
+    return TransformerBlock(**settings)
+
+
+def place_and_freeze(config: ViTConfig, parts: Iterable[Part]) -> None:
+    """Gives each built weight its place, and freezes as `frozen_blocks` and `lora_rank` ask."""
+    for layer, depth, role in parts:
+        give_place(layer.weights, depth, role)
+        is_low = config.frozen_blocks and depth <= config.frozen_blocks
+        if layer.weights and (is_low or (config.lora_rank and role != "block")):
+            layer.trainable = False
+        elif config.lora_rank:
+            for weight in layer.weights:
+                weight.trainable = place_of(weight).role == "adapter"

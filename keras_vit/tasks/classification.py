@@ -1,0 +1,239 @@
+"""Classification: each image has one of the classes."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit import figures
+from keras_vit.backend import Function, Tensor, graph_function, is_tf_dataset, tf
+from keras_vit.config import TASKS, ModelConfig, task_of, warn
+from keras_vit.data import Dataset, Split, is_multi_hot
+from keras_vit.figures import Figure
+from keras_vit.images import as_array
+from keras_vit.inference import probabilities
+from keras_vit.models import ImageModel, guards
+from keras_vit.optimization import Unweighted, measures, objectives
+from keras_vit.tasks.class_labels import assert_in_range, check_range, head_indices
+from keras_vit.tasks.confusion import Report
+from keras_vit.tasks.task import Outputs, Task
+
+_KEPT_MISTAKES = 48
+_SEVERAL_LABELS = (
+    "The data has several labels for each image, but the model picks one class. Build it with "
+    "`multi_label=True`, or call `model.reconfigure(multi_label=True)`."
+)
+
+
+class Classification(Task):
+    """Labels are class indices or one-hot rows, and the outputs are a softmax's logits."""
+
+    name = "classification"
+    judges_each_class = False
+
+    # The labels
+
+    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
+        if len(dataset.class_names) < 2:
+            raise ValueError(
+                f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
+                "classifier needs two classes or more: put each class's images in a folder of its "
+                'name. Unlabelled images train with the recipe "pretrain_masked".'
+            )
+        return super().settings_for(dataset)
+
+    def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
+        settings = self.settings_for(dataset)
+        if not config.class_names and config.num_classes != dataset.num_classes:
+            raise ValueError(
+                f"The model's head has {config.num_classes} classes, but {dataset.name} has "
+                f"{dataset.num_classes}. Build it with `class_names=dataset.class_names`."
+            )
+        assert dataset.train is not None
+        head_indices(dataset.train, config, strict=True)
+        names = config.class_names or settings["class_names"]
+        return config.replace(task=self.name, class_names=names)
+
+    def label_reader(
+        self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
+    ) -> Function:
+        # A bare `ModelConfig` stands for some other Keras model, whose loss is its owner's affair.
+        is_ours = config.num_classes and type(config) is not ModelConfig
+        if strict and is_ours and split.multi_label and not self.judges_each_class:
+            raise ValueError(_SEVERAL_LABELS)
+        outputs, classes = head_indices(split, config, strict), config.num_classes
+
+        def read_indices(labels: Tensor) -> Tensor:
+            if mixed and classes < 2:
+                raise ValueError("MixUp and CutMix need a head of two classes or more.")
+            if outputs is not None:
+                labels = tf.gather(outputs, tf.cast(labels, tf.int64))
+            if classes:  # One output decides between two classes.
+                labels = assert_in_range(labels, max(classes, 2))
+            return tf.one_hot(tf.cast(labels, tf.int32), classes) if mixed else labels
+
+        def read(labels: Tensor) -> Tensor:
+            if labels.shape.rank == 1:
+                return read_indices(labels)
+            if outputs is None:
+                return labels
+            # Each column moves to its output.
+            return tf.matmul(tf.cast(labels, tf.float32), tf.one_hot(outputs, classes))
+
+        return read
+
+    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> Any:
+        """JAX and GPUs would otherwise train in silence on labels that the head does not have."""
+        if is_tf_dataset(x) and isinstance(x.element_spec, tuple) and len(x.element_spec) > 1:
+            shape = getattr(x.element_spec[1], "shape", None)
+        else:
+            shape = None if y is None else np.shape(y)
+        if not model.num_classes or not _holds_indices(shape):
+            return x
+        classes = objectives.classes_of_indices(model.loss, model.num_classes)
+        if classes and y is not None:
+            check_range(as_array(y), classes)
+        elif classes:
+            x = x.map(graph_function(lambda a, b, *rest: (a, assert_in_range(b, classes), *rest)))
+            x.pixels_checked = True  # As they were before, or `evaluate` would look again.
+        return x
+
+    # The head, and training
+
+    def activation(self, config: ModelConfig) -> str:
+        return "sigmoid" if self.judges_each_class or config.num_classes == 1 else "softmax"
+
+    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
+        if not config.num_classes:
+            return loss, metrics, weighted
+        head = (config.num_classes, self.judges_each_class)
+        loss = objectives.for_logits(loss, *head)
+        if metrics is None and weighted is None and objectives.activation_of(loss):
+            metrics = ["accuracy"]
+        return loss, measures.for_logits(metrics, *head), measures.for_logits(weighted, *head)
+
+    def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
+        by_output = None
+        if recipe.balance_classes:
+            outputs, by_label = head_indices(split, config, strict=True), split.class_weights()
+            by_output = {int(c if outputs is None else outputs[c]): w for c, w in by_label.items()}
+        right = measures.accuracy(config.num_classes, self.judges_each_class)
+        return {"loss": recipe.make_loss(by_output), "weighted_metrics": [Unweighted(right)]}
+
+    # The results
+
+    def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
+        if isinstance(model, ImageModel):
+            guards.check_head(model)
+        elif not config.num_classes:
+            raise ValueError(f"A classifier returns (batch, classes), not {model.output_shape}.")
+        task_of(config).label_reader(split, config, strict=True)
+        classes = max(config.num_classes, 2)
+        if not config.class_names and len(split.class_names) not in (0, classes):
+            raise ValueError(
+                f"The model has {classes} unnamed classes and the data has "
+                f"{len(split.class_names)}, so they cannot be matched. Pass the model's "
+                "`class_names=`."
+            )
+
+    def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
+        classes, parts, mistakes, seen = max(config.num_classes, 2), [], [], 0
+        for images, labels, scores in found:
+            labels, chances = _as_indices(labels, classes), self._chances(model, config, scores)
+            if scores.shape[-1] == 1:
+                scores = chances = np.concatenate([1 - chances, chances], axis=-1)
+            top, confidence = np.argsort(-scores, kind="stable")[:, :5].copy(), chances.max(axis=1)
+            parts.append((labels, top, confidence))
+            wrong = np.flatnonzero(top[:, 0] != labels)
+            mistakes += [(-confidence[i], seen + int(i), images[i].copy()) for i in wrong]
+            mistakes = sorted(mistakes, key=lambda mistake: mistake[:2])[:_KEPT_MISTAKES]
+            seen += len(labels)
+
+        names = config.class_names if config.num_classes > 1 else None
+        labels, top, confidence = map(np.concatenate, zip(*parts, strict=True))
+        return Report(
+            list(names or split.class_names or map(str, range(classes))),
+            labels,
+            top,
+            confidence,
+            {index: image for _, index, image in mistakes},
+            getattr(split, "paths", None),
+        )
+
+    def _chances(self, model: keras.Model, config: ModelConfig, scores: np.ndarray) -> np.ndarray:
+        """Returns probabilities, whether or not the model has already squashed its logits."""
+        last = model
+        while isinstance(last, keras.Model) and last.layers:
+            last = last.layers[-1]
+        squashing = (keras.activations.softmax, keras.activations.sigmoid)
+        if getattr(last, "activation", None) in squashing or type(last) is keras.layers.Softmax:
+            return scores
+        return probabilities(scores, self.activation(config))
+
+    def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
+        text = f"Accuracy: {report.accuracy:.4f} on {images}"
+        if len(report.class_names) > 5:
+            text += f"\nTop-5 accuracy: {report.top5_accuracy:.4f}"
+        return {"accuracy": report.accuracy, "examples": report.examples}, text
+
+    def picture(self, config: ModelConfig, found: Outputs) -> Figure:
+        """Draws each image under the model's answer, and a wrong answer in red."""
+        images, labels, logits = map(np.concatenate, zip(*found, strict=True))
+        names = [figures.short(name) for name in config.class_names or ()]
+        figure, axes = figures.panels(len(images), 6, 1.8, 2.4)
+        rows = zip(images, labels, probabilities(logits, self.activation(config)), strict=True)
+        for ax, (image, label, chances) in zip(axes, rows, strict=True):
+            answer, correction = self._captions(names, label, chances)
+            if correction is None:
+                figures.show(ax, image, answer, fontsize=9)
+            else:
+                title = f"{answer}\ntruly {correction}"
+                figures.show(ax, image, title, fontsize=9, color="firebrick")
+        return figure
+
+    def _captions(self, names: list[str], label: Any, chances: Any) -> tuple[str, str | None]:
+        """Returns the model's answer and, if that is wrong, the right one."""
+        best, label = chances.argmax(), label.argmax() if label.ndim else label
+        return f"{names[best]} {chances[best]:.0%}", None if best == label else names[label]
+
+    def doubt(self, dataset: Dataset, metrics: dict[str, Any], history: dict[str, Any]) -> None:
+        measured = [
+            (metrics.get("test_accuracy"), dataset.test),
+            (metrics.get("validation_accuracy"), dataset.validation),
+            (history.get("accuracy", [None])[-1], dataset.train),
+        ]
+        accuracy, split = next((pair for pair in measured if pair[0] is not None), (None, None))
+        if split is None or split.labels is None:
+            return
+        chance = np.unique(split.labels, axis=0, return_counts=True)[1].max() / len(split)
+        # The margin is 7.5 points for two classes, 12 for ten and 2 for a thousand.
+        if accuracy < chance + min(0.15 * (1 - chance), chance + 0.02):
+            warn(
+                f"The run ends at an accuracy of {accuracy:.3f}, which is near chance: always "
+                f"giving the commonest answer scores {chance:.3f}. In a new folder, try the recipe "
+                '"linear_probe". If that learns, fine-tune with more epochs, or with a tenth of '
+                f"the `learning_rate` of {metrics['learning_rate']:g}. If it does not, check that "
+                "the labels belong to their images and that the pixels run from 0 to 255."
+            )
+
+
+TASKS[Classification.name] = Classification()
+
+
+def _holds_indices(shape: Any) -> bool:
+    if shape is None or getattr(shape, "rank", 0) is None:
+        return False
+    return len(shape) == 1 or (len(shape) == 2 and shape[1] == 1)
+
+
+def _as_indices(labels: np.ndarray, classes: int) -> np.ndarray:
+    if labels.ndim == 1:
+        check_range(labels, classes)
+        return labels.astype(int)
+    if labels.shape[1:] != (classes,):
+        raise ValueError(
+            f"The labels are one-hot over {labels.shape[-1]} classes, but the model has {classes}."
+        )
+    if is_multi_hot(labels):
+        raise ValueError(_SEVERAL_LABELS)
+    return labels.argmax(axis=1)

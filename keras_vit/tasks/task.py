@@ -1,0 +1,138 @@
+"""What the rest of the package asks of a task."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit.backend import Function
+from keras_vit.checkpoints import fine_tuning_rates
+from keras_vit.config import TASKS, ModelConfig, task_of
+from keras_vit.data import Dataset, Split, augmenter
+from keras_vit.figures import Figure
+from keras_vit.optimization import AnnealedAdamW
+
+Outputs = Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]  # Images, labels, a model's outputs.
+
+
+class Task:
+    """Something that a model can learn. It owns its labels, head, loss, report and picture.
+
+    A subclass replaces what differs, and is entered in `TASKS` under its `name`.
+    """
+
+    name: str
+    has_labels = True  # Without, it is no model's own task, and a recipe names it as its `loss`.
+    augment: tuple[Any, ...] = augmenter.DEFAULT  # The default, which leaves its labels true.
+
+    # The labels
+
+    def claims(self, data: Dataset | Split) -> bool:
+        """Whether data with such labels is for this task, where the model does not say."""
+        return False
+
+    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
+        """Returns the arguments that give a new model a head for the data, or refuses the data."""
+        return {"task": self.name, "class_names": tuple(dataset.class_names)}
+
+    def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
+        """Returns the config of a user's own model as it trains on the data, or refuses it."""
+        return config
+
+    def label_reader(
+        self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
+    ) -> Function:
+        """Returns a TensorFlow function from a batch of the split's labels to the model's.
+
+        With `strict` the labels will be used, so a doubt is an error. With `mixed` they will be
+        blended, by MixUp or CutMix.
+        """
+        return lambda labels: labels
+
+    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> Any:
+        """Checks the labels that `fit` or `evaluate` got. Returns `x`, which may check itself."""
+        return x
+
+    def check_class_weights(self) -> None:
+        """Refuses `fit(class_weight=...)`, if Keras would misread this task's labels for it."""
+
+    # The head
+
+    def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
+        """Returns the layers that follow the pooling. The last starts at zero, in float32."""
+        layers = []
+        if hidden := getattr(config, "pre_logits_dim", None):
+            options = {"kernel_initializer": "lecun_normal", "name": "pre_logits", "dtype": dtype}
+            layers.append(keras.layers.Dense(hidden, "tanh", **options))
+        if config.num_classes:
+            bias = keras.initializers.Constant(config.head_bias)
+            options = {"kernel_initializer": "zeros", "name": "head", "dtype": "float32"}
+            layers.append(keras.layers.Dense(config.num_classes, bias_initializer=bias, **options))
+        return layers
+
+    def activation(self, config: ModelConfig) -> str | None:
+        """Returns "softmax" or "sigmoid" if that turns the outputs into probabilities."""
+        return None
+
+    # Training
+
+    def optimizer(self, config: ModelConfig) -> keras.Optimizer:
+        """Returns the optimiser of a bare `compile()`."""
+        return AnnealedAdamW(**fine_tuning_rates(config))
+
+    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
+        """Returns `compile`'s loss, metrics and weighted metrics, given the user's or `None`."""
+        raise NotImplementedError
+
+    def recipe_changes(self, recipe: Any) -> dict[str, Any]:
+        """Returns the fields of a recipe that this task needs otherwise, or refuses the recipe."""
+        return {"augment": self.augment} if recipe.augment == augmenter.DEFAULT else {}
+
+    def trainee(self, model: keras.Model, recipe: Any) -> keras.Model:
+        """Returns what a run fits in order to train the model."""
+        return model
+
+    def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
+        """Returns the loss and the metrics of a run, as arguments of `compile`."""
+        return {}
+
+    # The results
+
+    def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
+        """Refuses to evaluate a model on a split that it cannot be matched to."""
+
+    def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
+        """Returns what `evaluation.evaluate` does. It has `examples` and `save(folder)`."""
+        raise NotImplementedError
+
+    def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
+        """Returns a report's main figures as JSON values, and as text about those `images`."""
+        raise NotImplementedError
+
+    def picture(self, config: ModelConfig, found: Outputs) -> Figure:
+        """Draws a few images with the model's answers, for a run's `predictions.png`."""
+        raise NotImplementedError
+
+    def doubt(self, dataset: Dataset, metrics: dict[str, Any], history: dict[str, Any]) -> None:
+        """Warns if a finished run has learned next to nothing."""
+
+
+def choose_task(config: ModelConfig | None, data: Dataset | Split) -> Task:
+    """Returns the model's own task or, if that is plain classification, the data's."""
+    usual = TASKS["classification"]
+    if config is not None and task_of(config) is not usual:
+        return task_of(config)
+    return next((task for task in TASKS.values() if task.claims(data)), usual)
+
+
+def write_figures(report: object, names: tuple[str, ...], output: str | os.PathLike[str]) -> Path:
+    """Writes these attributes of a report as `evaluation.json`, and returns the folder."""
+    folder = Path(output).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    text = json.dumps({name: getattr(report, name) for name in names}, indent=2)
+    (folder / "evaluation.json").write_text(text + "\n")
+    return folder

@@ -13,6 +13,7 @@ from keras_vit.config.variants import TASKS
 if TYPE_CHECKING:
     from keras_vit.tasks import Task
 
+_OF_CLASSES = ("classification", "multi_label")  # The flag `multi_label` tells them apart.
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
 
@@ -132,9 +133,9 @@ class ModelConfig(Record):
         check_field(self, "crop_fraction", checks.positive, 1, optional=True)
 
     def _check_task(self) -> None:
-        if checks.flag("multi_label", self.multi_label) and self.task not in (None, "multi_label"):
+        if checks.flag("multi_label", self.multi_label) and self.task not in (None, *_OF_CLASSES):
             raise ValueError(f"`multi_label=True` contradicts `task={self.task!r}`.")
-        if self.task is None:
+        if self.task is None or self.multi_label:
             object.__setattr__(
                 self, "task", "multi_label" if self.multi_label else "classification"
             )
@@ -146,6 +147,13 @@ class ModelConfig(Record):
         if "task" in changes or changes.get("multi_label", self.multi_label) != self.multi_label:
             changes = {"task": None, "multi_label": False} | changes  # Each follows the other.
         return super().replace(**changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields as JSON values, without a `task` that `multi_label` already says."""
+        fields = super().to_dict()
+        if self.task in _OF_CLASSES:
+            del fields["task"]
+        return fields
 
     @property
     def input_shape(self) -> tuple[int | None, int | None, int]:

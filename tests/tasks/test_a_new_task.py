@@ -55,7 +55,8 @@ def entered(monkeypatch):
 def test_a_run_trains_saves_and_reports_it(tmp_path):
     dataset = data.Dataset("halves", [], split(64, 0), split(16, 1), split(16, 2))
     size = {"preset": None, "architecture": TINY | {"num_layers": 1}, "batch_size": 8}
-    run = training.train(None, dataset, output=tmp_path, learning_rate=3e-3, verbose=0, **size)
+    size |= {"learning_rate": 3e-3}
+    run = training.train(None, dataset, output=tmp_path, epochs=8, verbose=0, **size)
     assert run.metrics["test_mae"] < 0.2  # To guess 0 would score 0.5.
     assert json.loads((tmp_path / "settings.json").read_text())["recipe"]["augment"] == []
     assert (tmp_path / "predictions.png").exists()

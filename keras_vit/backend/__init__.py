@@ -21,6 +21,7 @@ from keras_vit.backend.primitives import (
     runs_eagerly,
     seed_dropout,
     skip_frozen_gradients,
+    without_drawing,
 )
 from keras_vit.backend.sharding import LAYOUTS, splitting
 from keras_vit.backend.tf_data import TFDataset, fold, graph_function, is_tf_dataset, tensorflow, tf

@@ -1,10 +1,13 @@
 """What Keras has no operation for, so that each backend needs lines of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 Tensor: TypeAlias = Any
@@ -65,6 +68,18 @@ def seed_dropout(seed: int) -> None:
         import torch
 
         torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def without_drawing() -> Iterator[None]:
+    """Puts the global random generators back afterwards, so that a seeded run stays the same."""
+    torch, states = sys.modules.get("torch"), (random.getstate(), np.random.get_state())
+    try:
+        with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def runs_eagerly() -> bool:

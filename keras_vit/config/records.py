@@ -17,6 +17,13 @@ _OF_CLASSES = ("classification", "multi_label")  # The flag `multi_label` tells 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
 
+class _Unsaid:
+    """The default of `multi_label`. Unlike a `False` that was passed, it yields to `task`."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record:
     """An immutable record that checks its fields and rejects misspelt ones."""
@@ -102,7 +109,7 @@ class ModelConfig(Record):
     num_classes: int = None  # type: ignore[assignment]  # Always a number once checked.
     class_names: tuple[str, ...] | None = None
     task: str = None  # type: ignore[assignment]  # Always a name once checked.
-    multi_label: bool = False
+    multi_label: bool = _Unsaid()  # type: ignore[assignment]
     head_bias: float = 0.0
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
@@ -133,19 +140,19 @@ class ModelConfig(Record):
         check_field(self, "crop_fraction", checks.positive, 1, optional=True)
 
     def _check_task(self) -> None:
-        if checks.flag("multi_label", self.multi_label) and self.task not in (None, *_OF_CLASSES):
-            raise ValueError(f"`multi_label=True` contradicts `task={self.task!r}`.")
-        if self.task is None or self.multi_label:
-            object.__setattr__(
-                self, "task", "multi_label" if self.multi_label else "classification"
-            )
+        task = self.task or "classification"
+        if not isinstance(self.multi_label, _Unsaid):
+            if checks.flag("multi_label", self.multi_label) and task not in _OF_CLASSES:
+                raise ValueError(f"`multi_label=True` contradicts `task={task!r}`.")
+            task = _OF_CLASSES[self.multi_label] if task in _OF_CLASSES else task
+        object.__setattr__(self, "task", task)
         checks.choice("task", self.task, [name for name, task in TASKS.items() if task.has_labels])
         object.__setattr__(self, "multi_label", self.task == "multi_label")
 
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
         if "task" in changes or changes.get("multi_label", self.multi_label) != self.multi_label:
-            changes = {"task": None, "multi_label": False} | changes  # Each follows the other.
+            changes = {"task": None, "multi_label": _Unsaid()} | changes  # Each follows the other.
         return super().replace(**changes)
 
     def to_dict(self) -> dict[str, Any]:

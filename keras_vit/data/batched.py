@@ -21,6 +21,14 @@ def is_batched(source: Any) -> bool:
     return isinstance(source, keras.utils.PyDataset) or is_loader or inspect.isgenerator(source)
 
 
+def class_names(source: Any) -> list[str]:
+    """Returns the names that Keras's and torchvision's readers of class folders attach."""
+    if indices := getattr(source, "class_indices", None):
+        return sorted(indices, key=indices.get)
+    classes = getattr(getattr(source, "dataset", None), "classes", None)
+    return list(getattr(source, "class_names", None) or classes or [])
+
+
 def each_batch(source: Any, config: ModelConfig, read_labels: Function) -> Iterator[Any]:
     """Yields the batches as arrays. Images are resized only if they lack the model's size."""
     is_endless = False

@@ -43,8 +43,8 @@ def evaluate(
         500
     """
     source, config, is_batched = split, config_of(model), batched.is_batched(split)
-    if is_batched:  # Keras's `image_dataset_from_directory` names its classes.
-        split = ArraySplit(np.empty(0), None, list(getattr(source, "class_names", None) or []))
+    if is_batched:
+        split = ArraySplit(np.empty(0), None, batched.class_names(source))
     else:
         split = pipeline.as_split(source)
     if class_names is not None:

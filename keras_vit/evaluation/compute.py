@@ -60,7 +60,9 @@ def _vit(config: ViTConfig, every_token: bool) -> int:
         lengths = [z.shape[1] for z in (encoded.embeddings, *encoded.blocks)]
         total = math.prod(config.grid) * _size(model.get_layer("embedding").projection)
         for index, (tokens, left) in enumerate(itertools.pairwise(lengths)):
-            total += _block(model.get_layer(f"block_{index}"), tokens, left, config)
+            is_cut_short = not every_token and index == config.num_layers - 1 and left == 1
+            rows = 1 if is_cut_short else tokens
+            total += _block(model.get_layer(f"block_{index}"), tokens, rows, left, config)
         return total + sum(map(_size, head_of(model)))
 
     return without_memory(count)
@@ -72,10 +74,9 @@ def _size(*layers: keras.Layer | None) -> int:
     return sum(math.prod(matrix.shape) for matrix in matrices)
 
 
-def _block(block: keras.Layer, tokens: int, left: int, config: ViTConfig) -> int:
-    """Counts a block that receives `tokens` and passes on `left` of them."""
+def _block(block: keras.Layer, tokens: int, rows: int, left: int, config: ViTConfig) -> int:
+    """Counts a block that receives `tokens`, attends from `rows` of them and passes on `left`."""
     attention, width = block.attention, config.hidden_dim
-    rows = 1 if left == 1 else tokens  # A last block may compute just the class token's.
     total = rows * _size(attention.query, getattr(attention, "query_lora", None), attention.combine)
     total += tokens * _size(attention.key, attention.value, getattr(attention, "value_lora", None))
     total += (3 if config.positions == "relative" else 2) * rows * tokens * width

@@ -6,13 +6,16 @@ comes before JAX has taken the weights away for training, so nothing is lost.
 """
 
 import inspect
+import types
 import weakref
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_vit.backend import outside_the_graph
 from keras_vit.config import task_of, warn
+from keras_vit.images import warn_if_scaled
 from keras_vit.optimization import measures, objectives
 
 _LOOPS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
@@ -22,8 +25,9 @@ _checked: weakref.WeakSet[keras.Metric] = weakref.WeakSet()  # Each `compile` ma
 
 def check(model: keras.Model) -> None:
     """Raises or warns if the model that is being trained misuses this one, which is inside it."""
-    outer = _model_in_a_loop()
-    if outer is None or outer is model or not outer.compiled or outer.metrics[0] in _checked:
+    loop = _innermost_loop()
+    outer: Any = loop and loop.f_locals["self"]
+    if loop is None or outer is model or not outer.compiled or outer.metrics[0] in _checked:
         return
     steps = _steps(outer, model)
     has_one_output = len(getattr(outer, "outputs", None) or [model]) == 1
@@ -41,14 +45,21 @@ def check(model: keras.Model) -> None:
             f"{outer.name} rescales its pixels before {model.name}, which takes pixels from 0 to "
             "255 and normalises them itself. Remove the `Rescaling` layer."
         )
+    images = loop.f_locals.get("x")
+    if model in steps and isinstance(images, np.ndarray) and all(map(_keeps_range, before)):
+        warn_if_scaled(images[:16])
     _checked.add(outer.metrics[0])
 
 
-def _model_in_a_loop() -> keras.Model | None:
+def _keeps_range(step: Any) -> bool:
+    return type(step).__name__.startswith(("InputLayer", "Random", "Resizing", "CenterCrop"))
+
+
+def _innermost_loop() -> types.FrameType | None:
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name in _LOOPS and isinstance(frame.f_locals.get("self"), keras.Model):
-            return frame.f_locals["self"]
+            return frame
         frame = frame.f_back
     return None
 

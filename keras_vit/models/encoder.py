@@ -11,6 +11,8 @@ from keras_vit.backend import Function, Tensor
 from keras_vit.config import POOLINGS, ViTConfig, needs_grid
 from keras_vit.layers import Grid, PatchGrid, first_tokens, gather
 
+Mode = dict[str, bool]  # The `training` argument of the layers, if they are to get one.
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoded:
@@ -36,6 +38,7 @@ class Encoder:
         every_token: bool = True,
         corrupt: Function | None = None,
         keep: Tensor = None,
+        training: bool | None = None,
     ) -> Encoded:
         """Encodes a batch of images, or a `keras.Input`.
 
@@ -44,14 +47,16 @@ class Encoder:
             every_token: With `False`, the last block computes only what the pooling reads.
             corrupt: Changes the patch embeddings, before they get their positions.
             keep: The `(batch, count)` indices of the only patches that the blocks are to see.
+            training: For a call inside a layer. A graph leaves it out, and is told when it runs.
         """
-        patches, grid = self._patches(images)
-        z = embeddings = self._embed(patches, grid, corrupt)  # 1. z₀ = [class; xE] + positions
+        mode = {} if training is None else {"training": training}
+        patches, grid = self._patches(images, mode)
+        z = embeddings = self._embed(patches, grid, corrupt, mode)  # 1. z₀ = [class; xE] + E_pos
         if keep is not None:
             z = self._only(z, keep)
         blocks, sizes = [], None
         for index in range(self.config.num_layers):
-            z, sizes = self._block(index, z, sizes, grid, every_token)  # 2 and 3
+            z, sizes = self._block(index, z, sizes, grid, every_token, mode)  # 2 and 3
             blocks.append(z)
         tokens = self.layers["norm"](z)
         features = self.layers["pooling"](tokens, sizes=sizes)  # 4. y = LN(z⁰)
@@ -63,20 +68,20 @@ class Encoder:
         stem = vit.config.stem
         return cls(vit.config, {"stem" if x is stem else x.name: x for x in vit.layers})
 
-    def _patches(self, images: Tensor) -> tuple[Tensor, Grid]:
+    def _patches(self, images: Tensor, mode: Mode) -> tuple[Tensor, Grid]:
         """Returns the flattened patches of the images, or of their feature maps, and the grid."""
         config, maps = self.config, self.layers["normalization"](images)
         if config.stem is not None:
-            maps = self.layers["stem"](maps)
+            maps = self.layers["stem"](maps, **mode)
         grid = config.grid
         if config.variable_size:
             grid = PatchGrid(config.patch_size, name="grid", dtype=maps.dtype)(maps)
         return self.layers["patches"](maps), grid
 
-    def _embed(self, patches: Tensor, grid: Grid, corrupt: Function | None) -> Tensor:
+    def _embed(self, patches: Tensor, grid: Grid, corrupt: Function | None, mode: Mode) -> Tensor:
         if corrupt is None:
-            return self.layers["embedding"](patches, grid=grid)
-        return first_tokens(self.layers["embedding"], patches, grid, corrupt)
+            return self.layers["embedding"](patches, grid=grid, **mode)
+        return first_tokens(self.layers["embedding"], patches, grid, corrupt, **mode)
 
     def _only(self, z: Tensor, keep: Tensor) -> Tensor:
         if setting := needs_grid(self.config):
@@ -85,15 +90,15 @@ class Encoder:
         return ops.concatenate([z[:, :prefix], gather(z, keep + prefix)], axis=1)
 
     def _block(
-        self, index: int, z: Tensor, sizes: Tensor, grid: Grid, every_token: bool
+        self, index: int, z: Tensor, sizes: Tensor, grid: Grid, every_token: bool, mode: Mode
     ) -> tuple[Tensor, Tensor]:
         """Returns a block's tokens and, if they merge, the patches that each stands for."""
         config, block = self.config, self.layers[f"block_{index}"]
         if config.position_placement != "once":
             table = index if config.position_placement == "each_block" else 0
             z = self.layers[f"positions_{table}"](z, grid=grid)
-            z = self.layers["dropout"](z) if index == 0 else z
-        options = {"grid": grid} if needs_grid(config) else {}
+            z = self.layers["dropout"](z, **mode) if index == 0 else z
+        options = mode | ({"grid": grid} if needs_grid(config) else {})
         is_last = index == config.num_layers - 1
         if is_last and not every_token and POOLINGS[config.pooling].reads_first_token:
             options["class_token_only"] = True

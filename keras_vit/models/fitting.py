@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import graph_function, is_tf_dataset, replicas, skip_frozen_gradients, tf
-from keras_vit.config import task_of
+from keras_vit.config import task_of, warn
 from keras_vit.images import as_array
 from keras_vit.models import guards, hdf5
 from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale, annealing
@@ -87,7 +87,12 @@ class Fitting(_Model):
             config = config | {"jit_compile": "auto"}
             # In format 1, a model that a callback saved during a run names its accuracy thus.
             former = {"WithoutFiller": ExactMatch if self.config.multi_label else Accuracy}
-            self.compile(**keras.saving.deserialize_keras_object(config, former))
+            options = keras.saving.deserialize_keras_object(config, former)
+            try:
+                self.compile(**options)
+            except ValueError as error:  # A file must open, even with what `compile` refuses.
+                warn(f"The model is compiled as it was saved, but: {error}")
+                super().compile(**options)
             self.optimizer.build(self.trainable_variables)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,16 +1,21 @@
 """Checks of what a model is given, where Keras's own errors are obscure or absent."""
 
+import contextlib
 import inspect
 import itertools
+import weakref
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import graph_function, is_tf_dataset, replicas, tf
+from keras_vit.backend import graph_function, is_tf_dataset, replicas, tf, without_drawing
 from keras_vit.config import ModelConfig, check_size, warn
 from keras_vit.images import as_array, warn_if_scaled
 from keras_vit.models import quantization
+
+# Keras hands these back to `evaluate` in each epoch, and a second look would lose a batch.
+_looked_at: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def check_batch(config: ModelConfig, images: Any) -> None:
@@ -54,21 +59,30 @@ def checked_images(model: keras.Model, x: Any) -> Any:
         check_batch(model.config, spec)
         is_float = hasattr(spec, "dtype") and spec.dtype.is_floating
         return _watching_pixels(x) if is_float and not hasattr(x, "pixels_checked") else x
-    images: Any
+    images: Any = None
     if inspect.isgenerator(x):
-        first = list(itertools.islice(x, 1))
-        images = _images_of(first[0]) if first else None
-        x = (batch for batch in itertools.chain(first, x))
+        if x not in _looked_at:
+            first = list(itertools.islice(x, 1))
+            images = _images_of(first[0]) if first else None
+            _looked_at.add(x := (batch for batch in itertools.chain(first, x)))
     elif isinstance(x, keras.utils.PyDataset):
-        images = _images_of(x[0])
-    elif hasattr(getattr(x, "dataset", None), "__len__") and hasattr(x, "batch_sampler"):
-        images = _images_of(x.dataset[0])  # A DataLoader, whose batches draw random numbers.
+        images = _first_images(x)
+    elif hasattr(x, "batch_sampler"):  # A DataLoader. A collate function may scale the pixels.
+        if getattr(x.collate_fn, "__name__", None) == "default_collate":
+            images = _first_images(x.dataset)
     else:
         images = x
         check_batch(model.config, images)
     if len(getattr(images, "shape", ())) > 2:
         warn_if_scaled(as_array(images if len(images.shape) == 3 else images[:16]))
     return x
+
+
+def _first_images(source: Any) -> Any:
+    """Returns the images of the first item, where the source can be indexed."""
+    with without_drawing(), contextlib.suppress(LookupError, NotImplementedError, TypeError):
+        return _images_of(source[0])
+    return None
 
 
 def _images_of(batch: Any) -> Any:

@@ -32,6 +32,7 @@ class AnnealedAdamW(AdamW):
         super().__init__(**defaults | options)
         self.anneals = False  # Whether a `fit` is under way, and the rate is ours to steer.
         self.was_set = False
+        self.taken_over: tuple[float, float] | None = None  # The peak and the rate, at that time.
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:
@@ -44,6 +45,8 @@ class AnnealedAdamW(AdamW):
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
+        if self.anneals:
+            self.taken_over = (_number(super().learning_rate), _number(self._rate()))
         AdamW.learning_rate.fset(self, value)
         self.was_set = True
         if self.anneals:
@@ -70,6 +73,10 @@ class _Reading(keras.Variable):
         self.optimizer.learning_rate = value
 
 
+def _number(rate: Tensor) -> float:
+    return float(ops.convert_to_numpy(rate))
+
+
 def _default_optimizer(model: keras.Model) -> AnnealedAdamW | None:
     outer = getattr(model, "optimizer", None)
     optimizer = getattr(outer, "inner_optimizer", outer)
@@ -80,7 +87,7 @@ class _LogRate(keras.callbacks.Callback):
     """Comes before the user's callbacks, so that they find the rate in the logs."""
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs["learning_rate"] = float(ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        logs["learning_rate"] = _number(self.model.optimizer.learning_rate)
 
 
 class _TellSpan(keras.callbacks.Callback):
@@ -111,9 +118,13 @@ def over_one_fit(model: keras.Model, callbacks: Any) -> Iterator[Any]:
     if not optimizer.built:
         with replicas.scope(model):
             model.optimizer.build(model.trainable_variables)
-    optimizer.was_set = False
+    optimizer.was_set, optimizer.taken_over = False, None
     try:
         yield [_LogRate(), *keras.tree.flatten(callbacks or []), _TellSpan(optimizer)]
     finally:
         optimizer.anneals = False
         optimizer.span.assign([0.0, _UNKNOWN])
+        if optimizer.taken_over:  # What a callback cut carries over, but not the annealing.
+            peak, annealed = optimizer.taken_over
+            share = _number(optimizer.learning_rate) / max(annealed, 1e-30)
+            optimizer.learning_rate = peak * min(share, 1.0)

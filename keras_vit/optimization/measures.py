@@ -192,9 +192,7 @@ def _is_binary(metric: metrics.Metric) -> bool:
     """Whether the metric has just a positive and a negative class in mind."""
     config = metric.get_config()
     names_classes = config.get("class_id") is not None or config.get("top_k") is not None
-    return (
-        type(metric) in _THRESHOLDED and not names_classes and not config.get("judges_each_class")
-    )
+    return type(metric) in _THRESHOLDED and not names_classes and not config.get("multi_label")
 
 
 def _as_object(metric: Any) -> Any:
@@ -237,10 +235,12 @@ def accuracy(outputs: int, judges_each_class: bool, name: str = "accuracy") -> m
     return Accuracy(name) if outputs > 1 else metrics.BinaryAccuracy(name, threshold=0.0)
 
 
-def for_logits(given: Any, outputs: int, judges_each_class: bool) -> Any:
+def for_logits(given: Any, outputs: int, judges_each_class: bool, binary_loss: bool) -> Any:
     """Returns the metrics to compile with, each of which reads this head rightly."""
 
     def resolve(metric: Any) -> Any:
+        if _is_accuracy(metric) and binary_loss and not judges_each_class:
+            return metrics.BinaryAccuracy(metric, threshold=0.0)  # As Keras has it for that loss.
         if _is_accuracy(metric):
             return accuracy(outputs, judges_each_class, metric)
         found = _as_object(metric)
@@ -252,7 +252,8 @@ def for_logits(given: Any, outputs: int, judges_each_class: bool) -> Any:
                 f"The metric {found.name} expects one class for each image, but the model has "
                 '`multi_label=True`. Use "accuracy", "binary_accuracy", "auc" or an F1Score.'
             )
-        return FromLogits(found, "sigmoid" if judges_each_class or outputs == 1 else "softmax")
+        is_sigmoid = judges_each_class or binary_loss or outputs == 1
+        return FromLogits(found, "sigmoid" if is_sigmoid else "softmax")
 
     is_structure = isinstance(given, list | tuple | dict)
     return keras.tree.map_structure(resolve, given) if is_structure else given

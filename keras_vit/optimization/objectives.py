@@ -180,6 +180,11 @@ def activation_of(loss: Any) -> str | None:
     return "sigmoid" if name in _BINARY else "softmax" if name in _CAN_READ_LOGITS else None
 
 
+def is_binary(loss: Any) -> bool:
+    """Whether this is one of Keras's losses that judge each output alone."""
+    return _name_of(loss) in _BINARY
+
+
 def classes_of_indices(loss: Any, num_classes: int) -> int:
     """Returns the classes that labels of one number may name, or 0 if they may be any number.
 

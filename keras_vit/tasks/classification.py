@@ -106,10 +106,10 @@ class Classification(Task):
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         if not config.num_classes:
             return loss, metrics, weighted
-        head = (config.num_classes, self.judges_each_class)
-        loss = objectives.for_logits(loss, *head)
+        loss = objectives.for_logits(loss, config.num_classes, self.judges_each_class)
         if metrics is None and weighted is None and objectives.activation_of(loss):
             metrics = ["accuracy"]
+        head = (config.num_classes, self.judges_each_class, objectives.is_binary(loss))
         return loss, measures.for_logits(metrics, *head), measures.for_logits(weighted, *head)
 
     def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
@@ -168,7 +168,9 @@ class Classification(Task):
         squashing = (keras.activations.softmax, keras.activations.sigmoid)
         if getattr(last, "activation", None) in squashing or type(last) is keras.layers.Softmax:
             return scores
-        return probabilities(scores, self.activation(config))
+        return probabilities(
+            scores, "sigmoid" if scores.shape[-1] == 1 else self.activation(config)
+        )
 
     def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
         text = f"Accuracy: {report.accuracy:.4f} on {images}"

@@ -134,7 +134,7 @@ class MaskedPatchModel(Fitting, keras.Model):
             selected.append(indices)
             return corrupted
 
-        tokens = Encoder.of(self.vit)(images, corrupt=corrupt).tokens
+        tokens = Encoder.of(self.vit)(images, corrupt=corrupt, training=training).tokens
         predictions = self.decoder(gather(tokens, selected[0] + config.num_prefix_tokens))
         return {"predictions": ops.cast(predictions, "float32"), "selected": selected[0]}
 

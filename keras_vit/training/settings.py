@@ -40,7 +40,9 @@ def settle(
 ) -> Recipe:
     """Claims the folder, and returns the recipe with the rates that were left to the checkpoint."""
     left_open = open_rates(recipe)
-    rates = fine_tuning_rates(model.config) | _earlier_rates(folder)
+    # A family's rates are a set: DINOv2's head rate suits only its own low learning rate.
+    rates = fine_tuning_rates(model.config) if "learning_rate" in left_open else USUAL_RATES
+    rates = rates | _earlier_rates(folder)
     recipe = recipe.replace(**{name: rates[name] for name in left_open})
 
     splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}

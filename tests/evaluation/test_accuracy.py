@@ -115,3 +115,22 @@ def test_several_labels_and_other_models():
         evaluation.evaluate(trained(tiny(num_classes=4, multi_label=True)), split)
     with pytest.raises(ValueError, match="one label for each image"):
         evaluation.few_shot(brightest_channel(None), split, split, shots=1)
+
+
+def test_a_plain_model_with_one_logit_is_read_as_a_sigmoid():
+    layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((16, 16, 3)), *layers])
+    layers[1].set_weights([np.ones((3, 1)), np.array([-300.0])])
+    images = np.stack([np.full((16, 16, 3), level, "uint8") for level in (0, 255)])
+    assert evaluation.evaluate(model, (images, np.array([0, 1]))).accuracy == 1
+
+
+def test_batches_that_name_their_classes_are_matched_by_name():
+    class Batches(keras.utils.PyDataset):
+        num_batches, class_indices = 1, {"cat": 0, "dog": 1}
+
+        def __getitem__(self, index):
+            return pixels(3), np.array([0, 0, 1])
+
+    report = evaluation.evaluate(trained(tiny(class_names=["dog", "cat"])), Batches())
+    assert report.labels.tolist() == [1, 1, 0]

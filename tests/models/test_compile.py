@@ -172,6 +172,11 @@ def test_a_callback_that_sets_the_rate_is_in_charge():
     close(rates_seen(once, epochs=2)[0][5:], [1e-3] * 5, 1e-9)
 
 
+def test_the_next_fit_keeps_a_callbacks_cut_but_not_the_annealing():
+    stuck = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=3, min_delta=9)
+    assert numpy(rates_seen(stuck, epochs=5)[2].optimizer.learning_rate) == pytest.approx(1.5e-4)
+
+
 def test_frozen_layers_stay_frozen_in_a_saved_model(tmp_path):
     model = tiny(num_layers=1)
     model.get_layer("embedding").trainable = model.get_layer("block_0").mlp.trainable = False

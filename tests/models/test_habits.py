@@ -160,3 +160,66 @@ class TestEvaluatingBatches:
     def test_endless_batches_are_refused(self):
         with pytest.raises(ValueError, match="no end"):
             evaluation.evaluate(trained(tiny()), SOURCES["tf.data"](IMAGES, LABELS).repeat())
+
+
+@pytest.mark.any_backend
+def test_a_validation_generator_loses_no_batch_between_epochs():
+    drawn = []
+
+    def batches():
+        while True:
+            drawn.append(1)
+            yield IMAGES, LABELS
+
+    def count(model):
+        drawn.clear()
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        options = {"validation_data": batches(), "validation_steps": 2, "verbose": 0}
+        model.fit(IMAGES, LABELS, epochs=4, **options)
+        return len(drawn)
+
+    assert count(tiny(num_layers=1)) == count(keras.Sequential([tiny(num_layers=1)]))
+
+
+@pytest.mark.any_backend
+def test_looking_at_a_loader_draws_no_random_number_and_needs_no_index():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return IMAGES[index] + np.float32(np.random.rand() + torch.rand(1).item())
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return 6
+
+        def __iter__(self):
+            return iter(IMAGES)
+
+    def seeded(model):
+        keras.utils.set_random_seed(1)
+        return model.predict(torch.utils.data.DataLoader(Noisy()), verbose=0)
+
+    model = trained(tiny(num_layers=1))
+    close(seeded(model), seeded(keras.Sequential([keras.Input((16, 16, 3)), model])), 0)
+    assert model.predict(torch.utils.data.DataLoader(Stream(), 3), verbose=0).shape == (6, 3)
+
+
+def test_scaled_pixels_get_a_warning_inside_another_model():
+    outer = keras.Sequential([keras.layers.RandomFlip(), tiny(num_layers=1)])
+    outer.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    with pytest.warns(UserWarning, match="already scaled"):
+        outer.fit(IMAGES / np.float32(255), LABELS, verbose=0)
+
+
+@pytest.mark.any_backend
+def test_a_file_opens_even_with_a_metric_that_compile_refuses(tmp_path):
+    model = tiny(num_layers=1, multi_label=True)
+    top = keras.metrics.TopKCategoricalAccuracy(2)
+    keras.Model.compile(model, "adam", training.CrossEntropy("sigmoid"), metrics=[top])
+    model.fit(IMAGES, np.eye(3)[LABELS], verbose=0)
+    model.save(tmp_path / "model.keras")
+    with pytest.warns(UserWarning, match="compiled as it was saved"):
+        loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert int(loaded.optimizer.iterations.numpy()) == 1

@@ -177,3 +177,13 @@ class TestLossesAndHeads:
     def test_a_metric_of_one_class_is_refused_for_several_labels(self):
         with pytest.raises(ValueError, match="expects one class for each image"):
             tiny(num_layers=1, multi_label=True).compile(metrics=["categorical_accuracy"])
+
+
+@pytest.mark.any_backend
+@pytest.mark.filterwarnings("ignore:This loss judges each class alone")
+def test_a_binary_loss_makes_the_metrics_judge_each_output():
+    model, logits = with_logits()
+    model.compile(loss="binary_crossentropy", metrics=["accuracy", metrics.Recall(name="recall")])
+    found = model.evaluate(IMAGES, TAGS, verbose=0, return_dict=True)
+    assert found["accuracy"] == pytest.approx(np.mean((logits > 0) == TAGS))
+    assert found["recall"] == pytest.approx(np.mean(logits[TAGS == 1] > 0))

@@ -98,3 +98,15 @@ def test_unsuitable_models_are_explained():
         MaskedPatchModel(tiny(patch_size=2), "downsampled")
     with pytest.raises(ValueError, match="selects 0 of 16"):
         MaskedPatchModel(tiny(), mask_rate=0.01)
+
+
+@pytest.mark.parametrize("setting", ["dropout", "attention_dropout", "stochastic_depth"])
+def test_the_blocks_regularise_while_it_trains(setting):
+    def first_loss(rate):
+        task = MaskedPatchModel(trained(tiny(**{setting: rate})))
+        task.decoder.kernel.assign(np.random.default_rng(0).normal(size=(16, 512)))
+        task.seeds.state.assign(np.array([7, 0]))
+        task.compile()
+        return task.fit(pixels(8), verbose=0, shuffle=False).history["loss"][0]
+
+    assert abs(first_loss(0.9) - first_loss(0.0)) > 1e-3

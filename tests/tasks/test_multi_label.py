@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -60,3 +62,15 @@ def test_labels_go_to_the_outputs_of_their_names_and_need_a_sigmoid_head():
         data.prepare(split(HOT), config.replace(multi_label=False), training=True)
     with pytest.raises(ValueError, match="4 classes and the data has 3"):
         data.prepare(split(HOT), config.replace(class_names=None))
+
+
+@pytest.mark.any_backend
+def test_the_flag_and_the_task_follow_each_other():
+    several = ViTConfig(task="multi_label")
+    assert several.multi_label is True
+    for one in (
+        dataclasses.replace(several, multi_label=False),
+        several.replace(multi_label=False),
+    ):
+        assert (one.task, one.multi_label) == ("classification", False)
+        assert one.replace(task="multi_label") == several

@@ -47,7 +47,8 @@ def test_a_bare_compile_takes_the_familys_rates_even_after_saving(dinov2, tmp_pa
 
 def test_a_run_takes_them_where_the_user_has_set_none(dinov2, photos, tmp_path):
     assert run_rates(dinov2, photos, tmp_path / "a") == DINOV2
-    assert run_rates(dinov2, photos, tmp_path / "b", learning_rate=3e-4) == [3e-4, *DINOV2[1:]]
+    assert run_rates(dinov2, photos, tmp_path / "b", learning_rate=3e-4) == USUAL
+    assert run_rates(dinov2, photos, tmp_path / "c", head_rate=2) == [5e-5, 2, 0.8]
     with pytest.raises(ValueError, match="learning_rate: was 0.0003, now 5e-05"):
         run_rates(dinov2, photos, tmp_path / "b")
 

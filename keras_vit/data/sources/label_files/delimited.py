@@ -79,7 +79,7 @@ def _rows(
 def _text(path: Path) -> str:
     if path.stat().st_size > BYTES.value:
         raise BYTES.error(str(path))
-    content = path.read_bytes()
+    content = path.read_bytes().removesuffix(b"\x1a")  # How DOS programs end a file.
     if not content:
         return ""
     if content.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-_USE_TENSORFLOW = ("train", "evaluate", "export", "vtab", "scaling", "check")
+_USE_TENSORFLOW = ("data", "train", "evaluate", "export", "vtab", "scaling", "check")
 
 
 @contextlib.contextmanager

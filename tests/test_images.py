@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from keras_vit import data
 from keras_vit.config.records import ModelConfig
 from keras_vit.data import read_image
 from keras_vit.images.reading import as_pixels
 from keras_vit.images.resizing import resize
 from tests import files
-from tests.helpers import close, photo, pixels
+from tests.helpers import close, photo, pixels, tiny
 
 pytestmark = pytest.mark.any_backend
 
@@ -139,3 +140,26 @@ def test_the_pixel_limit_is_ours_and_pillows_is_put_back(form, monkeypatch):
         with pytest.raises(ValueError, match=message) as caught:
             read_image(FORMS[form][0])
         assert "KERAS_VIT_MAX_PIXELS" in str(caught.value) and Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_spare_bytes_after_a_whole_picture_get_only_a_warning(tmp_path):
+    sound = files.jpeg()
+    padded = sound[:-2] + bytes(range(1, 246)) + sound[-2:]
+    with pytest.warns(UserWarning, match="spare bytes"):
+        assert np.array_equal(data.read_image(padded), data.read_image(sound))
+    with pytest.warns(UserWarning, match="1 JPEGs have spare bytes.*1.jpg"):
+        assert len(data.load(files.put(tmp_path, "1.jpg", content=padded)).train) == 1
+
+
+def test_wide_numbers_give_the_same_picture_by_each_way_in():
+    grey = files.GREY[..., 0]
+    deep = files.encoded(grey.astype("uint16") * 257, "PNG")
+    opened = Image.open(io.BytesIO(deep))
+    made = [Image.fromarray(grey.astype(kind)) for kind in ("int32", "float32")]
+    for way in (deep, opened, np.array(opened), *made):
+        assert np.array_equal(data.read_image(way), files.GREY)
+    model = tiny(num_layers=1)
+    with pytest.warns(UserWarning, match="divided by 257"):
+        model.embed(np.array(opened))
+    with pytest.warns(UserWarning, match="already scaled"):
+        model.embed(Image.fromarray(grey / np.float32(255)))

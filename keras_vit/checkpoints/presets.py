@@ -47,6 +47,13 @@ def imagenet_classes() -> tuple[str, ...]:
     return tuple(file.read_text(encoding="utf-8").splitlines())
 
 
+@functools.cache
+def imagenet_wordnet_ids() -> tuple[str, ...]:
+    """Returns those classes' ids, such as "n01440764", which name ImageNet's folders."""
+    file = resources.files("keras_vit.checkpoints") / "imagenet_wordnet_ids.txt"
+    return tuple(file.read_text(encoding="utf-8").split())
+
+
 @dataclasses.dataclass(frozen=True)
 class Preset:
     """An architecture with its preprocessing, and where its weights are, if it has any.

@@ -1,15 +1,14 @@
 """`predict`'s stream of answers, and the forms in which it is written."""
 
 import contextlib
-import csv
 import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
+from keras_vit import outputs
 from keras_vit.data import names
 from keras_vit.images import as_pixels, may_be_image
 from keras_vit.models import ImageModel
@@ -69,26 +68,8 @@ def as_text(image: str, answer: Answer) -> str:
 
 @contextlib.contextmanager
 def csv_writer(file: str, top_k: int) -> Iterator[Callable[[str, Answer], None]]:
-    """Yields a function that writes an image's row. It replaces only an earlier such file."""
-    path = Path(file).expanduser()
-    if path.is_file():
-        with path.open(encoding="utf-8-sig", errors="replace") as old:
-            if (start := old.read(80)) and not start.startswith(",".join(_HEADER)):
-                raise ValueError(f"{path} exists and holds no predictions. Choose another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Without the byte-order mark, Excel garbles every name that is not ASCII.
-    with path.open("w", 1, "utf-8-sig", "backslashreplace", newline="") as sink:
-        writer = csv.writer(sink)
-        ranks = range(2, top_k + 1)
-        writer.writerow([*_HEADER, *(f"{name}_{n}" for n in ranks for name in _HEADER[1:])])
-
-        def write(image: str, answer: Answer) -> None:
-            cells = (cell for label, chance in answer for cell in (_inert(label), f"{chance:.6f}"))
-            writer.writerow([_inert(image), *cells])
-
-        yield write
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run such a cell as a formula. The apostrophe keeps it as text."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    """Yields a function that writes an image's row."""
+    outputs.check([file], "holds no predictions")
+    further = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in _HEADER[1:]]
+    with outputs.table(file, [*_HEADER, *further]) as add:
+        yield lambda image, answer: add([image, *itertools.chain(*answer)])

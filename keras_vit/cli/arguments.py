@@ -32,10 +32,15 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--debug", action="store_true", help="show an error's traceback")
         return sub.add_argument
 
+    add = command(commands.data)
+    add("data", metavar="DATA", help=_DATA)
+    _add_data_arguments(add)
+
     add = command(commands.train)
     add("data", metavar="DATA", nargs="?", default="sample", help=f"{_DATA} (the default)")
     add("--preset", metavar="P", help=f"{_MODEL} (default: the recipe's)")
     add("--recipe", metavar="R", default="finetune", help="see `keras-vit recipes`")
+    add("--folds", metavar="K", type=int, help="cross-validate: train a model for each of K folds")
     add("--lora-rank", metavar="N", type=int, help="train only adapters of this rank, and the head")
     add("--frozen-blocks", metavar="N", type=int, help="leave the lowest blocks as they are")
     add("--merge-tokens", metavar="R", type=int, help="merge this many tokens in each block")
@@ -93,7 +98,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_data_arguments(add: Any) -> None:
-    add("--skip-corrupt", action="store_true", help="leave out images that cannot be read")
+    add("--skip-corrupt", action="store_true", help="leave out images that are damaged or missing")
     add("--images", metavar="DIR", help="a label file's images (default: in its folder)")
     add("--file-column", metavar="NAME", help="a label file's column of file names")
     add(
@@ -103,6 +108,7 @@ def _add_data_arguments(add: Any) -> None:
         help="its column of labels; repeat it for a 0/1 column for each class",
     )
     add("--split-column", metavar="NAME", help="its column of splits")
+    add("--group-column", metavar="NAME", help="its column of patients or such, to keep together")
     add("--label-separator", metavar="TEXT", help='between the labels of one image, or "" for none')
 
 

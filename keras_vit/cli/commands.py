@@ -6,7 +6,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from keras_vit import data, evaluation, inspection, training
+from keras_vit import data as datasets
+from keras_vit import evaluation, inspection, training
 from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
@@ -14,7 +15,7 @@ from keras_vit.cli import answers
 from keras_vit.config import as_table, checks, fields_of, say, warn
 from keras_vit.models import ImageModel, guards
 from keras_vit.tasks import choose_task
-from keras_vit.training import diagnosis
+from keras_vit.training import diagnosis, folds
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -24,11 +25,19 @@ _DATA_OPTIONS = (
     "label_column",
     "split_column",
     "label_separator",
+    "group_column",
 )
 
 
 class ReportedError(Exception):
     """Ends a command that has told of its faults as it met them."""
+
+
+def data(arguments: Namespace) -> None:
+    """Show what is understood of a data set, without training."""
+    with contextlib.redirect_stdout(sys.stderr):
+        dataset = _load(arguments)
+    say(str(dataset))
 
 
 def train(arguments: Namespace) -> None:
@@ -39,14 +48,13 @@ def train(arguments: Namespace) -> None:
         overrides["architecture"] = overrides.get("architecture", {}) | savings
     _set_up_devices(arguments)
     training.get_recipe(arguments.recipe, **overrides)  # A slip shows before the scan, not after.
-    run = training.train(
-        arguments.preset,
-        _load(arguments),
-        arguments.recipe,
-        arguments.output,
-        seed=arguments.seed,
-        **overrides,
-    )
+    job = (arguments.preset, _load(arguments), arguments.recipe, arguments.output)
+    if arguments.folds is not None:
+        found = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
+        if not replicas.hosts()[0]:
+            say(folds.summary(found, arguments.output))
+        return
+    run = training.train(*job, seed=arguments.seed, **overrides)
     if replicas.hosts()[0]:
         return
     for split in ("validation", "test"):
@@ -78,10 +86,11 @@ def predict(arguments: Namespace) -> None:
             if arguments.json or not write:
                 form = answers.as_json if arguments.json else answers.as_text
                 print(form(image, answer), flush=True)
-    if others:
-        warn(f"{len(others):,} files are not images, such as {others[0]}.")
-    if not count + faults:
-        raise ValueError(f"There are no images in {', '.join(arguments.images)}.")
+        if others:
+            warn(f"{len(others):,} files are not images, such as {others[0]}.")
+        if not count:  # Raised here, it leaves an earlier file of predictions as it is.
+            where = ", ".join(arguments.images)
+            raise ReportedError if faults else ValueError(f"There are no images in {where}.")
     if arguments.csv and not arguments.json:
         print(f"The predictions for {count:,} images are in {arguments.csv}")
     if faults:
@@ -104,11 +113,11 @@ def evaluate(arguments: Namespace) -> None:
             f"{dataset.name} has no test or validation split, so all its images were measured. "
             "If the model trained on them, this overstates its accuracy."
         )
-    if arguments.output:
-        report.save(arguments.output)
     images = f"{report.examples:,} {'' if name == 'train' else f'{name} '}images"
     result, text = choose_task(model.config, split).summary(report, images)
-    print(json.dumps(result) if arguments.json else text)
+    print(json.dumps(result) if arguments.json else text, flush=True)
+    if arguments.output:
+        report.save(arguments.output)
 
 
 def _few_shot(arguments: Namespace) -> None:
@@ -166,9 +175,9 @@ def scaling(arguments: Namespace) -> None:
     print(f"The figure and the results are in {arguments.output}")
 
 
-def _load(arguments: Namespace, **options: Any) -> data.Dataset:
+def _load(arguments: Namespace, **options: Any) -> datasets.Dataset:
     flags = {name: getattr(arguments, name) for name in _DATA_OPTIONS}
-    return data.load(arguments.data, **flags, **options)
+    return datasets.load(arguments.data, **flags, **options)
 
 
 def _set_up_devices(arguments: Namespace) -> None:

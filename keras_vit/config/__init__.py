@@ -1,6 +1,6 @@
 """Validated records of an architecture and its preprocessing."""
 
-from keras_vit.config import checks, versions
+from keras_vit.config import bounds, checks, versions
 from keras_vit.config.architectures import (
     POSITION_RESIZES,
     BiTConfig,
@@ -17,7 +17,8 @@ from keras_vit.config.architectures import (
     stages,
     stored_grid,
 )
-from keras_vit.config.messages import as_table, listed, say, some, warn
+from keras_vit.config.bounds import Limit
+from keras_vit.config.messages import as_table, listed, note, noting, say, some, warn
 from keras_vit.config.places import Place, give_place, give_role, place_of
 from keras_vit.config.records import (
     ModelConfig,

@@ -1,11 +1,12 @@
 """The architectures' records: the Vision Transformer, the ResNet and BiT."""
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
 
-from keras_vit.config import checks
+from keras_vit.config import bounds, checks
 from keras_vit.config.records import (
     ModelConfig,
     Record,
@@ -219,6 +220,8 @@ class ViTConfig(ModelConfig):
         self._check_positions()
         self._check_savings()
         check_size(self, *self.image_size)
+        size = "x".join(map(str, self.image_size))
+        bounds.PATCHES.check(math.prod(self.grid), f"An `image_size` of {size}")
 
     def _check_positions(self) -> None:
         check_field(self, "position_placement", checks.choice, ("once", "each_block", "shared"))

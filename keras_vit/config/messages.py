@@ -1,16 +1,37 @@
 """How the package speaks to its user."""
 
+import contextlib
+import contextvars
 import inspect
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_notes: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[str]]:
+    """Yields a list that gathers each note and each warning of the block."""
+    notes: list[str] = []
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def note(message: str) -> None:
+    """Records how something was understood, for whoever is `noting`."""
+    if (notes := _notes.get()) is not None:
+        notes.append(message)
 
 
 def warn(message: str) -> None:
     """Issues a warning that points at the line which called into this package."""
+    note(message)
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

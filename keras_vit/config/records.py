@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import keras
 import numpy as np
 
-from keras_vit.config import checks
+from keras_vit.config import bounds, checks
 from keras_vit.config.variants import TASKS
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class ModelConfig(Record):
     family: str | None = None
 
     def __post_init__(self) -> None:
-        check_field(self, "image_size", checks.pair)
+        check_field(self, "image_size", bounds.image_size)
         check_field(self, "channels", checks.integer)
         check_field(self, "variable_size", checks.flag)
         check_field(self, "class_names", _names, optional=True)

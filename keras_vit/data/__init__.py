@@ -13,11 +13,24 @@ from keras_vit.data.augmentation.steps import (
     RandomCrop,
     RandomErasing,
 )
+from keras_vit.data.dataset import SPLITS, Dataset
+from keras_vit.data.dividing import fold_numbers, hold_out
 from keras_vit.data.pipeline import prepare
-from keras_vit.data.sources import folders, tfds
+from keras_vit.data.sources import tfds
+from keras_vit.data.sources.listings import from_files
 from keras_vit.data.sources.opening import SAMPLE, is_sample, load
+from keras_vit.data.sources.scanning import gone_bad
 from keras_vit.data.sources.tfds import Location
-from keras_vit.data.splits import ArraySplit, Dataset, Split, fingerprint, hold_out, is_multi_hot
+from keras_vit.data.splits import (
+    ArraySplit,
+    FileSplit,
+    Split,
+    compact_labels,
+    each_label,
+    fingerprint,
+    is_multi_hot,
+    pictures_digest,
+)
 from keras_vit.data.streams import StreamSplit
 from keras_vit.images import read_image
 

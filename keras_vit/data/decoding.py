@@ -23,6 +23,17 @@ def crop(image: Tensor, window: Window) -> Tensor:
     return image[top : top + height, left : left + width]
 
 
+def read_jpeg(path: Tensor, size: Tensor) -> Tensor:
+    """Reads a JPEG that was sound at that size. The decoder's own errors would not name it."""
+    content = tf.io.read_file(path)
+    length = tf.strings.length(content)
+    has_end = tf.strings.substr(content, tf.maximum(length - 2, 0), 2) == b"\xff\xd9"
+    is_whole = tf.io.is_jpeg(content) & (has_end | (tf.cast(length, size.dtype) == size))
+    message = ["Cannot read", path, "It has been damaged since `data.load` checked it."]
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=is_whole, data=message)]):
+        return tf.identity(content)
+
+
 def decode_jpeg(content: Tensor, window: Window) -> Tensor:
     """Decodes a JPEG's bytes to RGB."""
     if window is None:

@@ -3,7 +3,15 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from keras_vit import outputs
+from keras_vit.config import Limit
+
+DEPTH = Limit("KERAS_VIT_MAX_FOLDER_DEPTH", 100, "levels of folders")
+FOR_WORKBOOKS = "Save its sheet as CSV, or pass `pandas.read_excel(...)` to `data.load`."
+FOR_ARRAYS = "Load them with NumPy, and pass `(images, labels)` to `data.prepare`."
 
 # What macOS, Windows and Synology's file servers leave among photos.
 _LITTER = {
@@ -51,24 +59,39 @@ def is_hidden(name: str) -> bool:
 
 
 def entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
-    """Returns a folder's visible entries, in the same order on every system."""
-    with os.scandir(folder) as found:
-        visible = (entry for entry in found if not is_hidden(entry.name))
-        return sorted(visible, key=lambda entry: (normal(entry.name), entry.name))
+    """Returns a folder's entries that may be data, in the same order on every system.
+
+    Those are not hidden, not written by this package, and no link back up to a folder above.
+    """
+    with os.scandir(folder) as listing:
+        found = list(listing)
+    has_outputs = outputs.may_hold_some(entry.name for entry in found)
+    kept = [
+        entry
+        for entry in found
+        if not is_hidden(entry.name)
+        and not (has_outputs and outputs.is_ours(entry))
+        and not (entry.is_symlink() and os.path.isdir(entry) and _leads_up(entry))
+    ]
+    return sorted(kept, key=lambda entry: (normal(entry.name), entry.name))
+
+
+def _leads_up(link: os.DirEntry[str]) -> bool:
+    target = Path(link).resolve()
+    return any(above.resolve().is_relative_to(target) for above in Path(link).absolute().parents)
 
 
 def files(
     folder: str | os.PathLike[str],
     on_error: Callable[[OSError], None] | None = None,
-    above: frozenset[str] = frozenset(),
+    depth: int = 0,
 ) -> Iterator[str]:
     """Yields the visible files at any depth. A broken link counts, so that it is reported.
 
     A folder that cannot be listed is an error, unless `on_error` takes it.
     """
-    real = os.path.realpath(folder)
-    if real in above:  # A link has led back up.
-        return
+    if depth > DEPTH.value:
+        raise DEPTH.error(str(Path(folder).parents[depth - 1]))
     try:
         found = entries(folder)
     except OSError as error:
@@ -80,6 +103,20 @@ def files(
         if entry.is_symlink() and not os.path.exists(entry):
             yield entry.path
         elif entry.is_dir():
-            yield from files(entry.path, on_error, above | {real})
+            yield from files(entry.path, on_error, depth + 1)
         elif entry.is_file():
             yield entry.path
+
+
+def folders(folder: str | os.PathLike[str]) -> list[str]:
+    """Returns the names of the folders in a folder, without those that hold no file."""
+    inner = (entry for entry in entries(folder) if os.path.isdir(entry))
+    return [entry.name for entry in inner if any(files(entry.path))]
+
+
+def in_order(class_names: Iterable[str]) -> list[str]:
+    """Sorts classes. Whole numbers go by value, so that class 10 is output 10, not output 2."""
+    ordered = sorted(class_names)
+    if all(re.fullmatch(r"-?\d{1,18}", name) for name in ordered):
+        ordered.sort(key=int)
+    return ordered

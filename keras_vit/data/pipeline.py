@@ -9,12 +9,14 @@ import keras
 import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf
-from keras_vit.config import ModelConfig, checks, config_of, task_of
+from keras_vit.config import ModelConfig, bounds, checks, config_of, task_of
 from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import window_of
-from keras_vit.data.splits import ArraySplit, Dataset, Readable, Split
-from keras_vit.images import as_array, covered_size, warn_if_scaled
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.sources import listings
+from keras_vit.data.splits import Readable, Split
+from keras_vit.images import MOST_ELONGATED, covered_size, warn_if_scaled
 
 
 def prepare(
@@ -37,7 +39,8 @@ def prepare(
     Args:
         split: A split from `data.load`; a `tf.data` set of single `(image, label)` examples,
             of dicts with those keys or of images; or arrays, `(images, labels)` or `images`.
-            A third part of an example or of the arrays is the sample weight.
+            In place of the images may stand a list of their files, and labels may be the
+            model's class names. A third part of an example or of the arrays is the sample weight.
         model: A `ViT`, a `BiT` or any Keras image model. It sets the size and the classes.
         batch_size: Images in a batch, on all devices together.
         training: Whether to shuffle and augment, anew in each pass.
@@ -61,7 +64,8 @@ def prepare(
     checks.integer("batch_size", batch_size)
     if not checks.flag("training", training) and augment:
         raise ValueError("`augment` applies only with `training=True`.")
-    split, config = as_split(split), config_of(model)
+    config = config_of(model)
+    split = as_split(split, config)
     if image_size is not None and checks.pair("image_size", image_size) != config.image_size:
         if not config.variable_size:
             raise ValueError(
@@ -97,7 +101,7 @@ def _seed_for_each_pass(seed: int) -> TFDataset:
     return tf.data.experimental.from_variant(numbers, tf.TensorSpec([], tf.int64)).batch(2).take(1)
 
 
-def as_split(source: Any) -> Split:
+def as_split(source: Any, config: ModelConfig | None = None) -> Split:
     """Returns any of the things that `prepare` takes as a `Split`."""
     if source is None:
         raise ValueError(
@@ -118,35 +122,10 @@ def as_split(source: Any) -> Split:
                 "A tuple must be (images, labels) or (images, labels, sample weights). Received "
                 f"one of {len(parts)} parts."
             )
-        source = _from_arrays(*parts)
-        warn_if_scaled(source.images[:16])
+        source = listings.as_split(config.class_names if config else None, *parts)
     if not len(source):
         raise ValueError("The split is empty: it has no images.")
     return source
-
-
-def _from_arrays(images: Any, labels: Any = None, weights: Any = None) -> ArraySplit:
-    pixels = as_array(images)
-    if pixels.ndim not in (3, 4) or pixels.dtype.kind not in "uif":
-        raise ValueError(
-            "`split` must be a split from `data.load`, a tf.data set, or an array of shape "
-            f"(images, height, width, channels). Received a {type(images).__name__}"
-            + (f" of shape {pixels.shape}." if pixels.ndim else ".")
-        )
-    if labels is not None:
-        labels = as_array(labels)
-        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-        if labels.shape[:1] != pixels.shape[:1]:
-            raise ValueError(f"There are {len(pixels)} images, but labels of shape {labels.shape}.")
-    if weights is not None:
-        weights = as_array(weights)
-        weights = weights[:, 0] if weights.shape[1:] == (1,) else weights
-        if weights.shape != pixels.shape[:1] or weights.dtype.kind not in "buif":
-            raise ValueError(
-                f"Sample weights must be one number for each of the {len(pixels)} images. "
-                f"Received {weights.dtype} of shape {weights.shape}."
-            )
-    return ArraySplit(pixels if pixels.ndim == 4 else pixels[..., None], labels, [], weights)
 
 
 def batches(
@@ -179,6 +158,10 @@ def batches(
     keras_shards = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
     share, shares = (0, 1) if steps is None or keras_shards else replicas.share()
     own_size, left_over = batch_size // shares, len(split) % (update_size or 1)
+    largest = min(own_size, len(split)) if steps is None else own_size
+    subject = f"A batch of {largest:,} images at {'x'.join(map(str, config.image_size))}"
+    bounds.BATCH_IMAGES.check(largest, subject)
+    bounds.BATCH_VALUES.check(largest * math.prod(config.image_size) * config.channels, subject)
     start = steps.start if steps else 0
     replayed = start if augmenter.layers else 0  # Only this brings their random state up to date.
 
@@ -231,7 +214,7 @@ def batches(
     first = tf.data.Dataset.from_tensors(tf.zeros([2], tf.int64)) if seeds is None else seeds
     dataset = first.flat_map(graph_function(one_pass))
     dataset = dataset.map(graph_function(example), tf.data.AUTOTUNE, deterministic=True)
-    dataset = dataset.batch(own_size, drop_remainder=steps is not None)
+    dataset = dataset.batch(largest, drop_remainder=steps is not None)
     # Keras layers draw from one random state, so they must see the batches in order.
     dataset = dataset.map(graph_function(finish), None if augmenter.layers else tf.data.AUTOTUNE)
     dataset = dataset.skip(replayed)
@@ -245,10 +228,15 @@ def batches(
 def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) -> Tensor:
     """The tf.data twin of `images.resize`. Returns float pixels."""
     rows, columns = config.image_size
-    old = tf.shape(image, tf.int64)[:2]
     size = tf.constant(config.image_size if stretch else covered_size(config), tf.int64)
     crops = config.crop_fraction is not None and not stretch
     if crops:
+        old = tf.shape(image, tf.int64)[:2]
+        longest = (
+            MOST_ELONGATED * old[::-1] * max(covered_size(config)) // min(covered_size(config))
+        )
+        ends = tf.maximum(old - longest, 0) // 2
+        image, old = image[ends[0] : old[0] - ends[0], ends[1] : old[1] - ends[1]], old - 2 * ends
         size = tf.maximum(size, old * size[::-1] // old[::-1])
     size = tf.cast(size, tf.int32)
     method = {"lanczos": "lanczos3"}.get(config.interpolation, config.interpolation)

@@ -1,16 +1,18 @@
-"""A data set and its splits: what is known of them before any image is decoded."""
+"""Splits: what is known of them before any image is decoded."""
 
 import abc
 import copy
-import dataclasses
 import hashlib
+import itertools
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from keras_vit.backend import Tensor, TFDataset, tf
+from keras_vit.config import warn
 from keras_vit.data import decoding, names
 from keras_vit.images import as_pixels
 
@@ -23,6 +25,15 @@ class Form(NamedTuple):
     has_alpha: bool = False
     is_float: bool = False
     looks_scaled: bool = False
+    has_spare_bytes: bool = False
+
+
+class Found(NamedTuple):
+    """What a scan found of a file. The stamp is its size and its times."""
+
+    form: Form
+    stamp: str
+    digest: int
 
 
 class Split(abc.ABC):
@@ -32,6 +43,7 @@ class Split(abc.ABC):
         class_names: The name of each label. Empty where the images have no labels.
         labels: Each image's label as an array, or `None` without labels. With several labels
             for each image it is `(images, classes)`, of zeros and ones.
+        paths: Each image's file, in the same order, or `None` where the images are not files.
 
     Example:
         >>> train = keras_vit.data.load("sample").train
@@ -41,6 +53,7 @@ class Split(abc.ABC):
 
     class_names: list[str]
     labels: np.ndarray | None
+    paths: list[str] | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -66,12 +79,12 @@ class Split(abc.ABC):
             >>> weights[0], weights[1]
             (2.5, 0.625)
         """
-        if self.labels is None:
+        if (labels := compact_labels(self)) is None:
             raise ValueError("Class weights need labels, and these images have none.")
-        if self.labels.ndim == 1:
-            counts = np.bincount(self.labels.astype(int), minlength=len(self.class_names))
+        if labels.ndim == 1:
+            counts = np.bincount(labels.astype(int), minlength=len(self.class_names))
         else:
-            counts = self.labels.sum(axis=0, dtype="float64")
+            counts = labels.sum(axis=0, dtype="float64")
         even = len(self) / max(int(np.count_nonzero(counts)), 1)
         wanted = len(self) - counts if self.multi_label else np.full(len(counts), even)
         pairs = zip(wanted.tolist(), counts.tolist(), strict=True)
@@ -79,13 +92,17 @@ class Split(abc.ABC):
 
     @abc.abstractmethod
     def subset(self, which: Sequence[int] | np.ndarray) -> "Split":
-        """Returns the images at these indices, or where this mask is true, in stored order."""
+        """Returns the images at these indices, or where this mask is true, in stored order.
+
+        An index that is given twice counts once. A split from a DataFrame has the frame's order.
+        """
 
 
 class Readable(Split):
     """What the pipeline asks of a split. Every split is one, but this side is not public."""
 
     has_several_labels = False
+    groups: np.ndarray | None = None  # A number for each image's patient, video or such.
 
     @property
     def multi_label(self) -> bool:
@@ -93,12 +110,25 @@ class Readable(Split):
 
     def subset(self, which: Sequence[int] | np.ndarray) -> "Readable":
         which = np.asarray(which)
-        subset = self._at(np.unique(np.arange(len(self))[which if which.size else []]))
+        try:
+            asked = np.arange(len(self))[which if which.size else []]
+        except IndexError as error:
+            raise IndexError(
+                f"These are not indices or a mask of a split of {len(self):,} images: {error}. "
+                "For a DataFrame's rows, load it with `validation_fraction=0`, or use `folds`."
+            ) from None
+        if repeats := asked.size - len(indices := np.unique(asked)):
+            warn(
+                f"{repeats:,} of the indices are repeats, and each image is kept once. To give "
+                "rare classes more weight, use `class_weights()` or `balance_classes=True`."
+            )
+        subset = self.at(indices)
         subset.has_several_labels = self.multi_label  # Even if each of these has just one label.
         return subset
 
     @abc.abstractmethod
-    def _at(self, indices: np.ndarray) -> "Readable": ...
+    def at(self, indices: np.ndarray) -> "Readable":
+        """Returns the images at these indices. A stream needs them sorted, and each once."""
 
     @abc.abstractmethod
     def one_pass(self, seed: Tensor | None) -> TFDataset:
@@ -117,12 +147,30 @@ class Readable(Split):
         return self
 
     def identity(self) -> bytes:
-        """Returns bytes that change when the images do, beyond their number and labels."""
+        """Returns what `fingerprint` reads beside the labels. Released runs have recorded it."""
         return b""
+
+    @abc.abstractmethod
+    def content(self) -> Any:
+        """Returns bytes that change when the pictures do."""
 
 
 class _Indexed(Readable):
     """A split with random access, which is shuffled by permuting its indices."""
+
+    stored_labels: Any
+    weights: np.ndarray | None = None
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The labels as an array. With thousands of classes that is large, so it is made late."""
+        if sparse.issparse(self.stored_labels):
+            self.stored_labels = self.stored_labels.toarray()
+        return self.stored_labels
+
+    @labels.setter
+    def labels(self, labels: np.ndarray | None) -> None:
+        self.stored_labels = labels
 
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:
@@ -131,10 +179,27 @@ class _Indexed(Readable):
         return tf.data.Dataset.from_tensor_slices(tf.argsort(draws, stable=True))
 
     def _label(self, index: Tensor) -> Tensor | None:
-        return None if self.labels is None else tf.gather(self.labels, index)
+        labels = self.stored_labels
+        if not sparse.issparse(labels):
+            return None if labels is None else tf.gather(_captured(labels), index)
+        starts, classes = _captured(labels.indptr), _captured(labels.indices)
+        present = classes[starts[index] : starts[index + 1]]
+        return tf.scatter_nd(present[:, None], tf.ones_like(present, tf.float32), labels.shape[1:])
 
-    def _labels_at(self, indices: np.ndarray) -> np.ndarray | None:
-        return None if self.labels is None else self.labels[indices]
+    def weight(self, record: Tensor) -> Tensor | None:
+        if self.weights is None:
+            return None
+        return tf.gather(_captured(self.weights.astype("float32")), record)
+
+
+def _captured(values: Any) -> Tensor:
+    """Returns a tensor that stays out of the graph, which tf.data copies many times over."""
+    with tf.init_scope(), tf.device("CPU"):
+        return tf.constant(values)
+
+
+def _rows(values: Any, indices: np.ndarray) -> Any:
+    return None if values is None else values[indices]
 
 
 def is_multi_hot(labels: np.ndarray | None) -> bool:
@@ -145,27 +210,46 @@ def is_multi_hot(labels: np.ndarray | None) -> bool:
 
 
 class FileSplit(_Indexed):
-    """Image files, each with the form that the scan found it to have."""
+    """Image files, each with what the scan found of it. Several labels may be a sparse matrix."""
+
+    paths: list[str]
 
     def __init__(
         self,
         paths: Sequence[str],
-        forms: Sequence[Form],
-        labels: np.ndarray | None,
+        found: Sequence[Found],
+        labels: Any,
         class_names: list[str],
+        groups: np.ndarray | None = None,
     ) -> None:
-        self.paths, self.forms = list(paths), list(forms)
-        self.labels, self.class_names = labels, class_names
+        self.paths, self.found, self.forms = list(paths), list(found), [x.form for x in found]
+        self.stored_labels, self.class_names, self.groups = labels, class_names, groups
         self.has_several_labels = labels is not None and labels.ndim == 2
-        bands = {form.bands for form in set(forms)} - {1}
+        bands = {form.bands for form in set(self.forms)} - {1}
         self.channels = bands.pop() if len(bands) == 1 else 3 if bands else 1
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def _at(self, indices: np.ndarray) -> Readable:
-        paths, forms = [self.paths[i] for i in indices], [self.forms[i] for i in indices]
-        return FileSplit(paths, forms, self._labels_at(indices), self.class_names)
+    @classmethod
+    def joined(cls, splits: Sequence["FileSplit"]) -> "FileSplit":
+        """Returns the splits of one data set, one after another."""
+        parts = [split.stored_labels for split in splits]
+        labels = None
+        if splits[0].multi_label:
+            labels = sparse.vstack([sparse.csr_array(part) for part in parts], "csr")
+        elif parts[0] is not None:
+            labels = np.concatenate(parts)
+        paths = [path for split in splits for path in split.paths]
+        found = [found for split in splits for found in split.found]
+        return cls(paths, found, labels, splits[0].class_names)
+
+    def at(self, indices: np.ndarray) -> "FileSplit":
+        paths, found = [self.paths[i] for i in indices], [self.found[i] for i in indices]
+        labels, groups = (_rows(x, indices) for x in (self.stored_labels, self.groups))
+        split = FileSplit(paths, found, labels, self.class_names, groups)
+        split.weights = _rows(self.weights, indices)
+        return split
 
     def for_channels(self, channels: int) -> Readable:
         for form, path in dict(zip(self.forms, self.paths, strict=True)).items():
@@ -176,14 +260,14 @@ class FileSplit(_Indexed):
         return split
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
-        with tf.init_scope():  # Captured as tensors, they stay out of the graph.
-            paths = tf.constant([os.fsencode(path) for path in self.paths], tf.string)
-            is_plain = tf.constant(np.array([form.is_plain for form in self.forms]))
+        paths = _captured([os.fsencode(path) for path in self.paths])
+        sizes = _captured(np.array([int(x.stamp.partition(" ")[0]) for x in self.found]))
+        is_plain = _captured(np.array([form.is_plain for form in self.forms]))
         path, forms = tf.gather(paths, record), set(self.forms)
         is_float = any(form.is_float for form in forms)
 
         def fast() -> Tensor:
-            image = decoding.decode_jpeg(tf.io.read_file(path), window)
+            image = decoding.decode_jpeg(decoding.read_jpeg(path, tf.gather(sizes, record)), window)
             return tf.cast(image, tf.float32) if is_float else image
 
         def general() -> Tensor:
@@ -195,6 +279,9 @@ class FileSplit(_Indexed):
 
     def identity(self) -> bytes:
         return os.fsencode(names.normal("/".join(map(os.path.basename, self.paths))))
+
+    def content(self) -> Any:
+        return np.array([found.digest for found in self.found], "<u8").tobytes()
 
 
 class ArraySplit(_Indexed):
@@ -214,95 +301,48 @@ class ArraySplit(_Indexed):
     def __len__(self) -> int:
         return len(self.images)
 
-    def _at(self, indices: np.ndarray) -> Readable:
-        weights = None if self.weights is None else self.weights[indices]
-        return ArraySplit(self.images[indices], self._labels_at(indices), self.class_names, weights)
-
-    def weight(self, record: Tensor) -> Tensor | None:
-        return None if self.weights is None else tf.gather(self.weights.astype("float32"), record)
+    def at(self, indices: np.ndarray) -> Readable:
+        labels, weights = (_rows(x, indices) for x in (self.labels, self.weights))
+        return ArraySplit(self.images[indices], labels, self.class_names, weights)
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
-        with tf.init_scope(), tf.device("CPU"):
-            images = tf.constant(self.images)
-        return decoding.crop(tf.gather(images, record), window), self._label(record)
+        return decoding.crop(tf.gather(_captured(self.images), record), window), self._label(record)
 
     def identity(self) -> bytes:
         return self.images[:: len(self) // 16 + 1].tobytes()
 
+    def content(self) -> Any:
+        return np.ascontiguousarray(self.images).data
+
+
+def compact_labels(split: Split) -> Any:
+    """Returns a split's labels as they are stored, which for several labels may be sparse."""
+    return split.stored_labels if isinstance(split, _Indexed) else split.labels
+
+
+def each_label(labels: Any) -> Iterator[Hashable]:
+    """Yields each image's class, or the tuple of its classes, from labels in any form."""
+    if labels.ndim == 1:
+        return iter(labels.tolist())
+    rows = sparse.csr_array(labels)
+    return (tuple(rows.indices[a:b].tolist()) for a, b in itertools.pairwise(rows.indptr))
+
 
 def fingerprint(split: Split | None) -> str | None:
-    """Describes a split's content wherever it is stored, so that a run can recognise it."""
+    """Describes a split's names and labels wherever it is stored, so that a run can know it."""
     if split is None:
         return None
     assert isinstance(split, Readable)
-    digest = hashlib.sha256(split.identity())
-    if split.labels is not None:
-        digest.update(split.labels.astype("<i8").tobytes())
+    digest, labels = hashlib.sha256(split.identity()), compact_labels(split)
+    for start in range(0, 0 if labels is None else len(split), 1024):
+        rows = labels[start : start + 1024]
+        digest.update((rows.toarray() if sparse.issparse(rows) else rows).astype("<i8").tobytes())
     return f"{len(split)} images, digest {digest.hexdigest()[:12]}"
 
 
-def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
-    """Returns the rest and a seeded share of each class. No class loses its last image."""
-    if not fraction:
-        return split, None
-    labels = _strata(split)
-    # RandomState's stream is frozen, so the same images are drawn under every NumPy.
-    order = np.random.RandomState(seed).permutation(len(split))
-    order = order[np.argsort(labels[order], kind="stable")]
-    held = np.zeros(len(split), bool)
-    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        held[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
-    if split.multi_label and split.labels is not None:
-        for label in np.flatnonzero(split.labels.any(axis=0) & ~split.labels[~held].any(axis=0)):
-            held[split.labels[:, label].argmax()] = False
-    return (split.subset(~held), split.subset(held)) if held.any() else (split, None)
-
-
-def _strata(split: Split) -> np.ndarray:
-    """Returns the class that each image is drawn from: of several labels, the rarest."""
-    labels = split.labels
-    if labels is None or labels.ndim == 1:
-        return np.zeros(len(split), int) if labels is None else labels
-    if not split.multi_label:
-        return labels.argmax(axis=1)
-    present = labels.astype(bool)
-    rarest_first = np.argsort(present.sum(axis=0), kind="stable")
-    return np.where(present.any(axis=1), present[:, rarest_first].argmax(axis=1), -1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    """What `data.load` returns. A split that the source lacks is `None`.
-
-    Attributes:
-        name: The source's name.
-        class_names: The name of each label, the same in every split.
-        train: The images to train on.
-        validation: The source's own, or else images held out of `train`.
-        test: The images to report results on.
-        full_train: Where `validation` was held out, `train` before that happened.
-        skipped: Why each file that `skip_corrupt` left out cannot be read, by its path.
-
-    Example:
-        >>> keras_vit.data.load("sample").class_names[:3]
-        ['T-shirt/top', 'Trouser', 'Pullover']
-    """
-
-    name: str
-    class_names: list[str]
-    train: Split | None
-    validation: Split | None = None
-    test: Split | None = None
-    full_train: Split | None = dataclasses.field(default=None, repr=False)
-    skipped: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
-
-    @property
-    def num_classes(self) -> int:
-        """The number of classes."""
-        return len(self.class_names)
-
-    @property
-    def multi_label(self) -> bool:
-        """Whether an image may have any number of the classes."""
-        splits = (self.train, self.validation, self.test)
-        return any(split is not None and split.multi_label for split in splits)
+def pictures_digest(split: Split | None) -> str | None:
+    """Likewise describes the pictures themselves."""
+    if split is None:
+        return None
+    assert isinstance(split, Readable)
+    return f"digest {hashlib.sha256(split.content()).hexdigest()[:12]}"

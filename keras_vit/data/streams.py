@@ -58,13 +58,17 @@ class StreamSplit(Readable):
         runs = 1 + np.count_nonzero(np.diff(labels))
         return bool(runs == len(np.unique(labels)) and runs < len(labels))
 
-    def _at(self, indices: np.ndarray) -> Readable:
+    def at(self, indices: np.ndarray) -> Readable:
         mask = np.zeros(len(self), bool)
         mask[indices] = True
         subset = StreamSplit(_where(self.records, mask), len(indices), self.class_names)
         if self.__dict__.get("labels") is not None:
             subset.labels = self.__dict__["labels"][indices]
         return subset
+
+    def content(self) -> Any:
+        """Only the first few, since to read a stream through may take an hour."""
+        return b"".join(x if isinstance(x, bytes) else x.tobytes() for x in self.first_images)
 
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:

@@ -43,12 +43,12 @@ def evaluate(
         500
     """
     source, config, is_batched = split, config_of(model), batched.is_batched(split)
+    if class_names is not None:
+        config = config.replace(class_names=class_names)
     if is_batched:
         split = ArraySplit(np.empty(0), None, batched.class_names(source))
     else:
-        split = pipeline.as_split(source)
-    if class_names is not None:
-        config = config.replace(class_names=class_names)
+        split = pipeline.as_split(source, config)
     task = choose_task(config, split)
     task.check_measurable(model, config, split)
     if is_batched:

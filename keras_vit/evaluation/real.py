@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_vit.backend import graph_function, tf
 from keras_vit.config import config_of
-from keras_vit.data import Location, Split, StreamSplit, folders, pipeline, tfds
+from keras_vit.data import Location, Split, StreamSplit, from_files, pipeline, tfds
 from keras_vit.inference import outputs_for_batches
 
 
@@ -74,7 +74,7 @@ def _from_files(folder: Path, file: Path) -> tuple[Split, list[Any]]:
             f"ILSVRC2012_val_{missing[0][-8:]}.JPEG."
         )
     firsts = np.array([entry[0] for entry in wanted.values()])
-    return folders.from_files([paths[name] for name in wanted], firsts), list(wanted.values())
+    return from_files([paths[name] for name in wanted], firsts), list(wanted.values())
 
 
 def _from_tfds(data_dir: Location) -> tuple[Split, list[Any]]:

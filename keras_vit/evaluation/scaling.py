@@ -70,6 +70,8 @@ def scaling_study(
 
     rows = []
     with RunFolder(output) as folder:
+        folder.check_free("scaling.json", "scaling.png")
+        folder.remove("scaling.png")  # It would no longer show what the other file says.
         for fraction in fractions:
             share = hold_out(dataset.train, fraction, seed)[1] if fraction < 1 else dataset.train
             part = dataclasses.replace(dataset, train=share, full_train=None)

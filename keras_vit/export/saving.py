@@ -4,9 +4,9 @@ import dataclasses
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import keras
 import numpy as np
 from PIL import Image
 
+from keras_vit import outputs
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, ViTConfig, checks, task_of, versions
 from keras_vit.export import converters
@@ -74,6 +75,8 @@ def save(
     """
     path = Path(os.path.abspath(Path(path).expanduser()))
     kind = _format(path, checks.flag("int8", int8))
+    description = path.with_name(f"{path.name}.json")
+    outputs.check([path, description], "is no earlier export")
     with replicas.on_host():
         model = _for_export(model, merge_tokens)
     if kind != "saved_model" and 4 * model.count_params() > 2e9:
@@ -82,9 +85,8 @@ def save(
         )
     pixels = _pixels(images, model.config)
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as scratch:
-        draft = Path(scratch) / f"model{path.suffix.lower()}"
+    with outputs.writing(description) as notes, outputs.writing(path) as whole:
+        draft = notes.parent / f"model{path.suffix.lower()}"  # Converters go by the ending.
         error = _convert(model, kind, draft, int8, pixels)
         merges = getattr(model.config, "merge_tokens", 0)
         limit = _TOLERANCES["int8" if int8 else "merged" if merges else "exact"]
@@ -94,13 +96,9 @@ def save(
                 f"the limit of {limit:.1%}, so nothing was written."
                 + (" Export it without int8." if int8 else "")
             )
-        notes = Path(scratch) / "description.json"
         described = versions.stamped(_describe(model.config, kind, int8))
         notes.write_text(json.dumps(described, indent=2) + "\n")
-        if path.is_dir():  # One folder cannot replace another in a single step.
-            path.rename(Path(scratch) / "earlier")
-        draft.replace(path)
-        description = notes.replace(path.with_name(f"{path.name}.json"))
+        shutil.move(draft, whole)
     return Exported(path, description, kind, error)
 
 
@@ -114,11 +112,6 @@ def _format(path: Path, int8: bool) -> str:
         )
     if kind == "saved_model" and int8:
         raise ValueError("TensorFlow has no fast int8 layers. For int8, export .onnx or .tflite.")
-    if path.exists():
-        is_export = kind == "saved_model" and (path / "saved_model.pb").is_file()
-        is_empty = kind == "saved_model" and path.is_dir() and not any(path.iterdir())
-        if not (is_export or is_empty or (kind != "saved_model" and path.is_file())):
-            raise ValueError(f"{path} exists and is no earlier export. Choose another name.")
     for package in ("tensorflow", *_PACKAGES[kind]):
         if importlib.util.find_spec(package) is None:
             raise ImportError(

@@ -1,7 +1,6 @@
 """Decoding and resizing one image, without TensorFlow."""
 
 from keras_vit.images import jpeg, limits, pictures, reading, signatures
-from keras_vit.images.limits import Limit
 from keras_vit.images.pixels import (
     LUMA,
     as_array,
@@ -11,5 +10,5 @@ from keras_vit.images.pixels import (
     warn_if_scaled,
 )
 from keras_vit.images.reading import as_pixels, each_image, read_image
-from keras_vit.images.resizing import covered_size, resize
+from keras_vit.images.resizing import MOST_ELONGATED, covered_size, resize
 from keras_vit.images.signatures import is_named_as_image, may_be_image

@@ -1,5 +1,6 @@
 """Whether a JPEG is damaged, and whether TensorFlow would read it as Pillow does."""
 
+import enum
 import io
 import re
 
@@ -14,8 +15,19 @@ _SPARE = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 _PADDING = 32  # Webcams leave a few spare bytes after sound data.
 
 
-def check(content: bytes) -> bool:
-    """Raises a `ValueError` for damaged data, and returns whether there is no oddity either.
+class State(enum.Enum):
+    """What a JPEG that can be used is like."""
+
+    SOUND = enum.auto()
+    ODD = enum.auto()  # In a harmless way, which TensorFlow would print or refuse.
+    SPARE_BYTES = enum.auto()  # They follow the picture. Damage can look the same.
+
+
+SPARE_BYTES = "spare bytes after the picture, which is common and harmless unless it looks garbled"
+
+
+def check(content: bytes) -> State:
+    """Raises a `ValueError` for damaged data, and otherwise returns its state.
 
     libjpeg only warns of most damage, and Pillow and TensorFlow pass on the garbled picture.
     """
@@ -24,10 +36,12 @@ def check(content: bytes) -> bool:
     try:  # Decoding at an eighth of the size still reads every byte.
         simplejpeg.decode_jpeg(content, "GRAY", min_height=1, min_width=1, strict=True)
     except ValueError as error:
-        if "Corrupt JPEG data" in str(error) and not _is_padding(str(error), content):
-            raise ValueError(f"its data is damaged ({error})") from None
-        return False
-    return True
+        if "Corrupt JPEG data" not in str(error) or _is_padding(str(error), content):
+            return State.ODD
+        if _ends_with_spare_bytes(str(error), content):
+            return State.SPARE_BYTES
+        raise ValueError(f"its data is damaged ({error})") from None
+    return State.SOUND
 
 
 def _is_padding(complaint: str, content: bytes) -> bool:
@@ -39,6 +53,15 @@ def _is_padding(complaint: str, content: bytes) -> bool:
         return True
     end = content.rfind(bytes([0xFF, marker]))
     return not content[end - count : end].strip(b"\0")
+
+
+def _ends_with_spare_bytes(complaint: str, content: bytes) -> bool:
+    """Lost sectors read as zeros, which make the decoder finish early: that is no such case."""
+    spare = _SPARE.search(complaint)
+    if not spare or spare[2] != "d9":
+        return False
+    start, end = content.rfind(b"\xff\xda"), content.rfind(b"\xff\xd9") - int(spare[1])
+    return bytes(64) not in content[start:end]
 
 
 def is_plain(image: Image.Image, content: bytes) -> bool:

@@ -1,42 +1,12 @@
-"""Bounds on what a file may unpack to. An environment variable adjusts each."""
+"""The bound on the pixels that a file may unpack to."""
 
 import contextlib
-import dataclasses
-import os
 import threading
 from collections.abc import Iterator
 
 from PIL import Image
 
-
-class LimitError(ValueError):
-    """A file is past a limit."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Limit:
-    """A bound, with the variable that sets it and the unit that it counts."""
-
-    variable: str
-    default: int
-    unit: str
-
-    @property
-    def value(self) -> int:
-        """The bound that is in force."""
-        text = os.environ.get(self.variable)
-        with contextlib.suppress(ValueError, OverflowError):
-            if (value := int(float(text or self.default))) > 0:
-                return value
-        raise ValueError(f"{self.variable} must be a positive number such as 2e9, not {text!r}.")
-
-    def error(self, subject: str) -> LimitError:
-        """Returns the refusal of `subject`."""
-        return LimitError(
-            f"{subject} has more than the limit of {self.value:,} {self.unit}. If it is sound, "
-            f"raise the limit with the environment variable {self.variable}."
-        )
-
+from keras_vit.config import Limit
 
 PIXELS = Limit("KERAS_VIT_MAX_PIXELS", 500_000_000, "pixels")
 

@@ -48,6 +48,12 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels[::-1] if orientation in (3, 4, 7, 8) else pixels)
 
 
+def holds_numbers(image: Image.Image) -> bool:
+    """Whether an image has floats, or was made from an array of wide integers up to 255."""
+    is_narrow = image.mode == "I" and image.format is None and np.asarray(image).max() <= 255
+    return bool(image.mode == "F" or is_narrow)
+
+
 def as_rgb(image: Image.Image, keep_alpha: bool = False) -> np.ndarray:
     """Returns upright uint8 sRGB. Transparency is laid over white, or is a fourth channel."""
     image.load()  # First, because loading a TIFF applies its orientation.

@@ -52,7 +52,13 @@ def looks_scaled(pixels: np.ndarray) -> bool:
 
 
 def warn_if_scaled(pixels: np.ndarray) -> bool:
-    """Warns, and returns true, if `looks_scaled`."""
+    """Warns, and returns true, if `looks_scaled`, or if they look like those of 16 bits."""
+    if pixels.dtype.kind in "iu" and pixels.max(initial=0) > 255:
+        warn(
+            f"The pixels are integers up to {pixels.max()}, and are taken as they are. The model "
+            "takes 0 to 255, so a 16-bit file is divided by 257. Do the same to an array."
+        )
+        return True
     if scaled := looks_scaled(pixels):
         warn(
             f"The pixels run from {pixels.min():.2g} to {pixels.max():.2g}, so they look already "

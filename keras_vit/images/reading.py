@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from keras_vit.config import warn
 from keras_vit.images import bands, jpeg, pictures
 from keras_vit.images.pixels import as_array, to_uint8, with_channels
 from keras_vit.images.signatures import NotAnImageError, format_of
@@ -29,6 +30,8 @@ def read_image(source: ImageLike) -> np.ndarray:
         >>> read_image(Image.new("L", (4, 2))).shape
         (2, 4, 3)
     """
+    if isinstance(source, np.ndarray) and source.dtype == np.uint16 and source.max(initial=0) > 255:
+        source = source / np.float32(257)
     return to_uint8(as_pixels(source, 3))
 
 
@@ -43,7 +46,7 @@ def as_pixels(source: ImageLike, channels: int | None = None, check: bool = True
     if isinstance(source, str | os.PathLike | bytes):
         with _opened(source) as file:
             return _with(decode(file, channels, check), channels)
-    if isinstance(source, Image.Image):
+    if isinstance(source, Image.Image) and not pictures.holds_numbers(source):
         return _with(pictures.as_rgb(source, keep_alpha=channels == 4), channels)
     pixels = as_array(source)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "uif" or not pixels.size:
@@ -86,7 +89,8 @@ def decode(file: BinaryIO, channels: int | None = None, check: bool = True) -> n
     with pictures.opened(file, format) as image:
         if check and format == "JPEG":
             file.seek(0)
-            jpeg.check(file.read())
+            if jpeg.check(file.read()) is jpeg.State.SPARE_BYTES:
+                warn(f"{getattr(file, 'name', 'An image')} has {jpeg.SPARE_BYTES}.")
         return pictures.as_rgb(image, keep_alpha=channels == 4)
 
 

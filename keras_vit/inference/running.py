@@ -18,13 +18,17 @@ def outputs_for_images(
 ) -> Iterator[np.ndarray]:
     """Yields the outputs of each batch. Only one batch of images is in memory at a time."""
     checks.integer("batch_size", batch_size)
-    remaining = (resize(pixels, config) for pixels in each_image(images, config.channels))
-    warned = False
+    remaining = _resized(images, config)
     while batch := list(itertools.islice(remaining, batch_size)):
-        for pixels in batch:
-            warned = warned or warn_if_scaled(pixels)
         stacked = np.stack(batch, dtype="float32")
-        yield np.asarray(replicas.forward(model, stacked, batch_size, alone=True))
+        yield _finite(np.asarray(replicas.forward(model, stacked, batch_size, alone=True)))
+
+
+def _resized(images: Any, config: ModelConfig) -> Iterator[np.ndarray]:
+    warned = False
+    for pixels in each_image(images, config.channels):
+        warned = warned or warn_if_scaled(pixels)
+        yield resize(pixels, config)
 
 
 def outputs_for_batches(
@@ -46,12 +50,19 @@ def outputs_for_batches(
             warn("Each image counts once here, whatever its sample weight.")
         images, size = as_array(images), max(size, len(images))
         found = np.asarray(replicas.forward(model, images.astype("float32"), size), "float32")
-        if not np.isfinite(found).all():
-            raise FloatingPointError("The model's outputs are NaN or infinite.")
-        yield images, as_array(labels), found
+        yield images, as_array(labels), _finite(found)
         progress.add(1)
     if not size:
         raise ValueError("The split is empty: it has no images.")
+
+
+def _finite(outputs: np.ndarray) -> np.ndarray:
+    if not np.isfinite(outputs).all():
+        raise FloatingPointError(
+            "The model's outputs are NaN or infinite, so it has no answer. Its weights are "
+            "damaged, or its training diverged: use an earlier copy, or train at a lower rate."
+        )
+    return outputs
 
 
 def probabilities(logits: np.ndarray, activation: str | None) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from keras_vit import outputs
 from keras_vit.config import checks
 from keras_vit.images import as_pixels
 from keras_vit.inspection.image_plots import plot_passage
@@ -36,6 +37,7 @@ class PassageCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         vit_config(self._vit())  # Fails now, not after the first epoch.
+        outputs.check(self.output.glob("passage_[0-9][0-9][0-9].png"))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # A run that resumes within its first epoch no longer has its first weights.
@@ -52,5 +54,4 @@ class PassageCallback(keras.callbacks.Callback):
         if self.epochs is None or epochs in self.epochs:
             figure = plot_passage(self._vit(), self.image)
             figure.suptitle(f"After epoch {epochs}" if epochs else "Before training")
-            self.output.mkdir(parents=True, exist_ok=True)
-            figure.savefig(self.output / f"passage_{epochs:03}.png")
+            outputs.write(self.output / f"passage_{epochs:03}.png", figure.savefig)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_vit import outputs
 from keras_vit.figures import Figure
 from keras_vit.images import each_image
 from keras_vit.inspection import image_plots, model_plots
@@ -57,12 +58,14 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         raise ValueError("There are no images to inspect.")
     names = images if isinstance(images, list) else [images] * len(inputs)
     folder = Path(output).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
+    numbered = [f"{kind}_{n}" for kind in _IMAGE_PLOTS for n in range(1, len(inputs) + 1)]
+    plots = [*numbered, *(_CAPTIONS.keys() - _IMAGE_PLOTS.keys())]
+    outputs.check([folder / "index.html", *(folder / f"{name}.png" for name in plots)])
 
     def picture(kind: str, plot: Callable[..., Figure], *arguments: Any, suffix: str = "") -> str:
         name = kind + suffix
         try:
-            plot(model, *arguments).savefig(folder / f"{name}.png")
+            outputs.write(folder / f"{name}.png", plot(model, *arguments).savefig)
         except NotApplicableError as error:
             return f"<p>{html.escape(str(error))}</p>"
         image = f'<img src="{name}.png" alt="{name.replace("_", " ")}">'
@@ -84,5 +87,5 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         picture("position_similarity", model_plots.plot_position_similarity),
         picture("attention_distance", model_plots.plot_attention_distance, inputs),
     ]
-    (folder / "index.html").write_text("\n".join(lines) + "\n", "utf-8", "backslashreplace")
+    outputs.write_text(folder / "index.html", "\n".join(lines) + "\n")
     return folder / "index.html"

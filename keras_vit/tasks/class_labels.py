@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit.backend import Tensor, tf
+from keras_vit.checkpoints import imagenet_wordnet_ids
 from keras_vit.config import ModelConfig, some, warn
-from keras_vit.data import Split, StreamSplit, names
+from keras_vit.data import Split, StreamSplit, compact_labels, names
 
 
 def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray | None:
@@ -20,7 +21,11 @@ def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray 
     if not config.num_classes:
         return None
     if ours and theirs and list(ours) != theirs and not _is_imagenet(theirs, len(ours)):
-        outputs = {names.normal(name): index for index, name in enumerate(ours)}
+        # Every ImageNet head has the same order, however its makers spell the names.
+        is_imagenet = len(ours) == 1000 and ours[0].lower().startswith("tench")
+        wordnet_ids = imagenet_wordnet_ids() if is_imagenet else ()
+        outputs = {name: index for index, name in enumerate(wordnet_ids)}
+        outputs |= {names.normal(name): index for index, name in enumerate(ours)}
         outputs |= {name: index for index, name in enumerate(ours)}
         unknown = [name for name in theirs if name not in outputs]
         if not unknown:
@@ -39,8 +44,8 @@ def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray 
         )
     if isinstance(split, StreamSplit):  # Its labels are checked as they pass.
         check_range(np.arange(len(theirs)), max(config.num_classes, 2))
-    elif split.labels is not None and split.labels.ndim == 1:
-        check_range(split.labels, max(config.num_classes, 2))
+    elif (labels := compact_labels(split)) is not None and labels.ndim == 1:
+        check_range(labels, max(config.num_classes, 2))
     return None
 
 

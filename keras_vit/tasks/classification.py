@@ -1,5 +1,7 @@
 """Classification: each image has one of the classes."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -7,8 +9,8 @@ import numpy as np
 
 from keras_vit import figures
 from keras_vit.backend import Function, Tensor, graph_function, is_tf_dataset, tf
-from keras_vit.config import TASKS, ModelConfig, task_of, warn
-from keras_vit.data import Dataset, Split, is_multi_hot
+from keras_vit.config import TASKS, ModelConfig, some, task_of, warn
+from keras_vit.data import Dataset, Split, compact_labels, each_label, is_multi_hot
 from keras_vit.figures import Figure
 from keras_vit.images import as_array
 from keras_vit.inference import probabilities
@@ -78,7 +80,8 @@ class Classification(Task):
             if outputs is None:
                 return labels
             # Each column moves to its output.
-            return tf.matmul(tf.cast(labels, tf.float32), tf.one_hot(outputs, classes))
+            columns = tf.transpose(tf.cast(labels, tf.float32))
+            return tf.transpose(tf.math.unsorted_segment_sum(columns, outputs, classes))
 
         return read
 
@@ -135,6 +138,17 @@ class Classification(Task):
                 f"{len(split.class_names)}, so they cannot be matched. Pass the model's "
                 "`class_names=`."
             )
+        is_numbered = all(name.isdecimal() for name in split.class_names)
+        if (
+            not config.class_names
+            and is_numbered
+            and split.class_names != sorted(split.class_names)
+        ):
+            warn(
+                "The model's classes have no names, so they are taken to be in the order of the "
+                f"numbers: {some(split.class_names)}. If it learned them in the order of text, "
+                "with 10 before 2, pass `class_names=sorted(dataset.class_names)`."
+            )
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
         classes, parts, mistakes, seen = max(config.num_classes, 2), [], [], 0
@@ -157,7 +171,7 @@ class Classification(Task):
             top,
             confidence,
             {index: image for _, index, image in mistakes},
-            getattr(split, "paths", None),
+            split.paths,
         )
 
     def _chances(self, model: keras.Model, config: ModelConfig, scores: np.ndarray) -> np.ndarray:
@@ -177,6 +191,13 @@ class Classification(Task):
         if len(report.class_names) > 5:
             text += f"\nTop-5 accuracy: {report.top5_accuracy:.4f}"
         return {"accuracy": report.accuracy, "examples": report.examples}, text
+
+    def answers(self, report: Any) -> Iterator[dict[str, Any]]:
+        names = report.class_names
+        for label, said, chance in zip(
+            report.labels, report.predictions, report.confidence.tolist(), strict=True
+        ):
+            yield {"label": names[label], "prediction": names[said], "probability": chance}
 
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         """Draws each image under the model's answer, and a wrong answer in red."""
@@ -205,9 +226,9 @@ class Classification(Task):
             (history.get("accuracy", [None])[-1], dataset.train),
         ]
         accuracy, split = next((pair for pair in measured if pair[0] is not None), (None, None))
-        if split is None or split.labels is None:
+        if accuracy is None or split is None or (labels := compact_labels(split)) is None:
             return
-        chance = np.unique(split.labels, axis=0, return_counts=True)[1].max() / len(split)
+        chance = max(Counter(each_label(labels)).values()) / len(split)
         # The margin is 7.5 points for two classes, 12 for ten and 2 for a thousand.
         if accuracy < chance + min(0.15 * (1 - chance), chance + 0.02):
             warn(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from keras_vit import figures
 from keras_vit.config import checks
 from keras_vit.figures import Axes, Figure
-from keras_vit.tasks.task import write_figures
+from keras_vit.tasks.task import write_report
+
+_MOST_IN_A_MATRIX, _COMMONEST = 50, 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,8 +94,13 @@ class Report:
         ]
 
     def plot_confusion(self, ax: Axes = None) -> Figure:
-        """Draws the confusion matrix of the classes that occur, shaded by the share of each row."""
+        """Draws the confusion matrix of the classes that occur, shaded by the share of each row.
+
+        Past 50 classes it could not be read, so the commonest confusions are drawn as bars.
+        """
         shown, both = np.unique([self.labels, self.predictions], return_inverse=True)
+        if len(shown) > _MOST_IN_A_MATRIX:
+            return self._plot_commonest(ax)
         counts = np.zeros((len(shown),) * 2, int)
         np.add.at(counts, tuple(both.reshape(2, -1)), 1)
         shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
@@ -100,17 +108,30 @@ class Report:
         ax = figures.axes_or_new(ax, side, side)
         ax.imshow(shares, "Blues", vmin=0, vmax=1)
         ax.set(xlabel="predicted class", ylabel="true class")
-        if len(shown) <= 50:
-            names = [figures.short(self.class_names[i]) for i in shown]
-            text = {"fontsize": 8, "parse_math": False}
-            ax.set_xticks(range(len(shown)), names, rotation=90, **text)
-            ax.set_yticks(range(len(shown)), names, **text)
-            for row, column in zip(*np.nonzero(counts), strict=True):
-                colour = "white" if shares[row, column] > 0.5 else "black"
-                place = {"ha": "center", "va": "center", "color": colour, "fontsize": 7}
-                ax.text(column, row, counts[row, column], **place)
-        else:
-            ax.set(xticks=[], yticks=[])
+        names = [figures.short(self.class_names[i]) for i in shown]
+        text = {"fontsize": 8, "parse_math": False}
+        ax.set_xticks(range(len(shown)), names, rotation=90, **text)
+        ax.set_yticks(range(len(shown)), names, **text)
+        for row, column in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            place = {"ha": "center", "va": "center", "color": colour, "fontsize": 7}
+            ax.text(column, row, counts[row, column], **place)
+        return ax.figure
+
+    def _plot_commonest(self, ax: Axes) -> Figure:
+        pairs = zip(self.labels.tolist(), self.predictions.tolist(), strict=True)
+        commonest = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
+        names = [
+            " → ".join(figures.short(self.class_names[i]) for i in pair) for pair, _ in commonest
+        ]
+        ax = figures.axes_or_new(ax, 8, 1.4 + 0.22 * len(names))
+        ax.barh(range(len(names)), [count for _, count in commonest])
+        ax.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+        ax.set_title("The commonest confusions: true → predicted" if names else "No mistakes")
+        ax.set_xlabel("images")
+        ax.locator_params(axis="x", integer=True)
+        ax.margins(y=0.01)
+        ax.invert_yaxis()
         return ax.figure
 
     def plot_mistakes(self, count: int = 18) -> Figure:
@@ -135,6 +156,5 @@ class Report:
 
     def save(self, output: str | os.PathLike[str]) -> None:
         """Writes `evaluation.json`, `confusion.png` and `mistakes.png` into a folder."""
-        folder = write_figures(self, ("accuracy", "top5_accuracy", "examples", "per_class"), output)
-        self.plot_confusion().savefig(folder / "confusion.png")
-        self.plot_mistakes().savefig(folder / "mistakes.png")
+        plots = {"confusion.png": self.plot_confusion, "mistakes.png": self.plot_mistakes}
+        write_report(self, ("accuracy", "top5_accuracy", "examples", "per_class"), output, plots)

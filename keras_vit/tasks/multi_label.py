@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ from keras_vit import figures
 from keras_vit.config import TASKS, ModelConfig, as_table
 from keras_vit.data import Dataset, Split
 from keras_vit.tasks.classification import Classification
-from keras_vit.tasks.task import Outputs, write_figures
+from keras_vit.tasks.task import Outputs, write_report
 
 
 class MultiLabel(Classification):
@@ -58,6 +59,16 @@ class MultiLabel(Classification):
         ) + as_table(("class", "images", "precision", "recall", "F1", "average precision"), rows)
         main = ("accuracy", "examples", "mean_average_precision")
         return {name: getattr(report, name) for name in main}, text
+
+    def answers(self, report: Any) -> Iterator[dict[str, Any]]:
+        names = np.array(report.class_names)
+        for truth, chances in zip(report.labels, report.probabilities, strict=True):
+            said = chances > 0.5
+            yield {
+                "label": "|".join(names[truth]),
+                "prediction": "|".join(names[said]),
+                "probability": "|".join(f"{chance:.6f}" for chance in chances[said]),
+            }
 
     def _captions(self, names: list[str], label: Any, chances: Any) -> tuple[str, str | None]:
         truth = label > 0.5 if label.ndim else np.arange(len(names)) == label
@@ -140,7 +151,7 @@ class MultiLabelReport:
 
     def save(self, output: str | os.PathLike[str]) -> None:
         """Writes `evaluation.json` into a folder."""
-        write_figures(self, ("accuracy", "mean_average_precision", "examples", "per_class"), output)
+        write_report(self, ("accuracy", "mean_average_precision", "examples", "per_class"), output)
 
 
 def _average_precision(truth: np.ndarray, chances: np.ndarray) -> float:

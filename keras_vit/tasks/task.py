@@ -1,14 +1,14 @@
 """What the rest of the package asks of a task."""
 
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_vit import outputs
 from keras_vit.backend import Function
 from keras_vit.checkpoints import fine_tuning_rates
 from keras_vit.config import TASKS, ModelConfig, task_of
@@ -113,6 +113,10 @@ class Task:
         """Returns a report's main figures as JSON values, and as text about those `images`."""
         raise NotImplementedError
 
+    def answers(self, report: Any) -> Iterable[dict[str, Any]]:
+        """Yields each image's truth and the model's answer, as the cells of a table's row."""
+        raise NotImplementedError
+
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         """Draws a few images with the model's answers, for a run's `predictions.png`."""
         raise NotImplementedError
@@ -129,10 +133,15 @@ def choose_task(config: ModelConfig | None, data: Dataset | Split) -> Task:
     return next((task for task in TASKS.values() if task.claims(data)), usual)
 
 
-def write_figures(report: object, names: tuple[str, ...], output: str | os.PathLike[str]) -> Path:
-    """Writes these attributes of a report as `evaluation.json`, and returns the folder."""
-    folder = Path(output).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({name: getattr(report, name) for name in names}, indent=2)
-    (folder / "evaluation.json").write_text(text + "\n")
-    return folder
+def write_report(
+    report: object,
+    names: tuple[str, ...],
+    output: str | os.PathLike[str],
+    plots: Mapping[str, Callable[[], Figure]] = {},
+) -> None:
+    """Writes these attributes of a report as `evaluation.json`, and its plots by their names."""
+    folder = Path(output)
+    outputs.check(folder / name for name in ("evaluation.json", *plots))
+    for name, plot in plots.items():
+        outputs.write(folder / name, plot().savefig)
+    outputs.write_json(folder / "evaluation.json", {name: getattr(report, name) for name in names})

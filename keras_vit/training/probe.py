@@ -1,7 +1,6 @@
 """The linear probe: features are computed once, and only the head is trained on them."""
 
 import dataclasses
-import shutil
 
 import keras
 import numpy as np
@@ -40,7 +39,7 @@ def train(
     pixel = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
     head = Wrapped(stem=pixel, image_size=1, channels=len(mean), dtype="float32", **classes)
     exact = dataclasses.replace(options, plan=options.plan.in_float32())
-    with RunFolder(folder.path / "probe") as inner:
+    with folder.part("probe") as inner:
         progress = Loop(
             head, found[0], found[1] if validation else None, recipe, inner, exact
         ).run()
@@ -50,7 +49,7 @@ def train(
     kernel = kernel / std[:, None]
     result.get_layer("head").set_weights([kernel, bias - mean @ kernel])
     folder.write(MODEL, result.save)
-    folder.change(lambda: shutil.rmtree(inner.path))
+    folder.discard("probe")
     return progress
 
 

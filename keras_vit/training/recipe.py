@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import USUAL_RATES
-from keras_vit.config import TASKS, Record, check_field, checks
+from keras_vit.config import TASKS, Record, bounds, check_field, checks
 from keras_vit.data import augmenter
 from keras_vit.optimization import (
     DECAYS,
@@ -115,11 +115,11 @@ class Recipe(Record):
             check_field(self, name, checks.rate)
         for name in ("load_weights", "rematerialize", "balance_classes", "linear_probe"):
             check_field(self, name, checks.flag)
-        check_field(self, "image_size", checks.pair, optional=True)
+        check_field(self, "image_size", bounds.image_size, optional=True)
         check_field(self, "architecture", _mapping)
         check_field(self, "by_preset", _mapping)
         check_field(self, "checkpoint_decides", _decided_fields)
-        check_field(self, "batch_size", checks.integer)
+        check_field(self, "batch_size", bounds.batch_size)
         check_field(self, "optimizer", checks.choice, _OPTIMIZERS)
         check_field(self, "learning_rate", _rates)
         check_field(self, "decay", checks.choice, DECAYS)

@@ -13,7 +13,7 @@ from keras_vit.models import ImageModel
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.store import HISTORY, METRICS, RunFolder
+from keras_vit.training.store import CURVES, HISTORY, METRICS, PREDICTIONS, RunFolder
 
 _BOOKKEEPING = ("learning_rate", "image_size", "seconds", "updates")
 
@@ -45,15 +45,15 @@ def write_results(
             metrics |= {f"test_{key}": value for key, value in tested.items()}
             metrics["test_examples"] = len(dataset.test)
         shown = predictions(model, dataset.test or dataset.validation or dataset.train)
-        folder.write("predictions.png", shown.savefig)
-    folder.write("curves.png", curves(progress.by_key()).savefig)
+        folder.write(PREDICTIONS, shown.savefig)
+    folder.write(CURVES, curves(progress.by_key()).savefig)
     folder.write_json(HISTORY, progress.by_key())
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
 
 
 def predictions(model: ImageModel, split: Any) -> Figure:
     """Has the model's task draw evenly spaced images of a split."""
-    chosen = split.subset(np.linspace(0, len(split) - 1, 18).astype(int))
+    chosen = split.subset(np.unique(np.linspace(0, len(split) - 1, 18).astype(int)))
     found = outputs_for_batches(model, prepare(chosen, model, 6), verbose=False)
     return task_of(model.config).picture(model.config, found)
 

@@ -11,11 +11,11 @@ from typing import Any
 import keras
 
 from keras_vit import data
-from keras_vit.backend import Plan, replicas
+from keras_vit.backend import Plan, replicas, tf
 from keras_vit.config import checks
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel
-from keras_vit.training import probe, sweep
+from keras_vit.training import probe, roster, sweep
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.catalog import get_recipe
 from keras_vit.training.loop import Loop
@@ -24,7 +24,16 @@ from keras_vit.training.recipe import Recipe
 from keras_vit.training.results import write_results
 from keras_vit.training.settings import resolve, settle
 from keras_vit.training.start import Start, starting_model
-from keras_vit.training.store import CHECKPOINT, HISTORY, METRICS, MODEL, SKIPPED, RunFolder
+from keras_vit.training.store import (
+    CHECKPOINT,
+    CURVES,
+    HISTORY,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    SKIPPED,
+    RunFolder,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,27 +129,44 @@ def train(
 
     with contextlib.ExitStack() as stack:
         place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        recipe = settle(stack.enter_context(place), model, dataset, recipe, seed)
-        if dataset.skipped:
-            place.write_json(SKIPPED, dataset.skipped)
+        recipe, dataset = settle(stack.enter_context(place), model, dataset, recipe, seed)
 
         # Fit it, unless that has been done.
         if place.has(METRICS):
             options.say(f"The run in {place.path} is already complete.")
             _load_best(model, place)
         else:
-            options.say(str(plan))
+            place.check_free(CHECKPOINT, MODEL, HISTORY, CURVES, PREDICTIONS)
+            options.say(f"{dataset}\n{plan}")
             with plan.scope():
-                recipe, progress = _fit(model, dataset, recipe, place, options)
-                write_results(place, model, dataset, recipe, progress, options)
+                _fit_past_bad_files(model, dataset, recipe, place, options)
 
         # Report.
         model.compile()  # The run's own optimiser has decayed to a rate of zero.
-        place.change(lambda: (place.path / CHECKPOINT).unlink(missing_ok=True))
+        place.remove(CHECKPOINT)
         metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
     if not replicas.hosts()[0]:
         task.doubt(dataset, metrics, history)
     return Run(model, metrics, history, folder.path if folder else None)
+
+
+def _fit_past_bad_files(
+    model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
+) -> None:
+    """Completes the run. When a file goes bad, it resumes from its checkpoint without it."""
+    while True:
+        if dataset.skipped:
+            folder.write_json(SKIPPED, dataset.skipped)
+        try:
+            used, progress = _fit(model, dataset, recipe, folder, options)
+            write_results(folder, model, dataset, used, progress, options)
+            return
+        except tf.errors.OpError:
+            # One of several hosts cannot turn back alone.
+            sound = roster.without_new_faults(dataset) if replicas.hosts()[1] == 1 else None
+            if sound is None:
+                raise
+            dataset = sound
 
 
 def _fit(

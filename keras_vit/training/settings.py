@@ -1,14 +1,17 @@
 """A run's settings: resolved once, recorded in its folder, and compared when it resumes."""
 
+import dataclasses
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, create, fields_of
-from keras_vit.data import Dataset, fingerprint, is_sample
+from keras_vit.data import SPLITS, Dataset, FileSplit, fingerprint, is_sample, pictures_digest
 from keras_vit.models import ImageModel, weights
 from keras_vit.tasks import Task
+from keras_vit.training import roster
 from keras_vit.training.catalog import get_recipe
 from keras_vit.training.recipe import Recipe, deciding_fields, for_preset, open_rates
 from keras_vit.training.start import Start, run_task
@@ -37,19 +40,29 @@ def resolve(
 
 def settle(
     folder: RunFolder, model: ImageModel, dataset: Dataset, recipe: Recipe, seed: int
-) -> Recipe:
-    """Claims the folder, and returns the recipe with the rates that were left to the checkpoint."""
+) -> tuple[Recipe, Dataset]:
+    """Claims the folder. Returns the recipe with its default rates, and the run's own data."""
+    earlier = folder.settings() if folder.has_work() else {}
+    dataset = _in_the_runs_order(dataset, model, earlier)
     left_open = open_rates(recipe)
     # A family's rates are a set: DINOv2's head rate suits only its own low learning rate.
     rates = fine_tuning_rates(model.config) if "learning_rate" in left_open else USUAL_RATES
-    rates = rates | _earlier_rates(folder)
+    rates = rates | _earlier_rates(earlier)
     recipe = recipe.replace(**{name: rates[name] for name in left_open})
 
-    splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
+    own = roster.as_begun(folder, dataset)
+    dataset = own or dataset
+    splits = {name: getattr(dataset, name) for name in SPLITS}
+    of_data = {
+        "data": {name: fingerprint(split) for name, split in splits.items()},
+        "pictures": {name: pictures_digest(split) for name, split in splits.items()},
+    }
+    if own and dataset.skipped:  # The roster has vouched for it, image by image.
+        of_data |= {key: earlier[key] for key in of_data if key in earlier}
     settings = {
         "recipe": _recipe_record(recipe),
         "seed": seed,
-        "data": {name: fingerprint(split) for name, split in splits.items()},
+        **of_data,
         "model": {
             "class": type(model).__name__,
             "dtype": model.dtype_policy.name,
@@ -58,10 +71,30 @@ def settle(
             **_model_record(model.config),
         },
     }
-    folder.claim(
-        settings, lambda saved: _as_today(saved, model.config), notes={"default_rates": left_open}
-    )
-    return recipe
+
+    def as_today(saved: dict[str, Any]) -> dict[str, Any]:
+        # Release 0.1.0 did not record the pictures, so they are taken on trust.
+        return {"pictures": of_data["pictures"]} | _as_today(saved, model.config)
+
+    folder.claim(settings, as_today, notes={"default_rates": left_open})
+    if own is None:
+        roster.remember(folder, dataset)
+    return recipe, dataset
+
+
+def _in_the_runs_order(dataset: Dataset, model: ImageModel, saved: dict[str, Any]) -> Dataset:
+    """Release 0.1.0 sorted numbered folders as text, and a run that began so must end so."""
+    begun, given = saved.get("model", {}).get("class_names"), dataset.class_names
+    is_released = "pictures" not in saved and begun == sorted(given) and begun != given
+    if not is_released or model.class_names != given:
+        return dataset
+    model.config = model.config.replace(class_names=begun)
+    new_label = np.array([begun.index(name) for name in given])
+    changes: dict[str, Any] = {}
+    for name in (*SPLITS, "full_train"):
+        if isinstance(split := getattr(dataset, name), FileSplit):
+            changes[name] = FileSplit(split.paths, split.found, new_label[split.labels], begun)
+    return dataclasses.replace(dataset, class_names=begun, **changes)
 
 
 def _as_today(saved: dict[str, Any], config: Any) -> dict[str, Any]:
@@ -90,11 +123,8 @@ def _model_record(config: ModelConfig) -> dict[str, Any]:
     return record
 
 
-def _earlier_rates(folder: RunFolder) -> dict[str, Any]:
-    """Returns the default rates that the folder's run began under, and so resumes with."""
-    if not folder.has_work():
-        return {}
-    saved = folder.settings()
+def _earlier_rates(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns the default rates that a saved run began under, and so resumes with."""
     recipe = saved.get("recipe", {})
     # Where a record does not say which were defaults, every checkpoint had the usual ones.
     usual = [name for name, rate in USUAL_RATES.items() if recipe.get(name) == rate]

@@ -13,14 +13,16 @@ import filelock
 import keras
 import numpy as np
 
+from keras_vit import outputs
 from keras_vit.backend import replicas
 from keras_vit.config import versions
 
 SETTINGS, CHECKPOINT, MODEL = "settings.json", "checkpoint.npz", "model.keras"
 METRICS, HISTORY, SWEEP = "metrics.json", "history.json", "sweep.json"
-SKIPPED = "skipped.json"
-_RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP)
-_PARTIAL = ".partial"
+SKIPPED, FOLDS = "skipped.json", "folds.json"
+CURVES, PREDICTIONS = "curves.png", "predictions.png"
+_RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP, FOLDS)
+_LOCK = f"{outputs.OWN}/lock"
 
 Variables = Mapping[str, keras.Variable]
 
@@ -41,7 +43,7 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         self._lock: filelock.BaseFileLock | None = None
         self.change(self._take)
-        if not replicas.gather(np.int32(self.has(".lock"))).all():
+        if not replicas.gather(np.int32(self.has(_LOCK))).all():
             self.__exit__()
             raise OSError(
                 f"Not every host can see {self.path}. With several hosts, `output` must be a "
@@ -50,9 +52,9 @@ class RunFolder:
         return self
 
     def _take(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / outputs.OWN).mkdir(parents=True, exist_ok=True)
         # The system releases this lock when its process dies, so none is ever left behind.
-        self._lock = filelock.FileLock(self.path / ".lock")
+        self._lock = filelock.FileLock(self.path / _LOCK)
         try:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -62,7 +64,6 @@ class RunFolder:
 
     def __exit__(self, *_: object) -> None:
         if self._lock is not None:
-            shutil.rmtree(self.path / _PARTIAL, ignore_errors=True)
             self._lock.release()
 
     def change(self, action: Callable[[], object]) -> None:
@@ -76,6 +77,31 @@ class RunFolder:
             raise
         if replicas.gather(np.int32(0)).any():
             raise OSError(f"The first host could not use {self.path}. Its own error says why.")
+
+    @contextlib.contextmanager
+    def part(self, name: str) -> Iterator["RunFolder"]:
+        """Yields a hidden folder for a part of the run. It lasts until `discard`."""
+        path, former = self.path / outputs.OWN / name, self.path / name
+
+        def take_over() -> None:  # Release 0.1.0 kept it beside the run's files.
+            its_own = {".lock", ".partial", CHECKPOINT, MODEL, HISTORY}
+            if outputs.is_recorded(self.path / SETTINGS) or path.exists():
+                return
+            if (former / CHECKPOINT).is_file() and its_own.issuperset(os.listdir(former)):
+                former.rename(path)
+                shutil.copy(self.path / SETTINGS, path)  # It vouches for the files.
+
+        self.change(take_over)
+        with RunFolder(path) as inner:
+            yield inner
+
+    def discard(self, name: str) -> None:
+        """Deletes a part's folder."""
+        self.change(lambda: shutil.rmtree(self.path / outputs.OWN / name, ignore_errors=True))
+
+    def check_free(self, *names: str) -> None:
+        """Refuses to go on if something else has one of the names that the run will write."""
+        outputs.check((self.path / name for name in names), "is not this run's")
 
     def has(self, name: str) -> bool:
         """Whether the run has written that file."""
@@ -129,20 +155,17 @@ class RunFolder:
         self.change(lambda: self._replace(name, save))
 
     def _replace(self, name: str, save: Callable[[Path], object]) -> None:
-        partial = self.path / _PARTIAL / name
         try:
-            partial.parent.mkdir(exist_ok=True)
-            save(partial)
-            with open(partial, "rb+") as file:
-                os.fsync(file.fileno())
-            os.replace(partial, self.path / name)
+            outputs.write(self.path / name, save)
         except OSError as error:
             raise OSError(
                 f"Could not write {self.path / name}: {error.strerror or error}. What was saved "
                 "before is intact. Once that is mended, the same command resumes the run."
             ) from error
-        finally:
-            partial.unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        """Deletes a file that the run wrote."""
+        self.change(lambda: outputs.remove(self.path / name))
 
     def write_json(self, name: str, value: Any) -> None:
         """Replaces a JSON file."""

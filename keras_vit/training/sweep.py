@@ -1,8 +1,6 @@
 """The paper's search for a learning rate on a development split."""
 
 import dataclasses
-import functools
-import shutil
 
 import keras
 
@@ -31,7 +29,7 @@ def best_rate(
     if not scores:
         folder.write_json(SWEEP, scores)  # From here on the folder holds work worth keeping.
     for rate in recipe.learning_rate:
-        path = folder.path / f"sweep_{rate}"
+        part = f"sweep_{rate}"
         if str(rate) not in scores:
             options.say(f"Trying the learning rate {rate} against {len(dev):,} held-out images.")
             keras.utils.set_random_seed(options.seed)
@@ -40,7 +38,7 @@ def best_rate(
                 dataclasses.replace(options, callbacks=()),
             )
             try:
-                with RunFolder(path) as inner:
+                with folder.part(part) as inner:
                     score = (
                         Loop(model.reconfigure(), train, dev, trial, inner, quiet).run().best_score
                     )
@@ -48,7 +46,7 @@ def best_rate(
                 score = None
             scores[str(rate)] = score
             folder.write_json(SWEEP, scores)
-        folder.change(functools.partial(shutil.rmtree, path, ignore_errors=True))
+        folder.discard(part)
 
     finished = {rate: score for rate, score in scores.items() if score is not None}
     if not finished:

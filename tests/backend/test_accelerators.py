@@ -141,7 +141,7 @@ def has_kernel(operation, device):
 )
 def test_tensorflows_step_can_be_compiled_for_a_gpu(precision, make, monkeypatch):
     import tensorflow as tf
-    from tensorflow.python.framework import kernels
+    from tensorflow.python.framework import kernels as registry
 
     if not tf.test.is_built_with_cuda():
         pytest.skip("This build of TensorFlow registers no GPU kernels")
@@ -154,7 +154,7 @@ def test_tensorflows_step_can_be_compiled_for_a_gpu(precision, make, monkeypatch
     # A variable of a type that a GPU cannot hold is on the CPU, out of a compiled step's reach.
     on_gpu = {
         tf.as_dtype(kind).name
-        for kernel in kernels.get_registered_kernels_for_op("VarHandleOp").kernel
+        for kernel in registry.get_registered_kernels_for_op("VarHandleOp").kernel
         for kind in (kernel.constraint[0].allowed_values.list.type if kernel.constraint else ())
         if kernel.device_type in ("GPU", "DEFAULT")
     }

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_vit import data
-from keras_vit.data.splits import ArraySplit, hold_out
+from keras_vit.data.dividing import hold_out
+from keras_vit.data.splits import ArraySplit
 from tests.helpers import colour_folder
 
 pytestmark = pytest.mark.any_backend

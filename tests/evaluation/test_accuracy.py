@@ -134,3 +134,12 @@ def test_batches_that_name_their_classes_are_matched_by_name():
 
     report = evaluation.evaluate(trained(tiny(class_names=["dog", "cat"])), Batches())
     assert report.labels.tolist() == [1, 1, 0]
+
+
+def test_many_classes_are_drawn_as_their_commonest_confusions():
+    labels = np.array([*range(10_000), 7, 7, 7, 5, 5])
+    said = np.array([*range(10_000), 3, 3, 3, 9, 9])
+    report = evaluation.Report(list(map(str, range(10_000))), labels, said[:, None], said, {})
+    [ax] = report.plot_confusion().axes
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["7 → 3", "5 → 9"]
+    assert [bar.get_width() for bar in ax.patches] == [3, 2]

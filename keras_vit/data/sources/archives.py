@@ -16,10 +16,9 @@ from typing import IO, Any, NamedTuple
 
 import filelock
 
-from keras_vit.config import some, warn
+from keras_vit.config import Limit, some, warn
 from keras_vit.data import names
 from keras_vit.data.sources import cache
-from keras_vit.images import Limit
 
 BYTES = Limit("KERAS_VIT_MAX_ARCHIVE_BYTES", 500 * 10**9, "bytes when unpacked")
 ENTRIES = Limit("KERAS_VIT_MAX_ARCHIVE_ENTRIES", 5_000_000, "entries")
@@ -28,6 +27,7 @@ _SIGNATURE = re.compile(
     rb"PK(\x03\x04|\x05\x06)|\x1f\x8b|BZh\d(1AY|\x17)|\xfd7zXZ|.{257}ustar[\0 ]", re.DOTALL
 )
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
+_OF_DOCUMENTS = {"[Content_Types].xml", "mimetype", "model.weights.h5", "META-INF/MANIFEST.MF"}
 _LEFT_OUT = ".left-out"  # Hidden entries are not unpacked, so none can have this name.
 _UTF8, _ENCRYPTED = 0x800, 0x1  # Flags of a zip's entry.
 
@@ -112,6 +112,7 @@ def _write(entries: Iterable[_Entry], path: Path, folder: Path) -> list[str]:
     left_out = []
     for entry in entries:
         parts = [part for part in re.split(r"[/\\]", entry.name) if part not in ("", ".")]
+        names.DEPTH.check(len(parts) - 1, str(path))
         target = folder.joinpath(*parts)
         is_absolute = re.match(r"[/\\]|[A-Za-z]:[/\\]", entry.name) and parts
         if ".." in parts or is_absolute or not target.is_relative_to(folder):
@@ -152,7 +153,11 @@ def _zip_entries(file: IO[bytes], path: Path, folder: Path) -> Iterator[_Entry]:
 
     with zipfile.ZipFile(file) as archive:
         if {"xl/workbook.xml", "content.xml", "Index/Document.iwa"} & set(archive.namelist()):
-            raise ValueError(f"{path} is a spreadsheet's own file. Save its sheet as CSV.")
+            raise ValueError(f"{path} is a spreadsheet's own file. {names.FOR_WORKBOOKS}")
+        if path.suffix.lower() == ".npz":
+            raise ValueError(f"{path} holds arrays, not image files. {names.FOR_ARRAYS}")
+        if _OF_DOCUMENTS & set(archive.namelist()):
+            raise ValueError(f"{path} is a document or a model, not an archive of image files.")
         # A zip lists its entries in advance, so it is refused before anything is written.
         yield from list(_within_limits(map(entry, archive.infolist()), path, folder))
 

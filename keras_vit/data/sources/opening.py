@@ -6,14 +6,18 @@ import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from keras_vit.config import checks, warn
+from keras_vit.config import checks, noting, warn
+from keras_vit.data import names
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.dividing import hold_out
 from keras_vit.data.sources import archives, folders, tfds
-from keras_vit.data.sources.label_files import examples
-from keras_vit.data.sources.label_files.columns import Layout
-from keras_vit.data.splits import ArraySplit, Dataset, hold_out
+from keras_vit.data.sources.label_files import discovery, examples, sheets
+from keras_vit.data.sources.label_files.headings import Layout
+from keras_vit.data.splits import ArraySplit
 from keras_vit.images import may_be_image
 
 SAMPLE = "sample"
@@ -22,7 +26,7 @@ _FOR_LABEL_FILES = "The image folder, the columns and the separator are options 
 
 
 def load(
-    source: str | os.PathLike[str] = SAMPLE,
+    source: Any = SAMPLE,
     *,
     validation_fraction: float = 0.1,
     seed: int = 0,
@@ -33,25 +37,31 @@ def load(
     label_column: str | Sequence[str] | None = None,
     split_column: str | None = None,
     label_separator: str | None = None,
+    group_column: str | None = None,
 ) -> Dataset:
-    """Opens a data set. Images stay on disk until `prepare` streams them.
+    """Opens a data set. Printing it shows what was understood. Images stay on disk.
 
     Args:
         source: A folder of class folders, perhaps under train, validation and test; a folder
-            of unlabelled images; a label file in CSV or TSV; a zip or tar archive of any of
-            these; a TFDS name; or "sample", a little of Fashion-MNIST.
+            of unlabelled images; a label file in CSV, TSV or JSON Lines; a zip or tar archive of
+            any of these; a pandas DataFrame, which is read as a label file is and keeps its
+            order; a TFDS name; or "sample", a little of Fashion-MNIST.
         validation_fraction: The share of each class that is held out where the source has no
             validation split. With 0, none is.
         seed: Decides which images are held out.
         data_dir: Where TFDS keeps its files.
-        skip_corrupt: Whether images that cannot be read are left out, and recorded in the
-            result's `skipped`. By default they are an error that lists them all.
+        skip_corrupt: Whether images that are damaged or missing are left out, and recorded in
+            the result's `skipped`. By default they are an error that lists them all.
         images: The folder or archive with a label file's images. By default, the file's folder.
+            A DataFrame needs none if it holds paths.
         file_column: The heading of a label file's file names, if it is not a usual one.
         label_column: The same for its labels, or the headings of a 0/1 column for each class.
+            With "", the images have no labels.
         split_column: The same for its splits. With "", a column called "split" is ignored.
         label_separator: What stands between the labels of an image that has several, such as
             " ". Its rows are then merged too. With "", each cell is one label.
+        group_column: The heading of a patient, a video or such. A group's images stay on one
+            side of the validation split, and of every fold.
 
     Example:
         >>> sample = load("sample")
@@ -61,56 +71,73 @@ def load(
     checks.rate("validation_fraction", validation_fraction)
     checks.integer("seed", seed, 0)
     checks.flag("skip_corrupt", skip_corrupt)
-    layout = Layout(file_column, label_column, split_column, label_separator)
+    layout = Layout(file_column, label_column, split_column, label_separator, group_column)
+    with noting() as notes:
+        dataset = _open(source, images, layout, skip_corrupt, data_dir)
+        if dataset.train is not None and dataset.validation is None:
+            train, validation = hold_out(dataset.train, validation_fraction, seed)
+            dataset = dataclasses.replace(
+                dataset, train=train, validation=validation, full_train=dataset.train
+            )
+    return dataclasses.replace(dataset, notes=tuple(notes))
+
+
+def _open(
+    source: Any, images: tfds.Location, layout: Layout, skip_corrupt: bool, data_dir: tfds.Location
+) -> Dataset:
+    if sheets.is_frame(source):
+        root = None if images is None else _folder(images)
+        table = [(sheets.from_frame(source), "train")]
+        dataset = examples.load(table, root, layout, skip_corrupt, may_leave=True)
+        return dataclasses.replace(dataset, name="DataFrame")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
-            f"`source` must be a path or a TFDS name. Received {source!r}. Arrays and tf.data "
-            "sets go straight to `data.prepare`."
+            f"`source` must be a path, a pandas DataFrame or a TFDS name. Received a "
+            f"{type(source).__name__}. Arrays, lists of files and tf.data sets go straight to "
+            "`data.prepare`."
         )
     path = Path(source).expanduser()
     if source != SAMPLE and source and path.exists():
-        dataset = _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt)
-    elif not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
+        return _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt)
+    if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
         raise FileNotFoundError(f"There is no folder or file at {os.fspath(source)!r}.")
-    elif images is not None or layout != Layout():
+    if images is not None or layout.is_given:
         raise ValueError(f"{_FOR_LABEL_FILES}, and there is none at {source!r}.")
-    elif source == SAMPLE:
-        if path.is_dir():
-            warn('"sample" is the built-in data. For your folder, pass "./sample".')
-        dataset = _sample()
-    else:
-        dataset = tfds.load(source, data_dir)
-
-    if dataset.train is None or dataset.validation is not None:
-        return dataset
-    train, validation = hold_out(dataset.train, validation_fraction, seed)
-    return dataclasses.replace(
-        dataset, train=train, validation=validation, full_train=dataset.train
-    )
+    if source != SAMPLE:
+        return tfds.load(source, data_dir)
+    if path.is_dir():
+        warn('"sample" is the built-in data. For your folder, pass "./sample".')
+    return _sample()
 
 
-def _from_disk(
-    path: Path, images: str | os.PathLike[str] | None, layout: Layout, skip_corrupt: bool
-) -> Dataset:
+def _from_disk(path: Path, images: tfds.Location, layout: Layout, skip_corrupt: bool) -> Dataset:
+    is_wanted = images is not None or layout.is_given
     if path.is_dir() or archives.is_archive(path):
         root = _folder(path)
-        tables = examples.find(root, layout, is_wanted=images is not None or layout != Layout())
+        tables = discovery.tables(root, layout, is_wanted)
     elif may_be_image(str(path)):
-        raise ValueError(f"{path} is one image. Pass a folder, an archive or a label file.")
+        is_array = path.suffix.lower() == ".npy"
+        raise ValueError(
+            f"{path} holds an array, not image files. {names.FOR_ARRAYS}"
+            if is_array
+            else f"{path} is one image. Pass a folder, an archive or a label file."
+        )
     else:
-        root, tables = path.parent, [path]
+        root, tables = path.parent, {path: "train"}
     if tables:
-        root = root if images is None else _folder(Path(images).expanduser().absolute())
+        root = root if images is None else _folder(images)
+        read = [(sheets.from_file(file, layout.score), split) for file, split in tables.items()]
         # Only a file that the user named may point outside the images' folder.
-        dataset = examples.load(tables, root, layout, skip_corrupt, may_leave=tables == [path])
-    elif images is not None or layout != Layout():
+        dataset = examples.load(read, root, layout, skip_corrupt, may_leave=path in tables)
+    elif is_wanted:
         raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
     else:
         dataset = folders.load(root, skip_corrupt)
     return dataclasses.replace(dataset, name=path.name)
 
 
-def _folder(path: Path) -> Path:
+def _folder(given: str | os.PathLike[str]) -> Path:
+    path = Path(given).expanduser().absolute()
     if path.is_dir():
         return folders.unwrapped(path)
     if path.is_file() and archives.is_archive(path):
@@ -126,9 +153,11 @@ def is_sample(dataset: Dataset) -> bool:
 def _sample() -> Dataset:
     file = resources.files("keras_vit.data.sources") / "sample" / "fashion_mnist.npz"
     with file.open("rb") as stream, np.load(stream) as arrays:
-        names = arrays["class_names"].tolist()
+        classes = arrays["class_names"].tolist()
         train, validation, test = (
-            ArraySplit(arrays[f"{split}_images"], arrays[f"{split}_labels"].astype("int64"), names)
+            ArraySplit(
+                arrays[f"{split}_images"], arrays[f"{split}_labels"].astype("int64"), classes
+            )
             for split in ("train", "validation", "test")
         )
-    return Dataset(SAMPLE, names, train, validation, test)
+    return Dataset(SAMPLE, classes, train, validation, test)

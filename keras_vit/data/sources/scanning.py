@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.util
 import json
 import os
@@ -15,12 +16,12 @@ import PIL
 from rich.console import Console
 from rich.progress import track
 
-from keras_vit.config import listed, warn
+from keras_vit.config import listed, some, warn
 from keras_vit.data.sources import cache
-from keras_vit.data.splits import Form
+from keras_vit.data.splits import FileSplit, Form, Found
 from keras_vit.images import jpeg, limits, looks_scaled, pictures, reading, signatures
 
-_VERSION = 1  # Raise it when a file's form would come out differently.
+_VERSION = 2  # Raise it when a file's form would come out differently.
 _TOLD_APART = (ImportError, signatures.NotAnImageError)
 _CHUNK = 64  # Files that a thread takes at a time.
 _THREADS = 8  # Each may hold a decoded image.
@@ -34,7 +35,7 @@ _PLAIN = Form(is_plain=True)
 class Scan:
     """The images by their paths, the damaged ones with the reason, and all other files."""
 
-    images: dict[str, Form] = dataclasses.field(default_factory=dict)
+    images: dict[str, Found] = dataclasses.field(default_factory=dict)
     unreadable: dict[str, str] = dataclasses.field(default_factory=dict)
     others: list[str] = dataclasses.field(default_factory=list)
 
@@ -54,7 +55,9 @@ class Scan:
                 f"{len(self.others):,} files are not images in a known format and are left out, "
                 f"such as {self.others[0]}."
             )
-        examples = {form: path for path, form in self.images.items()}
+        if padded := [path for path, found in self.images.items() if found.form.has_spare_bytes]:
+            warn(f"{len(padded):,} JPEGs have {jpeg.SPARE_BYTES}: {some(padded)}.")
+        examples = {found.form: path for path, found in self.images.items()}
         bands = {form.bands: path for form, path in examples.items() if form.bands > 1}
         if len(bands) > 1 and bands.keys() != {3, 4}:
             counts = listed(f"{path} has {count}" for count, path in bands.items())
@@ -73,13 +76,15 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     place = cache.entry("scans", str(owner), _VERSION, PIL.__version__, limits.PIXELS.value, extras)
     known = _recall(place)
     stamps = {path: _stamp(path) for path in paths}  # Before reading, in case one changes then.
-    new = [path for path, stamp in stamps.items() if known.get(path, ("",))[0] != stamp]
+    new = [
+        path for path, stamp in stamps.items() if path not in known or known[path].stamp != stamp
+    ]
     faults: dict[str, Exception] = {}
 
     def examine(chunk: list[str]) -> None:
         for path in chunk:
             try:
-                known[path] = stamps[path], _form(path)
+                known[path] = Found(_form(path), stamps[path], _digest(path))
             except Exception as error:  # Each decoder has its own exceptions for damage.
                 known.pop(path, None)
                 kind = next(k for k in (*_TOLD_APART, Exception) if isinstance(error, k))
@@ -104,7 +109,7 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     result = Scan()
     for path in paths:
         if (fault := faults.get(path)) is None:
-            result.images[path] = known[path][1]
+            result.images[path] = known[path]
         elif isinstance(fault, ImportError):  # The file is sound, so it must not be skipped.
             raise ImportError(f"Cannot read {path}: {fault}.")
         elif isinstance(fault, signatures.NotAnImageError) and not signatures.is_named_as_image(
@@ -116,6 +121,23 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     return result
 
 
+def gone_bad(split: FileSplit) -> dict[str, str]:
+    """Returns why each of a split's files that has changed since its scan cannot be read now."""
+    faults = {}
+    for path, found in zip(split.paths, split.found, strict=True):
+        if _stamp(path) != found.stamp:
+            try:
+                _form(path)
+            except Exception as error:
+                faults[path] = reading.why_unreadable(error)
+    return faults
+
+
+def _digest(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return int.from_bytes(hashlib.sha256(file.read()).digest()[:8])
+
+
 def _form(path: str) -> Form:
     with open(path, "rb") as file:
         format = signatures.format_of(file)
@@ -123,11 +145,12 @@ def _form(path: str) -> Form:
             with pictures.opened(file, format) as image:
                 file.seek(0)
                 content = file.read()
-                if jpeg.check(content) and jpeg.is_plain(image, content):
+                state = jpeg.check(content)
+                if state is jpeg.State.SOUND and jpeg.is_plain(image, content):
                     return _PLAIN
                 image.draft(None, (1, 1))  # Decoding at an eighth still reads every byte.
                 image.load()
-                return Form()
+                return Form(has_spare_bytes=state is jpeg.State.SPARE_BYTES)
         if format not in ("TIFF", "NPY"):
             return Form(has_alpha=reading.decode(file, channels=4).shape[-1] == 4)
         pixels = reading.decode(file)
@@ -144,19 +167,19 @@ def _stamp(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _recall(place: Path) -> dict[str, tuple[str, Form]]:
+def _recall(place: Path) -> dict[str, Found]:
     known = {}
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # It is only a cache.
-        for fields, stamps in json.loads(place.read_bytes()):
+        for fields, files in json.loads(place.read_bytes()):
             form = Form(*fields)
-            known.update({path: (stamp, form) for path, stamp in stamps.items()})
+            known.update({path: Found(form, *marks) for path, marks in files.items()})
     return known
 
 
-def _remember(place: Path, known: dict[str, tuple[str, Form]]) -> None:
-    by_form: dict[Form, dict[str, str]] = {}
-    for path, (stamp, form) in known.items():
-        by_form.setdefault(form, {})[path] = stamp
+def _remember(place: Path, known: dict[str, Found]) -> None:
+    by_form: dict[Form, dict[str, tuple[str, int]]] = {}
+    for path, (form, stamp, digest) in known.items():
+        by_form.setdefault(form, {})[path] = stamp, digest
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=place.parent) as folder:

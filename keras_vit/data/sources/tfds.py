@@ -10,7 +10,8 @@ from typing import Any
 
 from keras_vit.backend import Tensor, TFDataset, graph_function, tensorflow, tf
 from keras_vit.config import checks
-from keras_vit.data.splits import Dataset, Split
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.splits import Split
 from keras_vit.data.streams import StreamSplit
 
 _SPLITS = {"train": ("train",), "validation": ("validation", "val", "valid"), "test": ("test",)}

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import chardet
 
-from keras_vit.config import some
+from keras_vit.config import Limit, some
 from keras_vit.data import names
-from keras_vit.images import Limit
 
 BYTES = Limit("KERAS_VIT_MAX_LABEL_BYTES", 500 * 10**6, "bytes")
 
@@ -29,7 +28,7 @@ def read(path: Path, score: Callable[[list[str]], int]) -> tuple[list[str], Iter
 
     The header is the first line, under any delimiter, that gets the highest `score`.
     """
-    text = io.StringIO(_text(path), newline=None)
+    text = io.StringIO(text_of(path), newline=None)
     best: tuple[tuple[int, int], int, int, str, list[str]] = ((-1, 0), 0, 0, ",", [])
     for number in range(1, _PREAMBLE + 1):
         line = text.readline(_SCAN_LIMIT)
@@ -76,17 +75,23 @@ def _rows(
         ) from None
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
+    """Returns a label file's text."""
     if path.stat().st_size > BYTES.value:
         raise BYTES.error(str(path))
     content = path.read_bytes().removesuffix(b"\x1a")  # How DOS programs end a file.
     if not content:
         return ""
+    if content.startswith((b"PAR1", b"ARROW1", b"\x89HDF")):
+        raise ValueError(f"{path} is not text. Read it into a pandas DataFrame, and pass that.")
     if content.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
-        raise ValueError(f"{path} is a spreadsheet's own file. Save its sheet as CSV.")
+        raise ValueError(f"{path} is a spreadsheet's own file. {names.FOR_WORKBOOKS}")
     found = chardet.detect(content, max_bytes=len(content), include_encodings=_ENCODINGS)
     if found["encoding"] is None:
-        raise ValueError(f"{path} is not text. Pass a folder, a zip, a tar, a CSV or a TSV file.")
+        raise ValueError(
+            f"{path} is not text. Pass a folder, a zip, a tar, or a table in CSV, TSV or JSON "
+            "Lines. Read any other table, such as Parquet, into a pandas DataFrame and pass that."
+        )
     try:
         text = content.decode(found["encoding"])
     except UnicodeDecodeError as error:

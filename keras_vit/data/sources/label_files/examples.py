@@ -1,151 +1,153 @@
-"""Data sets that a CSV or TSV file describes, with a row for each image."""
+"""Data sets that tables describe, with a row for each image."""
 
-import re
-import warnings
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from keras_vit.config import some, warn
+from keras_vit.config import note, some, warn
 from keras_vit.data import names
-from keras_vit.data.sources import folders
+from keras_vit.data.dataset import SPLITS, Dataset
+from keras_vit.data.sources import doubts
 from keras_vit.data.sources.label_files import cells, columns, joining
 from keras_vit.data.sources.label_files.cells import Labels
-from keras_vit.data.sources.label_files.columns import Layout, Table, refuse
+from keras_vit.data.sources.label_files.columns import Table
+from keras_vit.data.sources.label_files.headings import Layout, refuse
+from keras_vit.data.sources.label_files.sheets import Sheet
 from keras_vit.data.sources.scanning import Scan, scan
-from keras_vit.data.splits import Dataset, FileSplit
+from keras_vit.data.splits import FileSplit
 from keras_vit.images import is_named_as_image
 
 
 class _Example(NamedTuple):
     labels: Labels
     split: str
-    table: Path
+    group: str | None
+    table: str
     row: int
 
 
-def find(root: Path, layout: Layout, is_wanted: bool) -> list[Path]:
-    """Returns the label files at the top of a folder. Unless wanted, class folders come first."""
-    paths = [Path(e.path) for e in names.entries(root) if folders.is_table(e.name) and e.is_file()]
-    paths = [path for path in paths if not _holds_no_truth(path)]
-    has_classes = bool(paths) and not is_wanted and folders.has_classes(root)
-    found, lacking = [], []
-    for path in paths:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # It is read again if it is used.
-                columns.read(path, layout)
-            found.append(path)
-        except ValueError as error:
-            if not has_classes and not isinstance(error, columns.ColumnError):
-                raise
-            lacking.append(error)
-    if has_classes:
-        if found:
-            warn(
-                f"The classes are the folders of {root}. To take them from {found[0].name}, pass "
-                "that file's path."
+Examples = dict[str, _Example]  # By their images' paths.
+
+
+class _Join:
+    """Gathers the examples of one table after another."""
+
+    def __init__(self, files: joining.Files, layout: Layout, by_cell: dict[str, Labels]) -> None:
+        self.files, self.layout, self.by_cell = files, layout, by_cell
+        self.classes = {label for labels in by_cell.values() for label in labels}
+        self.examples: Examples = {}
+        self.absent: dict[str, str] = {}
+
+    def add(self, table: Table, split: str, may_leave: bool, may_skip: bool) -> None:
+        """Finds the images of a table's rows, which are of `split` unless they name another."""
+        missing, unclear, conflicts, repeats = {}, [], [], []
+        files, name, path = self.files, table.sheet.name, table.sheet.path
+        base = path.parent if path else files.root or Path.cwd()
+        own_split = (names.split_named(path.stem) or names.split_named(base.name)) if path else None
+        for row in table.rows:
+            labels = self.by_cell[row.labels] if isinstance(row.labels, str) else row.labels
+            found = files.outside(row.file, base) if may_leave else []
+            found = found or files.find(row.file, (row.split or own_split, *labels[:1]))
+            found = found or files.moved(row.file, self.classes)
+            if not found:
+                missing[row.number] = row.file
+            elif len(found) > 1:
+                unclear.append(f"row {row.number}: {row.file!r} fits {some(found, 2)}")
+            else:
+                group = row.group and joining.as_number(row.group)
+                new = _Example(labels, row.split or split, group, name, row.number)
+                old = self.examples.setdefault(found[0], new)
+                if old[1:3] == new[1:3] and self.layout.label_separator:
+                    merged = tuple(sorted({*old.labels, *labels}))
+                    self.examples[found[0]] = old._replace(labels=merged)
+                elif old[:3] != new[:3]:
+                    conflicts.append(
+                        f"{row.file!r}: {_stated(old, name)}, but {_stated(new, name)}"
+                    )
+                elif old is not new:
+                    repeats.append(row.number)
+
+        if not may_skip or len(missing) == len(table.rows):
+            advice = (
+                ". If they are elsewhere, pass their folder as `images=` (--images). To go on "
+                "without them, pass `skip_corrupt=True` (--skip-corrupt)"
             )
-        return []
-    if lacking and not found:
-        if is_wanted:
-            raise lacking[0]
-        warn(f"{lacking[0]} The images are loaded without it.")
-    splits = {names.split_named(path.stem) for path in found} - {None}
-    if len(found) > 1 and len(splits) < len(found):
-        raise ValueError(
-            f"{root} has several label files: {some([path.name for path in found])}. Pass "
-            "the path of the one to use."
+            lines = [f"row {number}: {file!r}" for number, file in missing.items()]
+            refuse(name, f"rows whose images are not in {files.root or base}", lines, advice)
+        for number, file in missing.items():
+            self.absent[os.path.join(files.root or base, file)] = f"it is missing (row {number})"
+        advice = ". Write more of each path, or pass the right folder as `images=` (--images)"
+        refuse(name, "rows that fit several images", unclear, advice)
+        advice = (
+            '. If an image has a row for each label, pass `label_separator="|"` (--label-separator)'
         )
-    return found
-
-
-def _holds_no_truth(path: Path) -> bool:
-    """Whether a table is empty, a competition's sample answer, or what `predict` wrote."""
-    with path.open("rb") as file:
-        start = file.read(40)
-    return not start or b"image,label,probability" in start or "submission" in path.name.lower()
+        refuse(name, "rows that conflict", conflicts, advice)
+        if repeats:  # In a DataFrame, they are meant to weigh more, and they shift the indices.
+            (note if path else warn)(
+                f"{len(repeats):,} rows repeat an earlier one, such as row {repeats[0]}, and each "
+                "image is kept once. To give rare classes more weight, use `class_weights()` or "
+                "`balance_classes=True`."
+            )
 
 
 def load(
-    paths: list[Path], root: Path, layout: Layout, skip_corrupt: bool, may_leave: bool
-) -> Dataset:
-    """Joins the rows of label files to the images under `root`, and checks that each decodes."""
-    tables = [columns.read(path, layout) for path in paths]
-    by_cell, multi_label = cells.parse(tables, layout.label_separator)
-    files, examples = joining.Files(root), dict[str, _Example]()
-    for table in tables:
-        # A lone test.csv is all the data there is. Beside train.csv, it is the test split.
-        split = names.split_named(table.path.stem) if len(tables) > 1 else None
-        _join(table, split or "train", by_cell, files, examples, layout, may_leave)
-    multi_label |= any(len(example.labels) > 1 for example in examples.values())
-    if unused := [path for path in files.parts if path not in examples and is_named_as_image(path)]:
-        warn(
-            f"{len(unused):,} images have no row in {paths[0].name} and are left out, such as "
-            f"{unused[0]}."
-        )
-    examples = _labelled(examples, multi_label)
-    class_names = _class_names(tables, examples)
-
-    # In the files' order, so that sorting the rows changes nothing, not even what is held out.
-    order = sorted(examples, key=lambda path: files.parts.get(path) or (path,))
-    scanned = scan(order, paths[0])
-    scanned.unreadable |= dict.fromkeys(scanned.others, "it is not an image in a known format")
-    scanned.others = []
-    scanned.report(root, skip_corrupt)
-    if not scanned.images:
-        raise ValueError(f"{paths[0]} has no labelled image that can be read.")
-    train, validation, test = (
-        _split(name, examples, scanned, class_names, multi_label)
-        for name in ("train", "validation", "test")
-    )
-    return Dataset(paths[0].name, class_names, train, validation, test, skipped=scanned.unreadable)
-
-
-def _join(
-    table: Table,
-    split: str,
-    by_cell: dict[str, Labels],
-    files: joining.Files,
-    examples: dict[str, _Example],
+    sheets: list[tuple[Sheet, str]],
+    root: Path | None,
     layout: Layout,
+    skip_corrupt: bool,
     may_leave: bool,
-) -> None:
-    """Adds a table's rows to `examples`, by their images' paths."""
-    missing, unclear, conflicts = [], [], []
-    named = names.split_named(table.path.stem)
-    for row in table.rows:
-        labels = by_cell[row.labels] if isinstance(row.labels, str) else row.labels
-        found = files.outside(row.file, table.path) if may_leave else []
-        found = found or files.find(row.file, (row.split or named, *labels[:1]))
-        if not found:
-            missing.append(f"row {row.number}: {row.file!r}")
-        elif len(found) > 1:
-            unclear.append(f"row {row.number}: {row.file!r} fits {some(found, 2)}")
-        else:
-            new = _Example(labels, row.split or split, table.path, row.number)
-            old = examples.setdefault(found[0], new)
-            if old.split == new.split and layout.label_separator:
-                examples[found[0]] = old._replace(labels=tuple(sorted({*old.labels, *labels})))
-            elif old[:2] != new[:2]:
-                conflicts.append(f"{row.file!r}: {_stated(old, table)}, but {_stated(new, table)}")
-    advice = ". If they are elsewhere, pass their folder as `images=` (--images)"
-    refuse(table.path, f"rows whose images are not in {files.root}", missing, advice)
-    advice = ". Write more of each path, or pass the right folder as `images=` (--images)"
-    refuse(table.path, "rows that fit several images", unclear, advice)
-    advice = (
-        '. If an image has a row for each label, pass `label_separator="|"` (--label-separator)'
+) -> Dataset:
+    """Joins tables, each with its split, to the images under `root`. Each must decode."""
+    files, first = joining.Files(root), sheets[0][0]
+    tables = [columns.read(sheet, layout, lambda x: files.find(x, ())) for sheet, _ in sheets]
+    by_cell, multi_label = cells.parse(tables, layout.label_separator)
+    join = _Join(files, layout, by_cell)
+    for table, (_, split) in zip(tables, sheets, strict=True):
+        join.add(table, split, may_leave, may_skip=skip_corrupt)
+    examples = join.examples
+    if unused := [path for path in files.parts if path not in examples and is_named_as_image(path)]:
+        (warn if first.path else note)(  # A DataFrame is often a part of the data by design.
+            f"{len(unused):,} images have no row in {first.path.name if first.path else 'it'} and "
+            f"are left out, such as {unused[0]}."
+        )
+    class_names = _class_names(tables, examples)
+    multi_label = bool(class_names) and (
+        multi_label or any(len(example.labels) > 1 for example in examples.values())
     )
-    refuse(table.path, "rows that conflict", conflicts, advice)
+    if class_names:
+        examples = _labelled(examples, multi_label)
+    if layout.split_column is None and len(tables) == 1 and not tables[0].rows[0].split:
+        _warn_of_split_folders(first.name, [files.parts.get(path, ()) for path in examples])
+    _check_groups(first.name, examples)
+
+    order = list(examples)
+    if first.path:  # So that sorting a file's rows changes nothing, not even what is held out.
+        order.sort(key=lambda path: files.parts.get(path) or (path,))
+    place = root or Path(os.path.commonpath(order))
+    scanned = scan(order, first.path or place)
+    scanned.unreadable |= dict.fromkeys(scanned.others, "it is not an image in a known format")
+    scanned.unreadable |= join.absent
+    scanned.others = []
+    scanned.report(place, skip_corrupt)
+    if not scanned.images:
+        raise ValueError(f"{first.name} has no labelled image that can be read.")
+    if not multi_label:
+        doubts.of_counts(len(class_names), len(order), f"The labels of {first.name}")
+    splits = (_split(name, examples, scanned, class_names, multi_label) for name in SPLITS)
+    train, validation, test = splits
+    return Dataset(first.name, class_names, train, validation, test, skipped=scanned.unreadable)
 
 
-def _stated(example: _Example, table: Table) -> str:
-    where = "" if example.table == table.path else f" of {example.table.name}"
-    labels = some(example.labels) or "no label"
-    return f"row {example.row}{where} says {labels} ({example.split})"
+def _stated(example: _Example, table: str) -> str:
+    where = "" if example.table == table else f" of {example.table}"
+    labels, place = some(example.labels) or "no label", filter(None, example[1:3])
+    return f"row {example.row}{where} says {labels} ({', '.join(map(str, place))})"
 
 
-def _labelled(examples: dict[str, _Example], multi_label: bool) -> dict[str, _Example]:
+def _labelled(examples: Examples, multi_label: bool) -> Examples:
     """Leaves out a test split whose labels are secret. Elsewhere a blank must mean "none"."""
     tests = [example for example in examples.values() if example.split == "test"]
     if tests and not any(example.labels for example in tests):
@@ -158,35 +160,63 @@ def _labelled(examples: dict[str, _Example], multi_label: bool) -> dict[str, _Ex
     return examples
 
 
-def _class_names(tables: list[Table], examples: dict[str, _Example]) -> list[str]:
+def _class_names(tables: list[Table], examples: Examples) -> list[str]:
     found = {label for example in examples.values() for label in example.labels}
-    ordered = sorted(found.union(*(table.classes for table in tables)))
-    if all(re.fullmatch(r"-?\d{1,18}", name) for name in ordered):
-        ordered.sort(key=int)  # So that class 10 is output 10, and not output 2.
+    ordered = names.in_order(found.union(*(x.headings for x in tables if len(x.headings) > 1)))
     spellings: dict[str, str] = {}
     twins = [(a, b) for b in ordered if (a := spellings.setdefault(names.loose(b), b)) != b]
+    name = tables[0].sheet.name
     if twins:
         warn(
-            f"{tables[0].path} has labels that differ only in case or typography, and they "
-            f"are separate classes: {some(twins)}."
+            f"{name} has labels that differ only in case or typography, and they are separate "
+            f"classes: {some(twins)}."
         )
+    if ordered[:3] == ["-1", "0", "1"] and len(ordered) > 3:
+        warn(f"The label -1 of {name} is taken as a class. If it means none, remove those rows.")
     return ordered
 
 
+def _warn_of_split_folders(name: str, paths: list[joining.Parts]) -> None:
+    folders = {folder for parts in paths for folder in parts[:-1]}
+    splits = {names.split_named(folder): folder for folder in sorted(folders)}
+    splits.pop(None, None)
+    if len(splits) > 1:
+        warn(
+            f"{name} has no split column, so all its images are for training, though they lie in "
+            f'{some(list(splits.values()))}. Add a column "split", or pass `split_column=""` '
+            "(--split-column) if that is meant."
+        )
+
+
+def _check_groups(name: str, examples: Examples) -> None:
+    firsts: dict[str, _Example] = {}
+    crossing = {}
+    for example in examples.values():
+        if example.group and firsts.setdefault(example.group, example).split != example.split:
+            first = firsts[example.group]
+            crossing[example.group] = f"{_stated(first, name)}, but {_stated(example, name)}"
+    advice = (
+        '. Mend the table, or pass `split_column=""` (--split-column) to have the validation split '
+        "drawn by group"
+    )
+    refuse(name, "groups that are in two splits", list(crossing.values()), advice)
+
+
 def _split(
-    name: str,
-    examples: dict[str, _Example],
-    scanned: Scan,
-    class_names: list[str],
-    multi_label: bool,
+    name: str, examples: Examples, scanned: Scan, class_names: list[str], multi_label: bool
 ) -> FileSplit | None:
     paths = [path for path in scanned.images if examples[path].split == name]
+    if not paths:
+        return None
+    own = [examples[path] for path in paths]
     index = {name: label for label, name in enumerate(class_names)}
-    if multi_label:
-        labels = np.zeros((len(paths), len(index)), "float32")
-        for row, path in zip(labels, paths, strict=True):
-            row[[index[label] for label in examples[path].labels]] = 1
-    else:
-        labels = np.array([index[examples[path].labels[0]] for path in paths])
-    forms = [scanned.images[path] for path in paths]
-    return FileSplit(paths, forms, labels, class_names) if paths else None
+    classes = [sorted(index[label] for label in example.labels) for example in own]
+    labels = np.array([label for row in classes for label in row], int) if class_names else None
+    if labels is not None and multi_label:
+        starts = np.cumsum([0, *map(len, classes)])
+        ones = np.ones(len(labels), "float32")
+        labels = sparse.csr_array((ones, labels, starts), (len(paths), len(index)))
+    groups = None
+    if own[0].group is not None:
+        groups = np.unique([str(example.group) for example in own], return_inverse=True)[1]
+    return FileSplit(paths, [scanned.images[path] for path in paths], labels, class_names, groups)

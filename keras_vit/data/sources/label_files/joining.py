@@ -2,31 +2,33 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from keras_vit.data import names
 from keras_vit.images import may_be_image
 
 Parts = tuple[str, ...]
+_FULL_PATH = re.compile(r"[/\\~]|[A-Za-z]+:[/\\]")  # An address counts too.
 _WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:[.,]0+)?")
 
 
-def _as_number(name: str) -> str:
+def as_number(name: str) -> str:
     """A spreadsheet turns the id 007 into 7, and pandas turns that into 7.0."""
     match = _WHOLE_NUMBER.fullmatch(name)
     return match[1] if match else names.loose(name)
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, names.loose, _as_number)  # Strictest first.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, names.loose, as_number)  # Strictest first.
 
 
 class Files:
-    """The files under a folder, looked up by the end of their path."""
+    """The files under a folder, if there is one, looked up by the end of their path."""
 
-    def __init__(self, root: Path) -> None:
-        self.root, start = root, len(os.path.join(root, ""))
-        self.parts = {path: _parts(path[start:]) for path in names.files(root)}
+    def __init__(self, root: Path | None) -> None:
+        self.root, start = root, len(os.path.join(root or "", ""))
+        self.parts = {path: _parts(path[start:]) for path in (names.files(root) if root else ())}
+        self.folders = {folder for parts in self.parts.values() for folder in parts[:-1]}
         self.deepest = max(map(len, self.parts.values()), default=0)
         self.indices: dict[tuple[int, int], dict[Parts, list[str]]] = {}
         self.groups: dict[tuple[object, ...], dict[str | None, list[str]]] = {}
@@ -50,6 +52,24 @@ class Files:
                     return found
                 if found and (found := self._best(found, (spelling, wanted, depth), hints)):
                     return found
+        return []
+
+    def moved(self, name: str, classes: Collection[str]) -> list[str]:
+        """Returns the images that end as a full path does, which has come from another machine.
+
+        The folders in which the two differ must not tell images apart, as two `classes` or two
+        splits would, or two folders that are both here.
+        """
+        wanted = _parts(name)
+        longest = min(len(wanted), self.deepest) - 1 if _FULL_PATH.match(name) else 0
+        for depth in range(longest, 0, -1):
+            if found := self._index(0, depth).get(wanted[-depth:]):
+                theirs, ours = wanted[-depth - 1], self.parts[found[0]][-depth - 1 :][0]
+                splits = {names.split_named(theirs), names.split_named(ours)} - {None}
+                is_other_class = theirs in classes and ours in classes
+                if theirs in self.folders or is_other_class or len(splits) > 1:
+                    return []
+                return list(filter(may_be_image, found))
         return []
 
     def _index(self, spelling: int, depth: int) -> dict[Parts, list[str]]:
@@ -83,10 +103,10 @@ class Files:
                 groups.setdefault(name, []).append(path)
         return groups
 
-    def outside(self, name: str, table: Path) -> list[str]:
-        """Returns the image at a path that is absolute, or relative to the label file."""
-        path = os.path.normpath(table.parent / os.path.expanduser(name.replace("\\", "/")))
-        leaves = os.path.isabs(name) or name.startswith(("..", "~"))
+    def outside(self, name: str, base: Path) -> list[str]:
+        """Returns the image at a path that leaves the folder, from `base` if it is relative."""
+        path = os.path.normpath(base / os.path.expanduser(name.replace("\\", "/")))
+        leaves = self.root is None or os.path.isabs(name) or name.startswith(("..", "~"))
         return [path] if leaves and os.path.isfile(path) else []
 
 

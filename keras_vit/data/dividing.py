@@ -1,0 +1,98 @@
+"""Divides a split so that each part has its share of every class, and no group is in two."""
+
+import numpy as np
+from scipy import sparse
+
+from keras_vit.config import warn
+from keras_vit.data.splits import Split, compact_labels
+
+
+def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
+    """Returns the rest and a seeded share of each class. No class loses its last image."""
+    if not fraction:
+        return split, None
+    groups, held = getattr(split, "groups", None), np.zeros(len(split), bool)
+    if groups is None:
+        strata = _strata(split)
+        order = _shuffled_by_class(strata, seed)
+        for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+            held[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
+    else:
+        held = _deal_groups(split, groups, np.array([1 - fraction, fraction]), seed) == 1
+
+    if (split.multi_label or groups is not None) and compact_labels(split) is not None:
+        present = _classes_present(split).tocsc()
+        for label in np.flatnonzero((present.sum(axis=0) > 0) & (~held @ present == 0)):
+            first = present.indices[present.indptr[label]]
+            held[first if groups is None else groups == groups[first]] = False
+    if held.any() and not held.all():
+        return split.subset(~held), split.subset(held)
+    if groups is not None:
+        warn("There are too few groups to hold one out, so there is no validation split.")
+    return split, None
+
+
+def fold_numbers(split: Split, count: int, seed: int) -> np.ndarray:
+    """Returns the fold, from 0, in which each image is for validation."""
+    groups = getattr(split, "groups", None)
+    units = len(split) if groups is None else len(np.unique(groups))
+    if units < count:
+        kind = "images" if groups is None else "groups"
+        raise ValueError(f"{count} folds need at least {count} {kind}, but there are {units}.")
+    if groups is not None:
+        return _deal_groups(split, groups, np.full(count, 1 / count), seed)
+    numbers = np.empty(len(split), int)
+    numbers[_shuffled_by_class(_strata(split), seed)] = np.arange(len(split)) % count
+    return numbers
+
+
+def _shuffled_by_class(strata: np.ndarray, seed: int) -> np.ndarray:
+    # RandomState's stream is frozen, so the same images are drawn under every NumPy.
+    order = np.random.RandomState(seed).permutation(len(strata))
+    return order[np.argsort(strata[order], kind="stable")]
+
+
+def _deal_groups(split: Split, groups: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
+    """Returns each image's part. Each group in turn goes where its classes are most lacking."""
+    groups, strata = (np.unique(x, return_inverse=True)[1] for x in (groups, _strata(split)))
+    # Each group's share of each class.
+    portions = sparse.csr_array((1 / np.bincount(strata)[strata], (groups, strata)))
+    order = np.random.RandomState(seed).permutation(portions.shape[0])
+    heaviness = np.round(np.log2(portions.power(2).sum(axis=1)) / 2)
+    order = order[np.argsort(-heaviness[order], kind="stable")]  # Light ones even things out.
+
+    sizes, parts = np.bincount(groups), np.empty(len(order), int)
+    filled, images = np.zeros((len(shares), portions.shape[1])), np.zeros(len(shares))
+    for turn, group in enumerate(order):
+        own = slice(*portions.indptr[group : group + 2])
+        classes, amounts = portions.indices[own], portions.data[own]
+        # How much the sum of squares would grow, which is least where all have their share.
+        growth = np.round((2 * filled[:, classes] + amounts) @ amounts / shares / amounts.max(), 9)
+        if len(order) - turn <= np.count_nonzero(images == 0):  # No part may stay empty.
+            growth[images > 0] = np.inf
+        parts[group] = part = np.lexsort((images / shares, growth))[0]
+        filled[part, classes] += amounts
+        images[part] += sizes[group]
+    return parts[groups]
+
+
+def _classes_present(split: Split) -> sparse.csr_array:
+    """Returns `(images, classes)`, with a 1 where an image has the class."""
+    labels = compact_labels(split)
+    if labels.ndim == 2:
+        return sparse.csr_array(labels).astype(bool).astype(int)
+    return sparse.csr_array((np.ones(len(labels), int), (np.arange(len(labels)), labels)))
+
+
+def _strata(split: Split) -> np.ndarray:
+    """Returns the class that each image is drawn from: of several labels, the rarest."""
+    labels = compact_labels(split)
+    if labels is None or labels.ndim == 1:
+        return np.zeros(len(split), int) if labels is None else labels
+    if not split.multi_label:
+        return labels.argmax(axis=1)
+    present = _classes_present(split)
+    ranks = np.argsort(np.argsort(present.sum(axis=0), kind="stable"))
+    strata, has_some = np.full(len(split), -1), np.diff(present.indptr) > 0
+    strata[has_some] = np.minimum.reduceat(ranks[present.indices], present.indptr[:-1][has_some])
+    return strata

@@ -1,0 +1,82 @@
+"""Splits that a user holds in memory: images or their files, with labels and weights."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_vit.config import listed, some
+from keras_vit.data.sources.scanning import scan
+from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
+from keras_vit.images import as_array, warn_if_scaled
+
+
+def as_split(
+    class_names: Sequence[str] | None, images: Any, labels: Any = None, weights: Any = None
+) -> ArraySplit | FileSplit:
+    """Returns the split. Labels that are text must be among a model's `class_names`."""
+    given = as_array(images)
+    is_files = given.ndim == 1 and all(isinstance(x, str | os.PathLike) for x in given)
+    if not is_files and (given.ndim not in (3, 4) or given.dtype.kind not in "uif"):
+        raise ValueError(
+            "`split` must be a split from `data.load`, a tf.data set, a list of files, or an "
+            f"array of shape (images, height, width, channels). Received a {type(images).__name__}"
+            + (f" of shape {given.shape}." if given.ndim else ".")
+        )
+    if labels is not None:
+        labels = _column(labels)
+        if labels.shape[:1] != given.shape[:1]:
+            raise ValueError(f"There are {len(given)} images, but labels of shape {labels.shape}.")
+        labels = _as_numbers(labels, class_names)
+    if weights is not None:
+        weights = _column(weights)
+        if weights.shape != given.shape[:1] or weights.dtype.kind not in "buif":
+            raise ValueError(
+                f"Sample weights must be one number for each of the {len(given)} images. "
+                f"Received {weights.dtype} of shape {weights.shape}."
+            )
+    if is_files:
+        split = from_files([os.path.abspath(os.path.expanduser(x)) for x in given], labels)
+        split.weights = weights
+        return split
+    warn_if_scaled(given[:16])
+    return ArraySplit(given if given.ndim == 4 else given[..., None], labels, [], weights)
+
+
+def from_files(paths: list[str], labels: np.ndarray | None) -> FileSplit:
+    """Returns these files as a split, having checked that each decodes."""
+    if not paths:
+        raise ValueError("The split is empty: it has no images.")
+    root = Path(os.path.commonpath(paths))
+    scanned = scan(paths, root)
+    if faults := scanned.unreadable | dict.fromkeys(scanned.others, "it is not an image"):
+        lines = listed(f"{path}: {why}" for path, why in faults.items())
+        raise ValueError(f"{len(faults):,} of the images in {root} cannot be read:{lines}")
+    scanned.report(root, skip_corrupt=False)
+    split = FileSplit(paths, [scanned.images[path] for path in paths], labels, [])
+    split.has_several_labels = is_multi_hot(labels)
+    return split
+
+
+def _column(values: Any) -> np.ndarray:
+    values = as_array(values)
+    if values.dtype == object:  # As pandas holds text, and a list in each cell.
+        values = np.array(values.tolist())
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _as_numbers(labels: np.ndarray, class_names: Sequence[str] | None) -> np.ndarray:
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        first = np.argwhere(np.isnan(labels))[0, 0]
+        raise ValueError(f"The label at index {first} is NaN. Fill it in, or remove that image.")
+    if labels.dtype.kind not in "UO":
+        return labels
+    outputs = {name: index for index, name in enumerate(class_names or ())}
+    if unknown := sorted(set(map(str, labels.tolist())) - outputs.keys()):
+        raise ValueError(
+            f"Labels must be class indices or the model's class names, and it has no class "
+            f"{some(unknown)}. Build it with `class_names=sorted(set(labels))`."
+        )
+    return np.array([outputs[str(label)] for label in labels.tolist()])

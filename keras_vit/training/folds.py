@@ -1,0 +1,100 @@
+"""Cross-validation: a run for each fold, and each image's answer from the run that held it out."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_vit import data, outputs
+from keras_vit.config import checks, say, task_of
+from keras_vit.data import fold_numbers
+from keras_vit.inference import outputs_for_batches
+from keras_vit.models import ImageModel
+from keras_vit.training import roster
+from keras_vit.training.options import verbosity
+from keras_vit.training.runs import train
+from keras_vit.training.store import FOLDS, RunFolder
+
+_ANSWERS = "out_of_fold.csv"
+
+
+def train_each(
+    count: int,
+    start: str | None,
+    dataset: data.Dataset,
+    recipe: str,
+    output: str | os.PathLike[str],
+    seed: int = 0,
+    **options: Any,
+) -> dict[str, Any]:
+    """Trains or resumes `fold_1` and so on, and returns the content of `folds.json`."""
+    checks.integer("--folds", count, 2)
+    if not dataset.class_names:
+        raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
+    folds = dataset.folds(count, seed)
+    divided = dataset.full_train or dataset.train
+    assert divided is not None
+    numbers = fold_numbers(divided, count, seed)  # They name images that are no files.
+    with RunFolder(output) as folder:
+        folder.claim({"recipe": {}, "folds": count, "seed": seed}, lambda saved: saved)
+        folder.check_free(_ANSWERS)
+        places = [RunFolder(folder.path / f"fold_{n}") for n in range(1, count + 1)]
+        if not any(place.has_work() for place in places):
+            for place, fold in zip(places, folds, strict=True):
+                roster.remember(place, fold)  # Now, so that all agree even if images are lost.
+
+        figures, rows = defaultdict(list), []
+        for number, (place, fold) in enumerate(zip(places, folds, strict=True), 1):
+            if verbosity(options.get("verbose", "auto")):
+                say(f"Fold {number} of {count}")
+            if not place.has_work() and roster.is_kept(place) and not roster.as_begun(place, fold):
+                raise ValueError(f"{folder.path} holds folds of other data. Choose another folder.")
+            run = train(start, fold, recipe, place.path, seed=seed, **options)
+            if not folder.has(FOLDS):
+                folder.write_json(FOLDS, {})  # From here on the folder holds work worth keeping.
+            for name, value in run.metrics.items():
+                if name.startswith(("validation_", "test_")) and name != "test_examples":
+                    figures[name].append(value)
+            fold = roster.as_begun(place, fold) or fold
+            split = (roster.without_new_faults(fold) or fold).validation
+            assert split is not None
+            images = split.paths or np.flatnonzero(numbers == number - 1).tolist()
+            for image, answer in zip(images, _answers(run.model, split), strict=True):
+                rows.append({"image": image, "fold": number, **answer})
+
+        folder.change(lambda: _write_rows(folder.path / _ANSWERS, rows))
+        found: dict[str, Any] = {"folds": count}
+        for name, values in figures.items():
+            spread = {"mean": statistics.fmean(values), "std": statistics.stdev(values)}
+            found[name] = spread | {"each": values}
+        folder.write_json(FOLDS, found)
+    return found
+
+
+def _answers(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
+    task = task_of(model.config)
+    found = outputs_for_batches(model, data.prepare(split, model), verbose=False)
+    return task.answers(task.report(model, model.config, split, found))
+
+
+def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    with outputs.table(path, list(rows[0])) as add:
+        for row in rows:
+            add(row.values())
+
+
+def summary(found: dict[str, Any], output: object) -> str:
+    """Words what `train_each` returned."""
+    lines = []
+    for split in ("validation", "test"):
+        if figures := found.get(f"{split}_accuracy"):
+            each = ", ".join(f"{value:.3f}" for value in figures["each"])
+            lines.append(
+                f"{split.capitalize()} accuracy: {figures['mean']:.3f} ± {figures['std']:.3f} "
+                f"over {found['folds']} folds ({each})"
+            )
+    return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_ANSWERS} are in {output}"])

@@ -1,0 +1,206 @@
+"""Layouts that can be read in two ways give the right classes, or a message with the way out."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+import keras_vit
+from keras_vit import data, evaluation
+from tests.files import described, npy, put
+from tests.helpers import tiny, trained
+
+pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def load(root, tables=None, source="", **options):
+    for name, text in (tables or {}).items():
+        put(root, name, content=text.encode())
+    return data.load(root / source, validation_fraction=0, **options)
+
+
+def found(root, *arguments, **options):
+    return described(load(root, *arguments, **options), root)
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("images_001/images images_002/images", "parts of a download"),
+        ("HAM_images_part_1 HAM_images_part_2", "parts of a download"),
+        ("patient01 patient02", "like subjects"),
+        ("train2017 val2017", "named like splits"),
+        ("TrainSplit EvalSplit", "named like splits"),
+        ("lernen/a lernen/b prüfen/a prüfen/b", "hold the same folders, 'a', 'b'"),
+        ("a/train a/test b/train b/test", "hold the same folders, 'test', 'train'"),
+        (" ".join(f"x{n}y" for n in range(21)), "21 classes for 21 images"),
+        ("cars cars_masks", "named as the masks of others"),
+    ],
+)
+def test_folders_that_may_be_no_classes_get_a_warning(folders, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        load(put(tmp_path, *(f"{folder}/1.png" for folder in folders.split())))
+
+
+@pytest.mark.parametrize(
+    "classes", ["bus car train", "mask no_mask", "class_1 class_2", "labels photos", "c0 c1"]
+)
+def test_ordinary_classes_get_none(classes, tmp_path):
+    put(tmp_path, *(f"{name}/{name}.png" for name in classes.split()))
+    assert load(tmp_path).class_names == classes.split()
+
+
+def test_masks_beside_images_are_left_out(tmp_path):
+    put(tmp_path, *(f"{c}/{kind}/1.png" for c in "ab" for kind in ("Images", "masks/fine")))
+    with pytest.warns(UserWarning, match="masks or annotations.*left out"):
+        assert found(tmp_path) == {f"{c}/Images/1.png": ("train", c) for c in "ab"}
+
+
+def test_a_table_beside_the_parts_of_a_download_is_read_or_named(tmp_path):
+    put(tmp_path, "part_1/x.png", "part_2/y.png")
+    assert load(tmp_path, {"a.csv": "id,label\nx,ash\ny,elm"}).class_names == ["ash", "elm"]
+    with pytest.warns(UserWarning) as caught:
+        load(tmp_path, {"a.csv": "id,dx\nx,ash\ny,elm"})
+    assert "a.csv has no label column" in str(caught[0].message)
+
+
+def test_the_advice_names_the_table_that_lists_the_images(tmp_path):
+    put(tmp_path, "a/x.png", "a/y.png", "b/z.png")
+    tables = {"a.csv": "id,label\nz,1", "info/all.csv": "Bild;Art\nx.png;1\ny.png;1\nz.png;2"}
+    with pytest.warns(UserWarning, match="take them from info/all.csv.*label_column.*--images"):
+        load(tmp_path, tables)
+
+
+def test_links_put_no_test_image_into_training(tmp_path):
+    put(tmp_path, "train/a/1.png", "train/b/1.png", "test/a/2.png")
+    expected = found(tmp_path)
+    (tmp_path / "train/a/all").symlink_to(tmp_path)
+    (tmp_path / "train/above").symlink_to(tmp_path.parent)
+    assert found(tmp_path) == expected
+    (tmp_path / "train/b/more").symlink_to(tmp_path / "test")
+    with pytest.warns(UserWarning, match="1 training images are links to validation or test"):
+        assert found(tmp_path) == expected
+
+
+@pytest.fixture
+def three(tmp_path):
+    return put(tmp_path, "1.jpg", "2.jpg", "3.jpg")
+
+
+def table(heading, *cells):
+    return {"a.csv": "\n".join([f"id,{heading}", *(f"{n},{x}" for n, x in enumerate(cells, 1))])}
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "expected", "unnamed"),
+    [
+        ("phase", "train val TEST", "train validation test", None),
+        ("is_valid", "False False True", "train train validation", UserWarning),
+        ("is_training_img", "1 1.0 0", "train train test", UserWarning),
+        ("partition", "0 1 2", "train validation test", UserWarning),
+        ("split", "0 1 2", "train validation test", ValueError),
+    ],
+)
+def test_split_columns(heading, cells, expected, unnamed, three):
+    tables = table(f"label,{heading}", *(f"a,{cell}" for cell in cells.split()))
+    splits = found(three, tables, split_column=heading if unnamed else None)
+    assert [split for split, _ in splits.values()] == expected.split()
+    if unnamed:
+        with pytest.raises(unnamed, match=f'split_column="{heading}"'):
+            load(three)
+    assert len(load(three, split_column="").train) == 3
+
+
+def test_a_split_that_is_not_certain_is_not_guessed(tmp_path):
+    put(tmp_path, "train/1.jpg", "val/2.jpg")
+    with pytest.raises(ValueError, match="'0' is not train"):
+        load(tmp_path, table("label,part", "a,0", "a,1"), split_column="part")
+    with pytest.warns(UserWarning, match="no split column.*'train', 'val'"):
+        load(tmp_path, table("label", "a", "a"))
+
+
+@pytest.mark.parametrize(
+    ("heading", "rows", "classes", "message"),
+    [
+        ("a,b,fold", "1,0,0 0,1,1 1,0,1", "a b", None),
+        ("a,b", "1,-1 -1,1 1,1", "a b", None),
+        ("a,target,z", "1,0,0 0,1,0 0,0,1", "a target z", "taken as a class like the other"),
+        ("a,target,z", "1,1,0 0,1,0 0,0,1", "0 1", "If that is one class among"),
+        ("a,b,blurred", "1,0,0 0,1,1 1,0,1", "a b blurred", "Without 'blurred'"),
+        ("target,age", "0,50 1,60 1,70", "0 1", None),
+        ("label", "0.5 1.5 0.5", "0.5 1.5", None),
+    ],
+)
+def test_columns_of_numbers(heading, rows, classes, message, three, recwarn):
+    assert load(three, table(heading, *rows.split())).class_names == classes.split()
+    assert [message in str(warning.message) for warning in recwarn] == [True] * bool(message)
+
+
+def test_numbers_that_are_no_classes_are_refused_with_the_way_out(tmp_path):
+    put(tmp_path, *(f"{n}.jpg" for n in range(1, 9)))
+    with pytest.raises(ValueError, match='8 different decimals.*label_separator=""'):
+        load(tmp_path, table("label", *np.linspace(1, 2, 8)))
+    assert load(tmp_path, label_separator="").num_classes == 8
+    with pytest.raises(ValueError, match=r"(?s)replace\(-1, 0\).*row 2: 'a' is '-1'"):
+        load(tmp_path, table("a,b", "-1,0", "1,1"))
+
+
+def test_a_last_row_for_a_file_called_sum_is_no_footer(tmp_path):
+    put(tmp_path, "minus.png", "sum.png")
+    assert found(tmp_path, {"a.csv": "id,label\nminus,a\nsum,b"})["sum.png"] == ("train", "b")
+
+
+@pytest.mark.parametrize("name", ["_classes.csv", "metadata.jsonl"])
+def test_a_table_in_each_splits_folder(name, tmp_path):
+    put(tmp_path, "train/1.png", "train/2.png", "valid/1.png")
+    tables = {}
+    for folder, rows in {"train": ["1.png,a", "2.png,b"], "valid": ["1.png,b"]}.items():
+        objects = [dict(zip(("file_name", "label"), row.split(","), strict=True)) for row in rows]
+        lines = ["file,label", *rows] if name.endswith("csv") else map(json.dumps, objects)
+        tables[f"{folder}/{name}"] = "\n".join(lines)
+    assert list(found(tmp_path, tables).values()) == [
+        ("train", "a"),
+        ("train", "b"),
+        ("validation", "b"),
+    ]
+
+
+def test_a_full_path_finds_its_image_a_folder_down_but_not_in_another_class(tmp_path):
+    put(tmp_path, "images/1.jpg", "cat/2.jpg")
+    text = "image,label\nC:\\up\\7\\1.jpg,dog\nhttps://a.example/cat/2.jpg,cat"
+    assert found(tmp_path, {"a.csv": text}, "a.csv")["images/1.jpg"] == ("train", "dog")
+    with pytest.raises(ValueError, match="(?s)are not in.*skip_corrupt.*row 2"):
+        load(tmp_path, {"a.csv": "image,label\n/x/dog/2.jpg,dog\n/x/1.jpg,cat"}, "a.csv")
+    with pytest.warns(UserWarning):
+        skipped = load(tmp_path, source="a.csv", skip_corrupt=True).skipped
+    assert skipped == {"/x/dog/2.jpg": "it is missing (row 2)"}
+
+
+def test_containers_of_other_things_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=np.zeros((9, 8, 8), "uint8"))
+    put(tmp_path, "b/x_train.npy", "b/y_train.npy", content=npy(np.zeros((9, 8), "uint8")))
+    put(tmp_path, "c.parquet", content=b"PAR1 and so on")
+    with zipfile.ZipFile(tmp_path / "d.pptx", "w") as slides:
+        slides.writestr("[Content_Types].xml", "")
+    messages = {"a.npz": "prepare", "b": "prepare", "c.parquet": "DataFrame", "d.pptx": "document"}
+    for name, message in messages.items():
+        with pytest.raises(ValueError, match=message):
+            data.load(tmp_path / name)
+
+
+def test_numbered_folders_are_the_classes_of_a_numbered_column(tmp_path):
+    folders = load(put(tmp_path / "a", *(f"{n}/{n}.png" for n in range(12))))
+    rows = "\n".join(["id,label", *(f"{n},{n}" for n in range(12))])
+    column = load(tmp_path, {"a.csv": rows}, "a.csv")
+    assert folders.class_names == column.class_names == list(map(str, range(12)))
+    assert folders.train.labels.tolist() == column.train.labels.tolist()
+    with pytest.warns(UserWarning, match="order of the numbers.*class_names="):
+        evaluation.evaluate(trained(tiny(num_layers=1, num_classes=12)), folders.train)
+
+
+def test_some_of_imagenets_folders_are_matched_by_their_wordnet_ids(tmp_path):
+    names = keras_vit.checkpoints.PRESETS["vit_b16"].config().class_names
+    split = load(put(tmp_path, "n02102040/1.png", "n03888257/1.png")).train
+    report = evaluation.evaluate(trained(tiny(num_layers=1, class_names=names)), split)
+    assert [names[label][:9] for label in report.labels] == ["English s", "parachute"]

@@ -49,6 +49,8 @@ def a_users_folder(tmp_path, monkeypatch, blank_pictures):
     rows = [(name.removeprefix(f"{tmp_path}/photos/"), label) for name, label in files]
     table = "".join(f"{name},{label},{name},{label}\n" for name, label in rows)
     (tmp_path / "labels.csv").write_text(f"file,label,Foto,Art\n{table}")
+    table = "".join(f"{name},{label},{at // 2}\n" for at, (name, label) in enumerate(rows))
+    (tmp_path / "lesions.csv").write_text(f"file,label,patient\n{table}")
     table = "".join(f"{name},{label} bright\n" for name, label in rows)
     (tmp_path / "tags.csv").write_text(f"file,label\n{table}")
 

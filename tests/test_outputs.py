@@ -125,7 +125,7 @@ def test_a_sweep_of_the_first_release_resumes_within_its_trial(
         patch.setattr(training.RunFolder, "write_json", stop)
         run()
     (tmp_path / "run/.keras_vit/sweep_0.01").rename(tmp_path / "run/sweep_0.01")
-    for own in list(tmp_path.rglob(".keras_vit")):
+    for own in sorted(tmp_path.rglob(".keras_vit"), reverse=True):
         shutil.rmtree(own)
     run()
     assert "Resuming after batch 0 of epoch 2" in capsys.readouterr().out

@@ -68,7 +68,8 @@ def test_a_table_beside_the_parts_of_a_download_is_read_or_named(tmp_path):
 def test_the_advice_names_the_table_that_lists_the_images(tmp_path):
     put(tmp_path, "a/x.png", "a/y.png", "b/z.png")
     tables = {"a.csv": "id,label\nz,1", "info/all.csv": "Bild;Art\nx.png;1\ny.png;1\nz.png;2"}
-    with pytest.warns(UserWarning, match="take them from info/all.csv.*label_column.*--images"):
+    advice = "take them from info/all.csv.*label_column.*--images"
+    with pytest.warns(UserWarning, match="not images"), pytest.warns(UserWarning, match=advice):
         load(tmp_path, tables)
 
 

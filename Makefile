@@ -54,8 +54,9 @@ $(VENV)/.package: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[test,export,heic]"
+$(VENV)/.tests: pyproject.toml tests/without_dependencies.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test,export,heic,text]"
+	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/without_dependencies.txt
 	touch $@ $(VENV)/.package
 
 $(VENV)/.oldest: $(VENV)/.tests

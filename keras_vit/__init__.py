@@ -3,7 +3,7 @@
 from keras_vit import data, evaluation, export, inspection, layers, training
 from keras_vit.checkpoints import list_presets
 from keras_vit.config import BiTConfig, ModelConfig, ResNetConfig, ViTConfig
-from keras_vit.models import BiT, ViT
+from keras_vit.models import BiT, ViT, zero_shot
 from keras_vit.tasks import MaskedPatchModel
 
 __version__ = "0.1.0"
@@ -23,4 +23,5 @@ __all__ = [
     "layers",
     "list_presets",
     "training",
+    "zero_shot",
 ]

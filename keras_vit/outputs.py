@@ -20,7 +20,7 @@ _SAMPLE = 2**22  # Of a file that is over twice this long, a digest reads the tw
 
 # Files of release 0.1.0 have no digest, and nor has a copy that was made without hidden files.
 # They are told by their name, and by how a witness begins: the file itself, or one beside it.
-_RUN = rb'\{\s+"format_version": \d+,\s+"recipe"'
+_RUN = rb'\{\s*"format_version": \d+,\s+"recipe"'
 _EXPORT = rb'\{\s+"format_version": \d+,\s+"format": "(onnx|litert|saved_model)"'
 _PLOTS = "(patches|rollout|class_map|attention|passage)_[0-9]+|filters|position_similarity"
 _WITNESSES = [
@@ -112,14 +112,14 @@ def _put_in_place(draft: Path, path: Path) -> None:
     check([path])
     # Both digests count, so that the file is ours whichever of the two steps a kill prevents.
     digests = [_digest(version) for version in (draft, path) if version.exists()]
-    (note := draft.with_name(f"{draft.name}.digests")).write_text(" ".join(digests))
+    (note := draft.with_name(f"{draft.name}.sha")).write_text(" ".join(digests))
     for file in [note, *(draft / name for name in _inside(draft))]:
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
     _record(path).parent.mkdir(exist_ok=True)
     note.replace(_record(path))
     if path.is_dir() or (path.exists() and draft.is_dir()):  # No single step replaces a folder.
-        path.rename(draft.with_name(f"{draft.name}.earlier"))
+        path.rename(draft.with_name(f"{draft.name}.old"))
     draft.replace(path)
 
 
@@ -172,7 +172,7 @@ def _real(path: Location) -> Path:
 
 
 def _record(path: Path) -> Path:
-    return path.parent / OWN / "written" / path.name
+    return path.parent / OWN / "written" / f"{path.name}.sha"  # No search for *.keras finds it.
 
 
 def _size(file: Path) -> int:

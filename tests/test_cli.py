@@ -77,7 +77,7 @@ class TestCommands:
         keras_vit.training.train(tiny(num_layers=1), photos, output=photos / ".run", epochs=1)
         assert main(["predict", str(photos / ".run"), str(photos / "red/0.jpg")]) == 0
         printed = out.buffer.getvalue().decode("cp437")
-        assert "Using 1 x CPU" in printed and printed.count("\\u9ce5") == 2
+        assert "Using 1 x CPU" in printed and printed.count("\\u9ce5") == 3
 
     def test_lists(self, capsys):
         names = [line.split()[0] for line in call(capsys, "presets")[1].splitlines()[1:]]

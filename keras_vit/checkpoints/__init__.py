@@ -2,11 +2,13 @@
 
 from keras_vit.checkpoints.adaptation import adapt
 from keras_vit.checkpoints.checkpoint import Checkpoint, Outline
-from keras_vit.checkpoints.loading import keras_file, read, wrong_family
+from keras_vit.checkpoints.families import USUAL_RATES
+from keras_vit.checkpoints.formats import text
+from keras_vit.checkpoints.loading import WRITERS, files_of, keras_file, read, wrong_family
 from keras_vit.checkpoints.presets import (
     PRESETS,
-    USUAL_RATES,
     fine_tuning_rates,
     imagenet_wordnet_ids,
     list_presets,
+    preset_of,
 )

@@ -1,6 +1,7 @@
 """Changes a checkpoint's head, size and channels. This happens once, whatever its format."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,15 +9,25 @@ import keras
 import numpy as np
 
 from keras_vit.checkpoints.checkpoint import Checkpoint, LazyArray
-from keras_vit.config import POSITIONS, ModelConfig, ViTConfig, checks, stored_grid, weight_channels
+from keras_vit.config import (
+    POOLINGS,
+    POSITIONS,
+    ModelConfig,
+    ViTConfig,
+    checks,
+    stored_grid,
+    weight_channels,
+)
 from keras_vit.layers import interpolation_matrix
 
 Weights = dict[str, LazyArray]
+_PATCH_BIAS = "embedding/projection/bias"
 
 # Trained weights have no meaning under other values of these.
 _ARCHITECTURE = (
-    *("patch_size", "hidden_dim", "num_layers", "num_heads", "mlp_dim", "stem", "pooling"),
-    *("positions", "position_placement", "mlp", "qkv_bias", "layer_scale"),
+    *("patch_size", "hidden_dim", "num_layers", "num_heads", "mlp_dim", "stem"),
+    *("positions", "position_placement", "mlp", "qkv_bias", "key_bias", "layer_scale"),
+    *("registers", "distillation_token", "pre_norm", "final_norm", "projection_dim"),
     *("depths", "width", "stage_dims", "groups"),
 )
 
@@ -34,10 +45,12 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     new_head = "num_classes" in asked or "class_names" in asked
     if new_head:
         head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
-        head |= {"head_bias": 0.0, "task": None}
+        head |= {"head_bias": 0.0, "task": None, "cosine_head": False}
         changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
     if changes.get("channels", old.channels) != old.channels:
         changes = _statistics(old, checks.integer("channels", changes["channels"])) | changes
+        if has_weights and isinstance(old, ViTConfig):  # It makes up for the other statistics.
+            changes = {"patch_bias": True} | changes
     if isinstance(old, ViTConfig):
         # A model of variable size keeps its positions as they are, so they are resized once.
         keeps = has_weights and changes.get("variable_size", old.variable_size)
@@ -48,15 +61,13 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
 
     for name in _ARCHITECTURE:
         if getattr(old, name, None) != getattr(new, name, None):
-            raise ValueError(
-                f"The weights were trained with `{name}={getattr(old, name)!r}`, so it cannot "
-                f"become {getattr(new, name)!r}. For a new architecture, use "
-                "`from_preset(..., load_weights=False)`."
-            )
+            raise _voided(name, old, new)
     weights, roles = dict(checkpoint.weights), checkpoint.roles
     if new_head or getattr(old, "pre_logits_dim", None) != getattr(new, "pre_logits_dim", None):
         weights = {name: read for name, read in weights.items() if roles[name] != "head"}
     if isinstance(old, ViTConfig) and isinstance(new, ViTConfig):
+        weights = _with_pooling(weights, old, new, keeps_head=new.num_classes > 0 and not new_head)
+        weights = _with_patch_bias(weights, old, new)
         weights = _with_positions(weights, roles, old, new)
         if old.lora_rank != new.lora_rank:
             weights = _with_adapters_merged(weights, roles)
@@ -65,13 +76,44 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     return Checkpoint(new, weights, roles)
 
 
+def _voided(name: str, old: ModelConfig, new: ModelConfig) -> ValueError:
+    return ValueError(
+        f"The weights were trained with `{name}={getattr(old, name)!r}`, so it cannot become "
+        f"{getattr(new, name)!r}. For a new architecture, use "
+        "`from_preset(..., load_weights=False)`."
+    )
+
+
+def _with_pooling(weights: Weights, old: ViTConfig, new: ViTConfig, keeps_head: bool) -> Weights:
+    """The same tokens may be averaged in another way, if nothing trained reads the result."""
+    if old.pooling == new.pooling:
+        return weights
+    is_read = new.projection_dim or new.final_norm == "after_pooling"
+    if old.class_token != new.class_token or POOLINGS[new.pooling].has_weights or is_read:
+        raise _voided("pooling", old, new)
+    if keeps_head:
+        raise ValueError(
+            f"The head was trained with `pooling={old.pooling!r}`. To change that, also pass "
+            "`class_names` or `num_classes` for a new head."
+        )
+    return {name: read for name, read in weights.items() if not name.startswith("pooling/")}
+
+
+def _with_patch_bias(weights: Weights, old: ViTConfig, new: ViTConfig) -> Weights:
+    if old.patch_bias == new.patch_bias:
+        return weights
+    if old.patch_bias:
+        raise _voided("patch_bias", old, new)
+    return weights | {_PATCH_BIAS: lambda: np.zeros(new.hidden_dim)}
+
+
 def _then(read: LazyArray, change: Callable[[np.ndarray], np.ndarray]) -> LazyArray:
     return lambda: change(np.asarray(read(), "float64"))
 
 
 def _with_adapters_merged(weights: Weights, roles: Mapping[str, str]) -> Weights:
     """Adds each LoRA adapter to the kernel that it stands beside."""
-    merged = {name: read for name, read in weights.items() if roles[name] != "adapter"}
+    merged = {name: read for name, read in weights.items() if roles.get(name) != "adapter"}
     for name in weights.keys() - merged.keys():
         if name.endswith("_lora/down"):
             layer = name.removesuffix("_lora/down")
@@ -93,13 +135,13 @@ def _with_positions(
     )
 
     def resize_table(table: np.ndarray) -> np.ndarray:
-        prefix, patches = np.split(table, [old.num_prefix_tokens])
+        prefix, patches = np.split(table, [-math.prod(stored_grid(old))])
         grid = np.tensordot(rows, patches.reshape(*stored_grid(old), -1), axes=1)
         return np.concatenate([prefix, (columns @ grid).reshape(-1, table.shape[-1])])
 
     resizers = {"table": resize_table, "y_table": rows.__matmul__, "x_table": columns.__matmul__}
     return {
-        name: _then(read, resizers[name.split("/")[-1]]) if roles[name] == "positions" else read
+        name: _then(read, resizers[name.split("/")[-1]]) if roles.get(name) == "positions" else read
         for name, read in weights.items()
     }
 
@@ -157,8 +199,10 @@ def _with_channels(weights: Weights, old: Any, new: ModelConfig) -> Weights:
         return weights
     changed = {name: _then(weights[name], mixed)}
     if not _starts_with_convolution(old):
-        changed["embedding/projection/bias"] = _then(
-            weights["embedding/projection/bias"],
+        if _PATCH_BIAS not in weights:
+            raise ValueError("Other `channels` for trained weights need `patch_bias=True`.")
+        changed[_PATCH_BIAS] = _then(
+            weights[_PATCH_BIAS],
             lambda bias: bias + (offset @ weights[name]().reshape(-1, before, len(bias))).sum(0),
         )
     return weights | changed

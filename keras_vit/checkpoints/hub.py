@@ -86,7 +86,11 @@ class Repository:
 
     def _failure(self, file: str, error: Exception) -> OSError:
         if isinstance(error, errors.GatedRepoError):
-            advice = "It is gated: accept its terms on the hub, and set HF_TOKEN"
+            advice = (
+                f"It is gated: sign in at https://huggingface.co/{self.repository}, accept its "
+                "terms and wait until access is granted. Then run `hf auth login`, or set "
+                "HF_TOKEN, which Colab and Kaggle keep among their secrets"
+            )
         elif isinstance(error, errors.RepositoryNotFoundError):
             advice = "There is no such repository. Check its name, or set HF_TOKEN if it is private"
         elif isinstance(error, errors.RevisionNotFoundError):

@@ -15,6 +15,7 @@ from keras_vit.checkpoints.tensors import Files, Folder, read_json, refuse_pickl
 from keras_vit.config import ModelConfig, ViTConfig, checks
 
 Source = str | os.PathLike[str]
+WRITERS = {"transformers": transformers.write, "timm": timm.write}
 Outliner = Callable[[ModelConfig], Mapping[str, Outline]]
 
 
@@ -70,12 +71,23 @@ def read(
                     "`load_weights=False` to build it with random ones."
                 )
             adapt(dataclasses.replace(checkpoint, weights={}), overrides)  # Before the download.
-            checkpoint = _translated(_read_repository(row.address, load_weights), outline)
+            checkpoint = _translated(_read_files(_repository(row.address), load_weights), outline)
     else:
-        checkpoint = _translated(_read_repository(name, load_weights), outline)
+        checkpoint = _translated(_read_files(_repository(name), load_weights), outline)
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)
+
+
+def files_of(preset: Source) -> Files | None:
+    """Returns the folder or the repository that `preset` names, if it names one."""
+    path = _local_path(preset)
+    if path is not None and not path.exists():
+        raise _not_found(path, str(preset))
+    if path is not None:
+        return Folder(path) if path.is_dir() else None
+    address = presets.PRESETS[str(preset)].address if preset in presets.PRESETS else str(preset)
+    return _repository(address) if address else None
 
 
 def _translated(foreign: Foreign, outline: Outliner) -> Checkpoint:
@@ -92,23 +104,27 @@ def _translated(foreign: Foreign, outline: Outliner) -> Checkpoint:
     return Checkpoint(config, weights, roles, foreign.defaults)
 
 
-def _read_repository(address: str, load_weights: bool) -> Foreign:
+def _repository(address: str) -> Files:
     from keras_vit.checkpoints.hub import Repository  # Its HTTP client is slow to import.
 
-    return _read_files(Repository(address), load_weights)
+    return Repository(address)
+
+
+def _not_found(path: Path, name: str) -> Exception:
+    if path.suffix in (".keras", ".npz", ".safetensors") or path.is_absolute():
+        return FileNotFoundError(f"There is no file or folder at {path}.")
+    hint = checks.suggestion(name.replace("-", "_").replace("/", ""), presets.PRESETS)
+    if name.count("/") == 1 and not name.startswith("."):
+        hint = f" For a hub repository, write 'hf://{name}'.{hint}"
+    return ValueError(
+        f"Unknown preset {name!r}, and no file or folder has that name.{hint} "
+        "`keras_vit.list_presets()` and `keras-vit presets` list them all."
+    )
 
 
 def _read_path(path: Path, name: str, load_weights: bool, image_size: Any) -> Foreign:
     if not name or not path.exists():
-        if path.suffix in (".keras", ".npz", ".safetensors") or path.is_absolute():
-            raise FileNotFoundError(f"There is no file or folder at {path}.")
-        hint = checks.suggestion(name.replace("-", "_").replace("/", ""), presets.PRESETS)
-        if name.count("/") == 1 and not name.startswith("."):
-            hint = f" For a hub repository, write 'hf://{name}'.{hint}"
-        raise ValueError(
-            f"Unknown preset {name!r}, and no file or folder has that name.{hint} "
-            "`keras_vit.list_presets()` and `keras-vit presets` list them all."
-        )
+        raise _not_found(path, name)
     if path.is_dir():
         return _read_files(Folder(path), load_weights)
     if path.suffix == ".npz":

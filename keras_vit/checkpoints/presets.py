@@ -6,6 +6,13 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from keras_vit.checkpoints.families import (
+    CLIP_STATISTICS,
+    IMAGENET_STATISTICS,
+    RATES,
+    TRAITS,
+    USUAL_RATES,
+)
 from keras_vit.config import BiTConfig, ModelConfig, ViTConfig
 
 SIZES = {
@@ -14,7 +21,10 @@ SIZES = {
     "b": {"hidden_dim": 768, "num_layers": 12, "num_heads": 12},
     "l": {"hidden_dim": 1024, "num_layers": 24, "num_heads": 16},
     "h": {"hidden_dim": 1280, "num_layers": 32, "num_heads": 16},
+    "g": {"hidden_dim": 1536, "num_layers": 40, "num_heads": 24},
+    "so400m": {"hidden_dim": 1152, "num_layers": 27, "num_heads": 16, "mlp_dim": 4304},
 }
+SIZE_WORDS = {"ti": "tiny", "s": "small", "b": "base", "l": "large", "h": "huge", "g": "giant"}
 STEMS = {"r": (), "r26": (2, 2, 2, 2), "r50": (3, 4, 6, 3), "r50_16": (3, 4, 9)}
 BIT_DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 
@@ -25,11 +35,6 @@ NUMERICS: dict[str, dict[str, Any]] = {
     "transformers": {"position_resize": "bicubic", "norm_epsilon": 1e-12},
 }
 TIMM_STEM = {"norm_epsilon": 1e-5, "kernel_epsilon": 1e-8, "kernel_epsilon_on": "variance"}
-IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-
-# Fine-tuning rates, measured by benchmarks/defaults.py. The head's is a multiple of the first.
-USUAL_RATES: dict[str, Any] = {"learning_rate": 3e-4, "head_rate": 5.0, "layer_decay": 0.9}
-_FAMILY_RATES = {"dinov2": {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}}
 
 # Commits whose files have been read. The other repositories are read at their head.
 _REVISIONS = {
@@ -37,6 +42,9 @@ _REVISIONS = {
     "google/vit-base-patch16-224-in21k": "b4569560a39a0f1af58e3ddaf17facf20ab919b0",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+    "facebook/vit-mae-base": "25b184bea5538bf5c4c852c79d221195fdd2778d",
 }
 
 
@@ -66,11 +74,7 @@ class Preset:
     top1: float | None = None
     config_class: type[ModelConfig] = ViTConfig
     family: str = "vit"
-
-    @property
-    def licence(self) -> str | None:
-        """The weights' licence, which is so far the same for all."""
-        return self.repository and "Apache-2.0"
+    licence: str = "Apache-2.0"
 
     @property
     def address(self) -> str | None:
@@ -129,12 +133,67 @@ def _augreg(name: str, timm_name: str, top1_by_size: dict[int, float]) -> dict[s
     }
 
 
-def _dinov2(size: str, repository: str) -> Preset:
-    numerics = {"layer_scale": 1.0, "position_resize": "bicubic", "num_classes": 0}
-    resizing = {"interpolation": "bicubic", "crop_fraction": 224 / 256, **IMAGENET_STATISTICS}
-    return Preset(
-        {**SIZES[size], "patch_size": 14, **numerics, **resizing}, repository, family="dinov2"
-    )
+def _backbone(family: str, size: str, patch: int, repository: str, **settings: Any) -> Preset:
+    """Describes a checkpoint without a head, as transformers saves it."""
+    usual = {"patch_size": patch, "num_classes": 0, "position_resize": "bicubic"}
+    licence = {"clip": "MIT", "dinov3": "DINOv3 License", "mae": "CC-BY-NC-4.0"}.get(family)
+    settings = SIZES[size] | usual | TRAITS.get(family, {}) | settings
+    return Preset(settings, repository, family=family, licence=licence or Preset.licence)
+
+
+def _dinov2(size: str, registers: int = 0) -> Preset:
+    settings: dict[str, Any] = {"layer_scale": 1.0, "registers": registers, **IMAGENET_STATISTICS}
+    settings |= {"interpolation": "bicubic", "crop_fraction": 224 / 256}
+    if size == "g":
+        settings |= {"mlp": "swiglu", "mlp_dim": 4096}
+    if registers:
+        settings["position_resize"] = "bicubic_antialias"
+    repository = f"facebook/dinov2-{'with-registers-' * bool(registers)}{SIZE_WORDS[size]}"
+    return _backbone("dinov2", size, 14, repository, **settings)
+
+
+def _dinov3(size: str, suffix: str = "", **settings: Any) -> Preset:
+    repository = f"facebook/dinov3-vit{size}16{suffix}-pretrain-lvd1689m"
+    settings |= {"layer_scale": 1.0, "registers": 4, **IMAGENET_STATISTICS}
+    return _backbone("dinov3", size, 16, repository, **settings)
+
+
+def _siglip(series: str, size: str, patch: int, sides: tuple[int, ...]) -> dict[str, Preset]:
+    """The bare name is the smallest resolution."""
+    rows, interpolation = {}, "bicubic" if series == "siglip" else "bilinear"
+    for side in sides:
+        repository = f"google/{series}-{SIZE_WORDS.get(size, size)}-patch{patch}-{side}"
+        settings = {"image_size": side, "activation": "gelu_tanh", "interpolation": interpolation}
+        name = f"{series}_{size}{patch}" + ("" if side == sides[0] else f"_{side}")
+        rows[name] = _backbone("siglip", size, patch, repository, **settings)
+    return rows
+
+
+def _clip(size: str, patch: int, projection: int, side: int = 224) -> Preset:
+    repository = f"openai/clip-vit-{SIZE_WORDS[size]}-patch{patch}" + f"-{side}" * (side != 224)
+    settings = {"projection_dim": projection, "activation": "quick_gelu", **CLIP_STATISTICS}
+    settings |= {"image_size": side, "interpolation": "bicubic", "crop_fraction": 1.0}
+    return _backbone("clip", size, patch, repository, **settings)
+
+
+def _mae(size: str, patch: int) -> Preset:
+    repository = f"facebook/vit-mae-{SIZE_WORDS[size]}"
+    return _backbone("mae", size, patch, repository, norm_epsilon=1e-12, **IMAGENET_STATISTICS)
+
+
+def _deit(size: str, top1: float, is_distilled: bool = False) -> Preset:
+    repository = f"timm/deit_{SIZE_WORDS[size]}{'_distilled' * is_distilled}_patch16_224.fb_in1k"
+    settings = SIZES[size] | NUMERICS["timm"] | IMAGENET_STATISTICS | {"crop_fraction": 0.9}
+    if is_distilled:
+        settings |= {"distillation_token": True, "pooling": "distilled"}
+    return Preset(settings, repository, top1, family="deit")
+
+
+def _deit3(size: str, patch: int, top1: float) -> Preset:
+    repository = f"timm/deit3_{SIZE_WORDS[size]}_patch{patch}_224.fb_in22k_ft_in1k"
+    settings = SIZES[size] | NUMERICS["timm"] | IMAGENET_STATISTICS
+    settings |= {"patch_size": patch, "layer_scale": 1e-6, "crop_fraction": 1.0}
+    return Preset(settings, repository, top1, family="deit")
 
 
 def _bit(depth: int, factor: int) -> Preset:
@@ -173,9 +232,36 @@ PRESETS: dict[str, Preset] = {
     "vit_r50_b16_in21k": _vit("r50_b16", "timm/vit_base_r50_s16_224.orig_in21k"),
     **_augreg("r50_l32", "large_r50_s32", {224: 84.4, 384: 86.2}),
     "vit_r50_l16": _vit("r50_l16"),
-    "dinov2_s14": _dinov2("s", "facebook/dinov2-small"),
-    "dinov2_b14": _dinov2("b", "facebook/dinov2-base"),
-    "dinov2_l14": _dinov2("l", "facebook/dinov2-large"),
+    **{f"dinov2_{size}14": _dinov2(size) for size in "sblg"},
+    **{f"dinov2_reg_{size}14": _dinov2(size, registers=4) for size in "sblg"},
+    **{f"dinov3_{size}16": _dinov3(size) for size in "sbl"},
+    "dinov3_s16_plus": _dinov3("s", "plus", mlp="swiglu", activation="silu"),
+    "dinov3_h16_plus": _dinov3("h", "plus", mlp="swiglu", activation="silu", num_heads=20),
+    **_siglip("siglip", "b", 16, (224, 256, 384, 512)),
+    **_siglip("siglip", "l", 16, (256, 384)),
+    **_siglip("siglip", "so400m", 14, (224,)),
+    **_siglip("siglip2", "b", 32, (256,)),
+    **_siglip("siglip2", "b", 16, (224, 256, 384, 512)),
+    **_siglip("siglip2", "l", 16, (256, 384, 512)),
+    **_siglip("siglip2", "so400m", 14, (224,)),
+    **_siglip("siglip2", "so400m", 16, (256, 384, 512)),
+    "clip_b32": _clip("b", 32, 512),
+    "clip_b16": _clip("b", 16, 512),
+    "clip_l14": _clip("l", 14, 768),
+    "clip_l14_336": _clip("l", 14, 768, 336),
+    "deit_ti16": _deit("ti", 72.2),
+    "deit_s16": _deit("s", 79.9),
+    "deit_b16": _deit("b", 81.8),
+    "deit_ti16_distilled": _deit("ti", 74.5, is_distilled=True),
+    "deit_s16_distilled": _deit("s", 81.2, is_distilled=True),
+    "deit_b16_distilled": _deit("b", 83.4, is_distilled=True),
+    "deit3_s16": _deit3("s", 16, 83.1),
+    "deit3_b16": _deit3("b", 16, 85.7),
+    "deit3_l16": _deit3("l", 16, 87.0),
+    "deit3_h14": _deit3("h", 14, 87.2),
+    "mae_b16": _mae("b", 16),
+    "mae_l16": _mae("l", 16),
+    "mae_h14": _mae("h", 14),
     "bit_r50x1": Preset(
         {"image_size": 448, "crop_fraction": 1.0, "kernel_epsilon": 1e-8},
         "google/bit-50",
@@ -194,11 +280,15 @@ PRESETS: dict[str, Preset] = {
 def fine_tuning_rates(config: ModelConfig) -> dict[str, float]:
     """Returns the rates that suit the checkpoint that a model's weights came from."""
     # A model of format 1 may name its preset or its repository, but not its family.
-    rows = (
-        row for name, row in PRESETS.items() if config.source in (name, f"hf://{row.repository}")
-    )
-    family = config.family or next((row.family for row in rows), None)
-    return _FAMILY_RATES.get(family or "", USUAL_RATES)
+    row = preset_of(config)
+    return RATES.get(config.family or (row.family if row else ""), USUAL_RATES)
+
+
+def preset_of(config: ModelConfig) -> Preset | None:
+    """Returns the row of the checkpoint that a model's weights came from, if it has one."""
+    source = (config.source or "").partition("@")[0]
+    rows = (row for name, row in PRESETS.items() if source in (name, f"hf://{row.repository}"))
+    return next(rows, None)
 
 
 def list_presets() -> list[str]:

@@ -121,6 +121,8 @@ def _safetensors(path: Path) -> Tensors:
         with safetensors.safe_open(path, "np") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 header = file.get_slice(name)
+                if name.endswith(".position_ids"):  # Older CLIP files store 0, 1, 2 and so on.
+                    continue
                 if header.get_dtype() not in ("F16", "BF16", "F32", "F64"):
                     raise _not_floats(path, name, header.get_dtype())
                 tensors[name] = Stored(tuple(header.get_shape()), functools.partial(read, name))

@@ -9,6 +9,7 @@ from typing import Any
 import keras_vit
 from keras_vit.backend import LAYOUTS, PRECISIONS
 from keras_vit.cli import commands
+from keras_vit.export import FORMATS
 
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'
@@ -50,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
     add = command(commands.predict)
     add("model", metavar="MODEL", help=_MODEL)
     add("images", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
+    add("--classes", metavar="NAME", nargs="+", help="classify by these words: SigLIP or CLIP")
     add("--top-k", metavar="N", type=int, default=5)
     add("--csv", metavar="FILE", help="write a row for each image")
     add("--json", action="store_true", help="print a line of JSON for each image")
@@ -58,6 +60,7 @@ def parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=_MODEL)
     add("data", metavar="DATA", help=_DATA)
     add("--shots", metavar="N", type=int, nargs="+", help="few-shot accuracy instead")
+    add("--zero-shot", action="store_true", help="classify by the classes' names: SigLIP or CLIP")
     add(
         "--output",
         metavar="DIR",
@@ -74,6 +77,7 @@ def parser() -> argparse.ArgumentParser:
     add = command(commands.export)
     add("model", metavar="MODEL", help=_MODEL)
     add("file", metavar="FILE", help="NAME.onnx, NAME.tflite, or NAME for a SavedModel folder")
+    add("--format", choices=FORMATS, help="transformers or timm writes a folder for the hub")
     add("--int8", action="store_true", help="compute dense layers in 8-bit integers")
     add("--merge-tokens", metavar="R", type=int, help="merge this many tokens in each block")
 

@@ -13,7 +13,7 @@ from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
 from keras_vit.cli import answers
 from keras_vit.config import as_table, checks, fields_of, say, warn
-from keras_vit.models import ImageModel, guards
+from keras_vit.models import ImageModel, guards, zero_shot
 from keras_vit.tasks import choose_task
 from keras_vit.training import diagnosis, folds
 
@@ -67,7 +67,7 @@ def predict(arguments: Namespace) -> None:
     """Classify images, and the images in folders."""
     top_k, others, count, faults = checks.integer("--top-k", arguments.top_k), list[str](), 0, 0
     with contextlib.redirect_stdout(sys.stderr):
-        model = ImageModel.from_preset(arguments.model)
+        model = _open(arguments.model, arguments.classes)
         guards.check_head(model)
 
     def tell(error: Exception) -> None:
@@ -105,8 +105,8 @@ def evaluate(arguments: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         dataset = _load(arguments, validation_fraction=0)
         name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
-        model = ImageModel.from_preset(arguments.model)
-        split = getattr(dataset, name)
+        split, words = getattr(dataset, name), dataset.class_names if arguments.zero_shot else None
+        model = _open(arguments.model, words, split.multi_label)
         report = evaluation.evaluate(model, split, verbose=sys.stderr.isatty())
     if name == "train":
         warn(
@@ -120,7 +120,15 @@ def evaluate(arguments: Namespace) -> None:
         report.save(arguments.output)
 
 
+def _open(name: str, words: list[str] | None, multi_label: bool = False) -> ImageModel:
+    if words is None:
+        return ImageModel.from_preset(name)
+    return zero_shot(name, words, multi_label=multi_label)
+
+
 def _few_shot(arguments: Namespace) -> None:
+    if arguments.zero_shot:
+        raise ValueError("--zero-shot and --shots are two measures. Ask for one at a time.")
     if arguments.output:
         raise ValueError("--output does not go with --shots, which has no per-class results.")
     with contextlib.redirect_stdout(sys.stderr):
@@ -144,13 +152,13 @@ def inspect(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    """Write a model as ONNX, LiteRT or a SavedModel, and check it against the Keras model."""
-    options = {name: getattr(arguments, name) for name in ("int8", "merge_tokens")}
+    """Write a model as ONNX, LiteRT, a SavedModel or a folder for the hub, and check it."""
+    options = {name: getattr(arguments, name) for name in ("format", "int8", "merge_tokens")}
     if sys.stderr.isatty():
         print("Converting and checking. For B/16 that takes about a minute.", file=sys.stderr)
     done = exporting.save(arguments.model, arguments.file, **options)
     print(f"Wrote {done.path}. Its outputs are {done.error:.3%} away from the Keras model's.")
-    print(f"Its class names and its resizing rule are in {done.description}")
+    print(f"It is described in {done.description}")
 
 
 def vtab(arguments: Namespace) -> None:
@@ -203,9 +211,9 @@ def check(_: Namespace) -> None:
 def presets(_: Namespace) -> None:
     """List the presets, with their published ImageNet accuracy."""
     rows = [
-        (name, config.image_size[0], config.num_classes, row.top1, row.licence, row.repository)
+        (name, config.image_size[0], config.num_classes, row.top1, licence, row.repository)
         for name, row in PRESETS.items()
-        for config in [row.config()]
+        for config, licence in [(row.config(), row.repository and row.licence)]
     ]
     print(as_table(("preset", "size", "classes", "top-1", "licence", "weights"), rows))
 

@@ -18,6 +18,7 @@ from keras_vit.config.records import (
 from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS
 
 POSITION_RESIZES = ("bilinear_corners", "bicubic", "bicubic_antialias")
+FINAL_NORMS = ("before_pooling", "after_pooling", "none")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,20 +141,32 @@ class ViTConfig(ModelConfig):
         mlp_dim: The width of a block's MLP. Defaults to 4 D.
         stem: Makes the model a hybrid: a `ResNetConfig` or a dict of its fields, or any
             Keras model that returns a feature map.
-        pooling: "token" reads a class token; "average" has none and averages the patches.
+        patch_bias: Whether the patches' projection has a bias.
+        registers: Learned tokens without a position, which the pooling ignores.
+        distillation_token: Whether DeiT's second token follows the class token.
+        pre_norm: Whether a LayerNorm precedes the first block, as in CLIP.
+        final_norm: The last LayerNorm is "before_pooling" or "after_pooling", or there is "none".
+        pooling: With a class token, "token" reads it, "patch_average" averages the patches,
+            "token_and_average" joins those two, and "distilled" joins it to the distillation
+            token. Without one, "average" averages the patches and "attention" attends to them.
+        projection_dim: The width that the pooled features are projected to, as CLIP's are.
+        cosine_head: Whether the head reads only the features' direction, as `zero_shot`'s does.
         pre_logits_dim: The width of the pre-training head's tanh layer. `None` gives the
             linear head.
-        positions: Learned "1d" or "2d" tables, fixed "sincos", "relative" or "none".
+        positions: Learned "1d" or "2d" tables, "sincos", "relative", rotary "rope" or "none".
+            "fixed" is MAE's table of sines and cosines, which is interpolated but not trained.
         position_placement: Positions are added "once", or before every block from a table
             for "each_block" or from one "shared" table.
         position_resize: How learned positions are interpolated: "bilinear_corners" as the
             authors do, "bicubic" as transformers does or "bicubic_antialias" as timm does.
         position_grid: With `variable_size`, the grid that positions are stored at, where
             it is not that of `image_size`.
-        mlp: "dense", or "locality" for a depthwise convolution between the two layers.
-        activation: The dense MLP's: "gelu" (exact), "gelu_tanh", "relu" or "silu".
+        mlp: "dense"; "gated" by the activation, or "swiglu" by SiLU; or "locality" for a
+            depthwise convolution between the two layers.
+        activation: "gelu" (exact), "gelu_tanh", "quick_gelu", "relu" or "silu".
         norm_epsilon: LayerNorm's epsilon.
         qkv_bias: Whether queries, keys and values have a bias.
+        key_bias: With `False`, the keys have none in any case.
         layer_scale: The first value of a learned scale on each residual branch, if any.
         dropout: The rate after the positions and after each dense layer of a block but
             those of queries, keys and values.
@@ -179,7 +192,14 @@ class ViTConfig(ModelConfig):
     num_heads: int = 12
     mlp_dim: int = None  # type: ignore[assignment]  # Likewise.
     stem: Any = None
+    patch_bias: bool = True
+    registers: int = 0
+    distillation_token: bool = False
+    pre_norm: bool = False
+    final_norm: str = "before_pooling"
     pooling: str = "token"
+    projection_dim: int | None = None
+    cosine_head: bool = False
     pre_logits_dim: int | None = None
     positions: str = "1d"
     position_placement: str = "once"
@@ -189,6 +209,7 @@ class ViTConfig(ModelConfig):
     activation: str = "gelu"
     norm_epsilon: float = 1e-6
     qkv_bias: bool = True
+    key_bias: bool = True
     layer_scale: float | None = None
     dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -209,19 +230,36 @@ class ViTConfig(ModelConfig):
         _check_block(self)
         check_field(self, "patch_size", checks.integer)
         check_field(self, "num_layers", checks.integer)
-        check_field(self, "pooling", checks.choice, POOLINGS)
-        check_field(self, "pre_logits_dim", checks.integer, optional=True)
         if self.hidden_dim % self.num_heads:
             raise ValueError(
                 f"`num_heads={self.num_heads}` must divide `hidden_dim={self.hidden_dim}`."
             )
-        if self.pre_logits_dim and not self.num_classes:
-            raise ValueError("`pre_logits_dim` is part of the head, and `num_classes=0` has none.")
+        self._check_ends()
         self._check_positions()
         self._check_savings()
         check_size(self, *self.image_size)
         size = "x".join(map(str, self.image_size))
         bounds.PATCHES.check(math.prod(self.grid), f"An `image_size` of {size}")
+
+    def _check_ends(self) -> None:
+        """Checks what comes before the blocks, and after them."""
+        for name in ("patch_bias", "distillation_token", "pre_norm", "cosine_head"):
+            check_field(self, name, checks.flag)
+        for name in ("projection_dim", "pre_logits_dim"):
+            check_field(self, name, checks.integer, optional=True)
+        check_field(self, "registers", checks.integer, 0)
+        check_field(self, "final_norm", checks.choice, FINAL_NORMS)
+        check_field(self, "pooling", checks.choice, POOLINGS)
+        if self.pooling == "distilled" and not self.distillation_token:
+            raise ValueError('`pooling="distilled"` needs `distillation_token=True`.')
+        if self.distillation_token and not self.class_token:
+            raise ValueError(
+                f"A distillation token follows a class token, and `pooling={self.pooling!r}` has "
+                "none."
+            )
+        for name in ("pre_logits_dim", "cosine_head"):
+            if getattr(self, name) and not self.num_classes:
+                raise ValueError(f"`{name}` is part of the head, and `num_classes=0` has none.")
 
     def _check_positions(self) -> None:
         check_field(self, "position_placement", checks.choice, ("once", "each_block", "shared"))
@@ -267,7 +305,7 @@ class ViTConfig(ModelConfig):
     @property
     def num_prefix_tokens(self) -> int:
         """The number of tokens that come before the patches."""
-        return int(self.class_token)
+        return self.class_token + self.distillation_token + self.registers
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -364,6 +402,7 @@ class BlockConfig(Record):
     activation: str
     norm_epsilon: float
     qkv_bias: bool
+    key_bias: bool
     layer_scale: float | None
     positions: str
     num_prefix_tokens: int
@@ -378,12 +417,17 @@ class BlockConfig(Record):
         _check_block(self)
 
 
+def block_of(config: ViTConfig) -> BlockConfig:
+    """Returns the settings that a model's blocks share."""
+    return BlockConfig(**{f.name: getattr(config, f.name) for f in dataclasses.fields(BlockConfig)})
+
+
 def _check_block(config: BlockConfig | ViTConfig) -> None:
     for name in ("num_heads", "mlp_dim"):
         check_field(config, name, checks.integer)
     for name in ("dropout", "attention_dropout", "stochastic_depth"):
         check_field(config, name, checks.rate)
-    for name in ("qkv_bias", "rematerialize"):
+    for name in ("qkv_bias", "key_bias", "rematerialize"):
         check_field(config, name, checks.flag)
     check_field(config, "mlp", checks.choice, MLPS)
     check_field(config, "activation", checks.choice, ACTIVATIONS)

@@ -93,7 +93,8 @@ class ModelConfig(Record):
         interpolation: "bilinear", "bicubic", "lanczos" or "nearest", all as Pillow's.
         crop_fraction: `None` stretches the whole image to `image_size`. A fraction keeps
             the aspect ratio: the image is resized to cover `image_size / crop_fraction`
-            and its centre is cut out.
+            and its centre is cut out. A pair is a fraction of the height and one of the width.
+        stretch_before_crop: Whether the image is stretched to that size instead, as DeiT's is.
         source: The name of the checkpoint that the weights started from, if any.
         family: That checkpoint's family, such as "dinov2". It decides the default rates for
             fine-tuning.
@@ -114,7 +115,8 @@ class ModelConfig(Record):
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
     interpolation: str = "bilinear"
-    crop_fraction: float | None = None
+    crop_fraction: float | tuple[float, float] | None = None
+    stretch_before_crop: bool = False
     source: str | None = None
     family: str | None = None
 
@@ -137,7 +139,8 @@ class ModelConfig(Record):
         check_field(self, "mean", _per_channel, self.channels, checks.number)
         check_field(self, "std", _per_channel, self.channels, checks.positive)
         check_field(self, "interpolation", checks.choice, INTERPOLATIONS)
-        check_field(self, "crop_fraction", checks.positive, 1, optional=True)
+        check_field(self, "crop_fraction", _fractions, optional=True)
+        check_field(self, "stretch_before_crop", checks.flag)
 
     def _check_task(self) -> None:
         task = self.task or "classification"
@@ -179,9 +182,20 @@ def weight_channels(config: ModelConfig) -> int:
     return max(config.channels, len(config.mean), len(config.std))
 
 
+def covered_size(config: ModelConfig) -> tuple[int, int]:
+    """Returns the size that a resized image must cover before its centre is cut out."""
+    height, width = np.divide(config.image_size, config.crop_fraction or 1) + 1e-6
+    return int(height), int(width)
+
+
+def keeps_shape(config: ModelConfig) -> bool:
+    """Whether an image is resized with its aspect ratio as it is."""
+    return config.crop_fraction is not None and not config.stretch_before_crop
+
+
 def headless(config: Kind) -> Kind:
     """Returns the record of the same model without its head."""
-    head = {"num_classes": 0, "class_names": None, "pre_logits_dim": None}
+    head = {"num_classes": 0, "class_names": None, "pre_logits_dim": None, "cosine_head": False}
     return config.replace(**{key: value for key, value in head.items() if hasattr(config, key)})
 
 
@@ -189,6 +203,13 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str | Mapping | set | frozenset) or not isinstance(value, Iterable):
         raise ValueError(f"`{name}` must be a list of names in label order. Received {value!r}.")
     return tuple(item.decode() if isinstance(item, bytes) else str(item) for item in value)
+
+
+def _fractions(name: str, value: Any) -> float | tuple[float, ...]:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        return checks.positive(name, value, 1)
+    pair = tuple(checks.positive(name, item, 1) for item in value)
+    return pair[0] if pair[0] == pair[1] else pair
 
 
 def _per_channel(name: str, value: Any, channels: int, check: Any) -> tuple[float, ...]:

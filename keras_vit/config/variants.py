@@ -6,7 +6,7 @@ Each table is filled where its entries are written, which the comment beside it 
 from typing import Any
 
 ACTIVATIONS: dict[str, Any] = {}  # layers/block.py
-MLPS: dict[str, Any] = {}  # layers/block.py and layers/locality.py
-POSITIONS: dict[str, Any] = {}  # layers/positions.py
+MLPS: dict[str, Any] = {}  # layers/block.py, layers/gated.py and layers/locality.py
+POSITIONS: dict[str, Any] = {}  # layers/positions.py and layers/rotary.py
 POOLINGS: dict[str, Any] = {}  # layers/readout.py
 TASKS: dict[str, Any] = {}  # One file each in tasks/

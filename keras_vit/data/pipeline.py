@@ -9,14 +9,22 @@ import keras
 import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf
-from keras_vit.config import ModelConfig, bounds, checks, config_of, task_of
+from keras_vit.config import (
+    ModelConfig,
+    bounds,
+    checks,
+    config_of,
+    covered_size,
+    keeps_shape,
+    task_of,
+)
 from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import window_of
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.sources import listings
 from keras_vit.data.splits import Readable, Split
-from keras_vit.images import MOST_ELONGATED, covered_size, warn_if_scaled
+from keras_vit.images import MOST_ELONGATED, warn_if_scaled
 
 
 def prepare(
@@ -230,7 +238,7 @@ def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) 
     rows, columns = config.image_size
     size = tf.constant(config.image_size if stretch else covered_size(config), tf.int64)
     crops = config.crop_fraction is not None and not stretch
-    if crops:
+    if crops and keeps_shape(config):
         old = tf.shape(image, tf.int64)[:2]
         longest = (
             MOST_ELONGATED * old[::-1] * max(covered_size(config)) // min(covered_size(config))

@@ -17,7 +17,7 @@ from keras_vit.config import (
     weight_channels,
 )
 from keras_vit.layers import without_memory
-from keras_vit.models import Encoder, ViT, head_of
+from keras_vit.models import Encoder, ViT
 
 
 def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
@@ -63,7 +63,12 @@ def _vit(config: ViTConfig, every_token: bool) -> int:
             is_cut_short = not every_token and index == config.num_layers - 1 and left == 1
             rows = 1 if is_cut_short else tokens
             total += _block(model.get_layer(f"block_{index}"), tokens, rows, left, config)
-        return total + sum(map(_size, head_of(model)))
+        pooling = model.get_layer("pooling")
+        if attention := getattr(pooling, "attention", None):  # `_size` counts one key and value.
+            patches = lengths[-1] - config.num_prefix_tokens
+            total += (patches - 1) * _size(attention.key, attention.value)
+            total += 2 * patches * config.hidden_dim
+        return total + _size(*model.layers[model.layers.index(pooling) :])
 
     return without_memory(count)
 

@@ -1,5 +1,5 @@
-"""Deployment formats: ONNX, LiteRT and TensorFlow's SavedModel."""
+"""Deployment formats: ONNX, LiteRT, SavedModel, and folders for transformers and timm."""
 
-from keras_vit.export.saving import Exported, save
+from keras_vit.export.saving import FORMATS, Exported, save
 
 __all__ = ["Exported", "save"]

@@ -33,6 +33,11 @@ def convert(model: keras.Model, kind: str, path: Path, int8: bool, pixels: np.nd
         batches = [part for part in np.split(pixels, range(1, len(pixels), 8)) if len(part)]
         expected = np.concatenate([function(batch)[output] for batch in batches])
         found = np.concatenate([run(batch) for batch in batches])
+    return distance(found, expected)
+
+
+def distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the mean distance between two models' outputs, relative to their length."""
     # A length under 1 counts as 1, since logits near zero say nothing either way.
     lengths = np.maximum(np.linalg.norm(expected, axis=-1), 1)
     return float(np.mean(np.linalg.norm(found - expected, axis=-1) / lengths))

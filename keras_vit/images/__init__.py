@@ -10,5 +10,5 @@ from keras_vit.images.pixels import (
     warn_if_scaled,
 )
 from keras_vit.images.reading import as_pixels, each_image, read_image
-from keras_vit.images.resizing import MOST_ELONGATED, covered_size, resize
+from keras_vit.images.resizing import MOST_ELONGATED, resize
 from keras_vit.images.signatures import is_named_as_image, may_be_image

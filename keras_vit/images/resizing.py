@@ -3,30 +3,24 @@
 import numpy as np
 from PIL import Image
 
-from keras_vit.config import ModelConfig
+from keras_vit.config import ModelConfig, covered_size, keeps_shape
 from keras_vit.images.pixels import with_channels
 
 # Before an image is enlarged and cropped, its ends are cut off down to this ratio of its sides.
 MOST_ELONGATED = 32
 
 
-def covered_size(config: ModelConfig) -> tuple[int, int]:
-    """The size that a resized image must cover before its centre is cut out."""
-    height, width = (int(side / (config.crop_fraction or 1) + 1e-6) for side in config.image_size)
-    return height, width
-
-
 def resize(pixels: np.ndarray, config: ModelConfig) -> np.ndarray:
     """Brings `(height, width, channels)` to a model's size, by its checkpoint's rule."""
     height, width = covered_size(config)
-    if config.crop_fraction is not None:
+    if keeps_shape(config):
         sides = np.array(pixels.shape[:2])
         longest = MOST_ELONGATED * sides[::-1] * max(height, width) // min(height, width)
         top, left = np.maximum(sides - longest, 0) // 2
         pixels = pixels[top : sides[0] - top, left : sides[1] - left]
     pixels = with_channels(pixels, config.channels)
     old_height, old_width, _ = pixels.shape
-    if config.crop_fraction is not None:  # One side grows past the cover to keep the shape.
+    if keeps_shape(config):  # One side grows past the cover to keep the shape.
         height, width = (
             max(height, old_height * width // old_width),
             max(width, old_width * height // old_height),

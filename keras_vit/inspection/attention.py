@@ -1,5 +1,6 @@
 """Measures of attention."""
 
+import math
 from numbers import Integral
 from typing import Any
 
@@ -19,11 +20,12 @@ from keras_vit.models import ViT, guards
 
 
 def _each_map(model: ViT, images: Any) -> Any:
-    return (stacked(trace(model, pixels).attention) for pixels in model_inputs(model, images))
+    depth = vit_config(model).num_layers
+    return (stacked(trace(model, x).attention[:depth]) for x in model_inputs(model, images))
 
 
 def attention_maps(model: ViT, images: Any) -> np.ndarray:
-    """Returns `(images, layers, heads, queries, keys)`. The class token, if any, comes first.
+    """Returns `(images, layers, heads, queries, keys)`. Any class token and registers come first.
 
     Args:
         model: A `ViT`, plain or hybrid.
@@ -40,15 +42,20 @@ def attention_maps(model: ViT, images: Any) -> np.ndarray:
 
 def read_by_head(matrix: np.ndarray, config: ViTConfig) -> np.ndarray:
     """Turns `(..., queries, keys)` into the `(..., rows, columns)` that the pooled output reads."""
-    row = matrix[..., 0, :] if POOLINGS[config.pooling].reads_first_token else matrix.mean(axis=-2)
-    return row[..., config.num_prefix_tokens :].reshape(*row.shape[:-1], *config.grid)
+    groups = POOLINGS[config.pooling].groups(config.num_prefix_tokens)
+    return _on_grid(np.mean([matrix[..., group, :].mean(axis=-2) for group in groups], 0), config)
+
+
+def _on_grid(row: np.ndarray, config: ViTConfig) -> np.ndarray:
+    return row[..., -math.prod(config.grid) :].reshape(*row.shape[:-1], *config.grid)
 
 
 def attention_rollout(model: ViT, images: Any) -> np.ndarray:
     """Returns `(images, rows, columns)`: how much of each patch reaches the class token, unscaled.
 
     Each layer's heads are averaged and mixed equally with the identity, and the layers are
-    multiplied (arXiv 2005.00928). With average pooling, the map is the mean over all tokens.
+    multiplied (arXiv 2005.00928). With other poolings, the map is the mean over the tokens that
+    they read, and attention pooling weighs those.
 
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2)
@@ -56,12 +63,16 @@ def attention_rollout(model: ViT, images: Any) -> np.ndarray:
         >>> attention_rollout(model, [photo, photo]).shape
         (2, 4, 4)
     """
-    rollouts = []
-    for maps in _each_map(model, images):
-        reach = np.eye(maps.shape[-1])
-        for layer in maps.mean(axis=1):
+    config, rollouts = vit_config(model), []
+    for pixels in model_inputs(model, images):
+        layers = [stacked([weights])[0].mean(axis=0) for weights in trace(model, pixels).attention]
+        reach = np.eye(len(layers[0]))
+        for layer in layers[: config.num_layers]:
             reach = (layer @ reach + reach) / 2
-        rollouts.append(read_by_head(reach, model.config))
+        if pooling := layers[config.num_layers :]:
+            rollouts.append(_on_grid(pooling[0][0] @ reach[config.num_prefix_tokens :], config))
+        else:
+            rollouts.append(read_by_head(reach, config))
     return np.array(rollouts, "float32")
 
 
@@ -94,7 +105,7 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
     Relevance is how much the class's logit would rise if the last block attended more to that
     patch: the gradient by its attention weights, averaged over heads, with negatives set to 0.
     The weights themselves are left out, because late blocks spend most of theirs on a few
-    background tokens whatever the class.
+    background tokens whatever the class. Attention pooling takes the last block's part.
 
     Args:
         model: A `ViT` with a head.
@@ -117,15 +128,17 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         )
     guards.check_head(model)
     chosen = None if label is None else class_index(config, label)
-    tokens = config.num_prefix_tokens + config.grid[0] * config.grid[1]
+    patches, attends = math.prod(config.grid), POOLINGS[config.pooling].has_weights
+    shape = (1, patches) if attends else (config.num_prefix_tokens + patches,) * 2
 
     def relevance(pixels: np.ndarray) -> np.ndarray:
         def logit(nudge: Any) -> Any:
             logits = trace(model, pixels, nudge).outputs[0]
             return keras.ops.max(logits) if chosen is None else logits[chosen]
 
-        slopes = stacked([gradient(logit, keras.ops.zeros((1, config.num_heads, tokens, tokens)))])
-        return np.maximum(read_by_head(slopes[0].mean(axis=0), config), 0)
+        slopes = stacked([gradient(logit, keras.ops.zeros((1, config.num_heads, *shape)))])
+        mean = slopes[0].mean(axis=0)
+        return np.maximum(_on_grid(mean[0], config) if attends else read_by_head(mean, config), 0)
 
     return np.array([relevance(pixels) for pixels in model_inputs(model, images)], "float32")
 

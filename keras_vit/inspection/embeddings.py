@@ -57,7 +57,7 @@ def position_similarity(model: ViT) -> np.ndarray:
         layer = model.get_layer("embedding").positions
     else:
         layer = model.get_layer("positions_0")
-    table = stacked([layer.embeddings(*config.grid)])[config.num_prefix_tokens :]
+    table = stacked([layer.embeddings(*config.grid)])[layer.num_prefix_tokens :]
     table /= np.maximum(np.linalg.norm(table, axis=1, keepdims=True), 1e-12)
     return (table @ table.T).reshape(*config.grid, *config.grid)
 

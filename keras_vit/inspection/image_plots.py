@@ -38,7 +38,7 @@ def _draw_grid(ax: Axes, pixels: np.ndarray, rows: int, columns: int) -> None:
 def plot_attention_maps(model: ViT, image: Any, ax: Axes = None) -> Figure:
     """Draws where the class token looks in each block and head, each tile on its own scale.
 
-    With average pooling, a tile is the mean over all tokens.
+    With other poolings, a tile is the mean over the tokens that they read.
 
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2)

@@ -1,11 +1,13 @@
 """The Vision Transformer's layers, for use in any Keras model on any backend."""
 
-from keras_vit.layers import locality
+from keras_vit.layers import gated, locality, rotary
 from keras_vit.layers.block import TransformerBlock, watching_attention
+from keras_vit.layers.causal import CausalBlock
 from keras_vit.layers.common import (
     Grid,
     dense,
     gather,
+    initializer,
     normal,
     without_memory,
     without_random_weights,

@@ -39,10 +39,11 @@ class TransformerBlock(keras.layers.Layer):
     Args:
         num_heads: Attention heads. Their number must divide the width.
         mlp_dim: The width of the MLP's hidden layer.
-        mlp: "dense", or "locality" for a depthwise convolution between the two layers.
-        activation: The dense MLP's: "gelu" (exact), "gelu_tanh", "relu" or "silu".
+        mlp: "dense", "gated", "swiglu" or "locality", as in `ViTConfig`.
+        activation: "gelu" (exact), "gelu_tanh", "quick_gelu", "relu" or "silu".
         norm_epsilon: LayerNorm's epsilon.
         qkv_bias: Whether queries, keys and values have a bias.
+        key_bias: With `False`, the keys have none in any case.
         layer_scale: The first value of a learned scale on each branch, if any.
         relative_positions: Whether attention learns a term for each offset between tokens.
         positions: The same by name, as in `ViTConfig`. Only a kind that acts in attention counts.
@@ -56,8 +57,8 @@ class TransformerBlock(keras.layers.Layer):
 
     Call arguments:
         tokens: The input.
-        grid: For the locality MLP on a grid that is not square: `(rows, columns)`, or any
-            tensor of shape `(batch, rows, columns, ...)`.
+        grid: For the locality MLP or rotary positions, on a grid that is not square:
+            `(rows, columns)`, or any tensor of shape `(batch, rows, columns, ...)`.
         class_token_only: Compute only the first token's row, `(batch, 1, width)`. That is
             all that a classifier reads from its last block.
 
@@ -75,6 +76,7 @@ class TransformerBlock(keras.layers.Layer):
         activation: str = "gelu",
         norm_epsilon: float = 1e-6,
         qkv_bias: bool = True,
+        key_bias: bool = True,
         layer_scale: float | None = None,
         relative_positions: bool = False,
         positions: str = "none",
@@ -99,6 +101,7 @@ class TransformerBlock(keras.layers.Layer):
             activation=activation,
             norm_epsilon=norm_epsilon,
             qkv_bias=qkv_bias,
+            key_bias=key_bias,
             layer_scale=layer_scale,
             positions=positions,
             num_prefix_tokens=num_prefix_tokens,
@@ -188,14 +191,15 @@ class Attention(keras.layers.Layer):
             )
         self.head_dim, square = width // settings.num_heads, (width, width)
         self.query = built_dense(self, "query", square, "outputs", use_bias=settings.qkv_bias)
-        self.key = built_dense(self, "key", square, "outputs", use_bias=settings.qkv_bias)
+        has_key_bias = settings.qkv_bias and settings.key_bias
+        self.key = built_dense(self, "key", square, "outputs", use_bias=has_key_bias)
         self.value = built_dense(self, "value", square, "outputs", use_bias=settings.qkv_bias)
         self.combine = built_dense(self, "combine", square, "inputs")
         if rank := settings.lora_rank:
             self.query_lora = LowRank(rank, width, name="query_lora", dtype=self.dtype_policy)
             self.value_lora = LowRank(rank, width, name="value_lora", dtype=self.dtype_policy)
         if kind := POSITIONS[settings.positions].in_attention:
-            hook = kind(name=settings.positions, dtype=self.dtype_policy)
+            hook = kind(settings, name=settings.positions, dtype=self.dtype_policy)
             hook.build((None, num_tokens, settings.num_heads, self.head_dim))
             setattr(self, settings.positions, hook)  # Saved files know it by its kind's name.
 
@@ -204,14 +208,17 @@ class Attention(keras.layers.Layer):
         tokens: Tensor,
         rows: int | None = None,
         grid: Grid = None,
-        sizes: Tensor = None,
+        bias: Tensor = None,
+        askers: Tensor = None,
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the output for the first `rows` tokens, or for all of them, and the keys."""
-        queries = self._heads("query", first_rows(tokens, rows))  # (batch, tokens, heads, d)
+        """Returns the output, and the keys. `bias` is added to the logits.
+
+        The queries come from all the tokens, from their first `rows`, or from other `askers`.
+        """
+        askers = first_rows(tokens, rows) if askers is None else askers
+        queries = self._heads("query", askers)  # (batch, tokens, heads, d)
         keys, values = self._heads("key", tokens), self._heads("value", tokens)
-        # A merged token draws the attention of all the `sizes` patches that it stands for.
-        bias = None if sizes is None else ops.log(sizes)[:, None, None]
         kernel = attention_kernel(tokens, training)
         if POSITIONS[self.settings.positions].in_attention:
             queries, keys, bias = getattr(self, self.settings.positions)(queries, keys, grid=grid)
@@ -275,7 +282,11 @@ class MLP(keras.layers.Layer):
 
 MLPS["dense"] = MLP
 ACTIVATIONS.update(
-    gelu=gelu, gelu_tanh=lambda x: ops.gelu(x, approximate=True), relu=ops.relu, silu=ops.silu
+    gelu=gelu,
+    gelu_tanh=lambda x: ops.gelu(x, approximate=True),
+    quick_gelu=lambda x: x * ops.sigmoid(1.702 * x),
+    relu=ops.relu,
+    silu=ops.silu,
 )
 
 

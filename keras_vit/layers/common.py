@@ -89,6 +89,17 @@ def gather(sequences: Tensor, indices: Tensor) -> Tensor:
     )
 
 
+def bias_for(sizes: Tensor) -> Tensor:
+    """Lets a merged token draw the attention of all the `sizes` patches that it stands for."""
+    return None if sizes is None else ops.log(sizes)[:, None, None]
+
+
+def repeated(vectors: Tensor, like: Tensor) -> Tensor:
+    """Returns one learned token, or several, for each image of a batch of tokens."""
+    vectors = ops.reshape(ops.cast(vectors, like.dtype), (1, -1, like.shape[-1]))
+    return ops.zeros_like(like[:, :1]) + vectors
+
+
 def rows_and_columns(grid: Grid, num_patches: int | None) -> tuple[Any, Any]:
     """Returns rows and columns, which are tensors where TensorFlow does not know them yet."""
     if grid is None:

@@ -9,7 +9,7 @@ from keras import ops
 from keras_vit.backend import Tensor
 from keras_vit.config import register
 from keras_vit.layers.block import TransformerBlock
-from keras_vit.layers.common import first_rows, gather
+from keras_vit.layers.common import bias_for, first_rows, gather
 
 
 @register
@@ -32,7 +32,7 @@ class MergingBlock(TransformerBlock):
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows = 1 if class_token_only else None
-        z, keys = self._attend(tokens, training, rows, sizes=sizes)
+        z, keys = self._attend(tokens, training, rows, bias=bias_for(sizes))
         sizes = ops.ones_like(z[..., 0]) if sizes is None else first_rows(sizes, rows)
         if count := self._count(z.shape[1]):
             z, sizes = _merge(z, sizes, *_match(keys, count, self.settings.num_prefix_tokens))

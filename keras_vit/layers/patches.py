@@ -8,7 +8,16 @@ from keras import ops
 
 from keras_vit.backend import Function, Shape, Tensor
 from keras_vit.config import checks, register
-from keras_vit.layers.common import Grid, as_matrix, as_tokens, dense, dropout_of, initializer
+from keras_vit.layers.common import (
+    Grid,
+    as_matrix,
+    as_tokens,
+    dense,
+    dropout_of,
+    initializer,
+    normal,
+    repeated,
+)
 from keras_vit.layers.positions import PositionEmbedding
 
 
@@ -82,7 +91,10 @@ class PatchEncoder(keras.layers.Layer):
         hidden_dim: The width of a token.
         position_grid: Rows and columns of patches. Defaults to a square.
         class_token: Whether to put a learned class token before the patches.
-        positions: Learned "1d" or "2d" tables, fixed "sincos" or "none".
+        distillation_token: Whether a second such token follows it.
+        registers: Learned tokens that follow those, and get no positions.
+        use_bias: Whether the projection has a bias.
+        positions: Learned "1d" or "2d" tables, a "fixed" one, "sincos" or "none".
         position_resize: How learned positions are interpolated to another grid:
             "bilinear_corners", "bicubic" or "bicubic_antialias".
         dropout: The rate of dropout on the result.
@@ -103,6 +115,9 @@ class PatchEncoder(keras.layers.Layer):
         position_grid: Sequence[int] | None = None,
         *,
         class_token: bool = True,
+        distillation_token: bool = False,
+        registers: int = 0,
+        use_bias: bool = True,
         positions: str = "1d",
         position_resize: str = "bilinear_corners",
         dropout: float = 0.0,
@@ -112,13 +127,14 @@ class PatchEncoder(keras.layers.Layer):
         policy = self.dtype_policy
         self.hidden_dim = checks.integer("hidden_dim", hidden_dim)
         self.has_class_token = checks.flag("class_token", class_token)
-        self.projection = dense(
-            self, "projection", hidden_dim, kernel_initializer=initializer("lecun_normal")
-        )
+        self.has_distillation_token = checks.flag("distillation_token", distillation_token)
+        self.num_registers = checks.integer("registers", registers, 0)
+        options = {"use_bias": use_bias, "kernel_initializer": initializer("lecun_normal")}
+        self.projection = dense(self, "projection", hidden_dim, **options)
         self.positions = PositionEmbedding(
             positions,
             position_grid,
-            int(class_token),
+            class_token + distillation_token,
             position_resize,
             name="positions",
             dtype=policy,
@@ -131,7 +147,17 @@ class PatchEncoder(keras.layers.Layer):
             self.class_token = self.add_weight(
                 name="class_token", shape=(self.hidden_dim,), initializer="zeros"
             )
-        self.positions.build(self.compute_output_shape(input_shape))
+        if self.has_distillation_token:
+            self.distillation_token = self.add_weight(
+                name="distillation_token", shape=(self.hidden_dim,), initializer=normal(0.02)
+            )
+        if self.num_registers:
+            shape = (self.num_registers, self.hidden_dim)
+            self.registers = self.add_weight(
+                name="registers", shape=shape, initializer=normal(0.02)
+            )
+        batch, tokens, width = self.compute_output_shape(input_shape)
+        self.positions.build((batch, tokens and tokens - self.num_registers, width))
 
     def call(self, patches: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
         return first_tokens(self, patches, grid, training=training)
@@ -143,7 +169,8 @@ class PatchEncoder(keras.layers.Layer):
                 f"Received {tuple(input_shape)}."
             )
         batch, patches, _ = input_shape
-        return batch, patches and patches + self.positions.num_prefix_tokens, self.hidden_dim
+        prefix = self.positions.num_prefix_tokens + self.num_registers
+        return batch, patches and patches + prefix, self.hidden_dim
 
     def compute_output_spec(self, patches: Tensor, **_: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(patches.shape), self.compute_dtype)
@@ -154,6 +181,9 @@ class PatchEncoder(keras.layers.Layer):
             "hidden_dim": self.hidden_dim,
             "position_grid": self.positions.position_grid,
             "class_token": self.has_class_token,
+            "distillation_token": self.has_distillation_token,
+            "registers": self.num_registers,
+            "use_bias": self.projection.use_bias,
             "positions": self.positions.kind,
             "position_resize": self.positions.resize,
             "dropout": self.dropout.rate,
@@ -171,7 +201,12 @@ def first_tokens(
     z = as_tokens(layer.projection(as_matrix(patches)), like=patches)
     if corrupt:
         z = corrupt(z)
+    if layer.has_distillation_token:
+        z = ops.concatenate([repeated(layer.distillation_token, z), z], axis=1)
     if layer.has_class_token:
-        token = ops.zeros_like(z[:, :1]) + ops.cast(layer.class_token, z.dtype)
-        z = ops.concatenate([token, z], axis=1)
-    return layer.dropout(layer.positions(z, grid=grid), training=training)
+        z = ops.concatenate([repeated(layer.class_token, z), z], axis=1)
+    z = layer.positions(z, grid=grid)
+    if layer.num_registers:
+        at = layer.positions.num_prefix_tokens
+        z = ops.concatenate([z[:, :at], repeated(layer.registers, z), z[:, at:]], axis=1)
+    return layer.dropout(z, training=training)

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_vit.backend import Function, Shape, Tensor
-from keras_vit.config import POSITION_RESIZES, POSITIONS, checks, give_role, register
+from keras_vit.config import POSITION_RESIZES, POSITIONS, BlockConfig, checks, give_role, register
 from keras_vit.layers.common import Grid, count_patches, normal, rows_and_columns, with_prefix_count
 from keras_vit.layers.interpolation import interpolation_matrix
 
@@ -21,14 +21,16 @@ class PositionKind:
     Attributes:
         embed: Maps a `PositionEmbedding`, rows and columns to the `(tokens, width)` to add.
         tables: Maps the stored rows and columns, the prefix and the width to learned shapes.
+        start: Maps the same to the value of a table that is not to be trained.
         parts: A number that must divide the width.
-        in_attention: A layer for each block, which maps the heads' queries and keys, and the
-            grid, to new queries and keys and a bias for the logits.
+        in_attention: A layer for each block, made from its settings. It maps the heads' queries
+            and keys, and the grid, to new queries and keys and a bias for the logits.
         why_one_size: Why a model cannot change its size, if it cannot.
     """
 
     embed: Function | None = None
     tables: Callable[[int, int, int, int], dict[str, Shape]] = lambda *_: {}
+    start: Callable[[int, int, int, int], np.ndarray] | None = None
     parts: int = 1
     in_attention: type[keras.Layer] | None = None
     why_one_size: str | None = None
@@ -64,10 +66,11 @@ class PositionEmbedding(keras.layers.Layer):
             )
         if self.position_grid is None:
             self.position_grid = rows_and_columns(None, count_patches(input_shape, prefix))
-        for name, shape in kind.tables(*self.position_grid, prefix, self.width).items():
-            table = self.add_weight(
-                name=name, shape=shape, initializer=normal(0.02), autocast=False
-            )
+        sizes, start = (*self.position_grid, prefix, self.width), kind.start
+        initializer = (lambda shape, dtype: start(*sizes)) if start else normal(0.02)
+        for name, shape in kind.tables(*sizes).items():
+            options = {"initializer": initializer, "trainable": not start, "autocast": False}
+            table = self.add_weight(name=name, shape=shape, **options)
             give_role(table, "positions")
             setattr(self, name, table)
 
@@ -128,6 +131,14 @@ def _waves(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
     return _from_axes(layer, along(columns), along(rows), rows, columns)
 
 
+def _table_of_waves(rows: int, columns: int, prefix: int, width: int) -> np.ndarray:
+    """MAE's table. Unlike those of `_waves`, its frequencies stop one step short of 1/10,000."""
+    frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4, endpoint=False)
+    y, x = (np.outer(axis, frequencies) for axis in np.indices((rows, columns)))
+    table = np.hstack([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], dtype="float32")
+    return np.pad(table, ((prefix, 0), (0, 0)))
+
+
 def _from_axes(layer: PositionEmbedding, x: Tensor, y: Tensor, rows: Any, columns: Any) -> Tensor:
     """Joins a half for each axis. A prefix token is itself learned, so zero will do for it."""
     half = (rows, columns, layer.width // 2)
@@ -141,6 +152,9 @@ class RelativePositions(keras.layers.Layer):
 
     Offsets run along the token sequence, class token first. The heads share the table.
     """
+
+    def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
 
     def build(self, input_shape: Shape) -> None:
         _, self.num_tokens, _, head_dim = input_shape
@@ -159,6 +173,7 @@ class RelativePositions(keras.layers.Layer):
 POSITIONS["1d"] = PositionKind(
     _one_table, lambda rows, columns, prefix, width: {"table": (prefix + rows * columns, width)}
 )
+POSITIONS["fixed"] = dataclasses.replace(POSITIONS["1d"], start=_table_of_waves, parts=4)
 POSITIONS["2d"] = PositionKind(
     _two_tables,
     lambda rows, columns, _, width: {

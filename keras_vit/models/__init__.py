@@ -7,4 +7,5 @@ from keras_vit.models.fitting import Fitting
 from keras_vit.models.image_model import ImageModel, head_of
 from keras_vit.models.vit import ViT
 from keras_vit.models.weights import named_weights
+from keras_vit.models.words import zero_shot
 from keras_vit.models.wrapped import Wrapped, as_image_model, without_head

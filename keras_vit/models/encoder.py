@@ -21,7 +21,7 @@ class Encoded:
     grid: Grid  # The rows and columns of patches.
     embeddings: Tensor  # The tokens before the first block,
     blocks: list[Tensor]  # after each block,
-    tokens: Tensor  # and after the last norm.
+    tokens: Tensor  # and as the pooling reads them.
     features: Tensor  # `(batch, width)`, which a head reads.
 
 
@@ -58,8 +58,7 @@ class Encoder:
         for index in range(self.config.num_layers):
             z, sizes = self._block(index, z, sizes, grid, every_token, mode)  # 2 and 3
             blocks.append(z)
-        tokens = self.layers["norm"](z)
-        features = self.layers["pooling"](tokens, sizes=sizes)  # 4. y = LN(z⁰)
+        tokens, features = self._read_out(z, sizes)  # 4. y = LN(z⁰)
         return Encoded(grid, embeddings, blocks, tokens, features)
 
     @classmethod
@@ -80,8 +79,10 @@ class Encoder:
 
     def _embed(self, patches: Tensor, grid: Grid, corrupt: Function | None, mode: Mode) -> Tensor:
         if corrupt is None:
-            return self.layers["embedding"](patches, grid=grid, **mode)
-        return first_tokens(self.layers["embedding"], patches, grid, corrupt, **mode)
+            z = self.layers["embedding"](patches, grid=grid, **mode)
+        else:
+            z = first_tokens(self.layers["embedding"], patches, grid, corrupt, **mode)
+        return self.layers["pre_norm"](z) if self.config.pre_norm else z
 
     def _only(self, z: Tensor, keep: Tensor) -> Tensor:
         if setting := needs_grid(self.config):
@@ -105,3 +106,12 @@ class Encoder:
         if config.merge_tokens:
             return block(z, sizes=sizes, **options)
         return block(z, **options), None
+
+    def _read_out(self, z: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the last tokens, and the features that are pooled from them."""
+        config, layers = self.config, self.layers
+        tokens = layers["norm"](z) if config.final_norm == "before_pooling" else z
+        y = layers["pooling"](tokens, sizes=sizes)
+        if config.final_norm == "after_pooling":
+            y = layers["norm"](y)
+        return tokens, layers["projection"](y) if config.projection_dim else y

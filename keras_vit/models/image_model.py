@@ -43,7 +43,7 @@ class ImageModel(Fitting, keras.Model):
             outputs = layer(outputs)
             give_place(layer.weights, 0, "head")
         super().__init__(inputs=images, outputs=outputs, name=name)
-        self.config = config
+        self.config, self._head_length = config, len(head)
         if dtype is not None:  # A functional model ignores `dtype`, and loss scaling reads it.
             self.dtype_policy = dtype
         if not trainable:  # Setting it to true would thaw a frozen stem.
@@ -239,13 +239,14 @@ _HEAD_ARGUMENTS = ("num_classes", "class_names", "pre_logits_dim")
 def feature_model(model: ImageModel) -> keras.Model:
     """Returns the model without its head. The two share their weights."""
     if model not in _feature_models:
-        _feature_models[model] = keras.Model(model.input, model.get_layer("pooling").output)
+        last = model.layers[-1 - model._head_length]
+        _feature_models[model] = keras.Model(model.input, last.output)
     return _feature_models[model]
 
 
 def head_of(model: ImageModel) -> list[keras.Layer]:
-    """Returns the layers that follow the pooling."""
-    return model.layers[model.layers.index(model.get_layer("pooling")) + 1 :]
+    """Returns the layers that follow the features."""
+    return model.layers[len(model.layers) - model._head_length :]
 
 
 def outline(config: ModelConfig) -> dict[str, Outline]:

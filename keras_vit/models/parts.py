@@ -1,6 +1,5 @@
 """Makes an encoder's layers from its settings, and says where each one stands."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from keras_vit.backend import check_kernels
 from keras_vit.config import (
     POOLINGS,
     POSITIONS,
-    BlockConfig,
     ModelConfig,
     ResNetConfig,
     ViTConfig,
+    block_of,
     give_place,
     place_of,
     stored_grid,
@@ -26,6 +25,7 @@ from keras_vit.layers import (
     PositionEmbedding,
     ResNet,
     TransformerBlock,
+    initializer,
 )
 
 
@@ -51,15 +51,11 @@ def encoder_parts(config: ViTConfig, dtype: Any) -> dict[str, Part]:
     elif config.stem is not None:
         parts["stem"] = Part(config.stem)
 
-    top = config.num_layers + 1
-    norm = keras.layers.LayerNormalization(epsilon=config.norm_epsilon, name="norm", dtype=dtype)
-    pooling = POOLINGS[config.pooling].layer(config, name="pooling", dtype="float32")
     for part in (
         Part(Patches(config.patch_size, name="patches", dtype=dtype)),
         *_embedding(config, dtype),
         *(Part(_block(config, i, dtype), i + 1, "block") for i in range(config.num_layers)),
-        Part(norm, top, "norm"),
-        Part(pooling, top, "norm"),
+        *(Part(layer, config.num_layers + 1, "norm") for layer in _readout(config, dtype)),
     ):
         parts[part.layer.name] = part
     return parts
@@ -73,6 +69,9 @@ def _embedding(config: ViTConfig, dtype: Any) -> Iterator[Part]:
             config.hidden_dim,
             grid,
             class_token=config.class_token,
+            distillation_token=config.distillation_token,
+            registers=config.registers,
+            use_bias=config.patch_bias,
             positions=config.positions if is_added else "none",
             position_resize=config.position_resize,
             dropout=config.dropout if once else 0.0,
@@ -80,6 +79,8 @@ def _embedding(config: ViTConfig, dtype: Any) -> Iterator[Part]:
             dtype=dtype,
         )
     )
+    if config.pre_norm:
+        yield Part(_norm(config, "pre_norm", dtype))
     if not once:
         yield Part(keras.layers.Dropout(config.dropout, name="dropout", dtype=dtype))
         table = (config.positions, grid, config.num_prefix_tokens, config.position_resize)
@@ -88,13 +89,29 @@ def _embedding(config: ViTConfig, dtype: Any) -> Iterator[Part]:
 
 
 def _block(config: ViTConfig, index: int, dtype: Any) -> keras.Layer:
-    settings = {f.name: getattr(config, f.name) for f in dataclasses.fields(BlockConfig)}
+    settings = block_of(config).to_dict()
     if config.num_layers > 1:  # The chance of a skip grows from 0 at the first block.
         settings["stochastic_depth"] *= index / (config.num_layers - 1)
     settings |= {"name": f"block_{index}", "dtype": dtype}
     if config.merge_tokens:
         return MergingBlock(merge_tokens=config.merge_tokens, **settings)
     return TransformerBlock(**settings)
+
+
+def _readout(config: ViTConfig, dtype: Any) -> Iterator[keras.Layer]:
+    """From the pooling on there is one vector for each image, which stays in float32."""
+    if config.final_norm != "none":
+        yield _norm(config, "norm", dtype if config.final_norm == "before_pooling" else "float32")
+    yield POOLINGS[config.pooling].layer(config, name="pooling", dtype="float32")
+    if config.projection_dim:
+        options = {"use_bias": False, "kernel_initializer": initializer("lecun_normal")}
+        yield keras.layers.Dense(
+            config.projection_dim, **options, name="projection", dtype="float32"
+        )
+
+
+def _norm(config: ViTConfig, name: str, dtype: Any) -> keras.Layer:
+    return keras.layers.LayerNormalization(epsilon=config.norm_epsilon, name=name, dtype=dtype)
 
 
 def place_and_freeze(config: ViTConfig, parts: Iterable[Part]) -> None:

@@ -54,8 +54,8 @@ class ViT(ImageModel):
 
         Args:
             blocks: Indices of blocks, from 0. Negative ones count from the last.
-            form: "grid" gives `(batch, rows, columns, width)` without the class token;
-                "tokens" gives `(batch, tokens, width)` with it.
+            form: "grid" gives `(batch, rows, columns, width)` of the patches alone;
+                "tokens" gives `(batch, tokens, width)`, with any class token and registers first.
             normalize: Whether each output passes through the final LayerNorm.
 
         Returns:
@@ -70,6 +70,8 @@ class ViT(ImageModel):
         config = self.config
         if checks.choice("form", form, ("grid", "tokens")) == "grid":
             check_unmerged(config, "A feature grid")
+        if normalize and config.final_norm == "none":
+            raise ValueError("This model has no final LayerNorm. Use `normalize=False`.")
         depth = config.num_layers
         chosen = list(blocks) if isinstance(blocks, Sequence | np.ndarray) else [blocks]
         if not chosen or any(i not in range(-depth, depth) for i in chosen):

@@ -6,6 +6,7 @@ import weakref
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -17,6 +18,9 @@ from keras_vit.models import hdf5, quantization
 
 # The `digest` of the checkpoint that each model's weights started from, if any.
 origins: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictionary()
+# What a run measured of a model, with the `digest` of the weights that it had then.
+measured: weakref.WeakKeyDictionary[keras.Model, tuple[str, dict[str, Any]]]
+measured = weakref.WeakKeyDictionary()
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:

@@ -6,7 +6,7 @@ import keras
 
 from keras_vit.config import WrappedConfig, config_of, create, fields_of, register, task_of
 from keras_vit.layers import Pooling
-from keras_vit.models.image_model import ImageModel, feature_model
+from keras_vit.models.image_model import ImageModel, feature_model, head_of
 
 
 @register
@@ -30,7 +30,7 @@ def without_head(model: keras.Model) -> keras.Model:
 
     A model that does not end in a dense layer is taken to return features already.
     """
-    if isinstance(model, ImageModel) and not getattr(model.config, "pre_logits_dim", None):
+    if isinstance(model, ImageModel) and len(head_of(model)) < 2:
         return feature_model(model)
     ending = (keras.layers.Activation, keras.layers.Softmax)
     last = next(layer for layer in reversed(model.layers) if not isinstance(layer, ending))

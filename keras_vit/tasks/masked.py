@@ -19,7 +19,7 @@ from keras_vit.config import (
 )
 from keras_vit.data import Dataset
 from keras_vit.layers import dense, gather, normal
-from keras_vit.models import Encoder, Fitting, ViT, guards, head_of
+from keras_vit.models import Encoder, Fitting, ViT, guards
 from keras_vit.optimization import AdamW
 from keras_vit.tasks.task import Task
 
@@ -97,8 +97,8 @@ class MaskedPatchModel(Fitting, keras.Model):
 
         # A function hides the ViT from Keras, which would ask for its head's gradients.
         self._get_vit = functools.partial(lambda model: model, vit)
-        body = [layer for layer in vit.layers[1:] if layer not in head_of(vit)]
-        self.encoder = {layer.name: layer for layer in body if layer.name != "pooling"}
+        body = vit.layers[1 : vit.layers.index(vit.get_layer("pooling"))]
+        self.encoder = {layer.name: layer for layer in body}
         self.mask_embedding = self.add_weight(
             name="mask_embedding", shape=(config.hidden_dim,), initializer=normal(0.02)
         )

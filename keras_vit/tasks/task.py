@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit import outputs
 from keras_vit.backend import Function
 from keras_vit.checkpoints import fine_tuning_rates
-from keras_vit.config import TASKS, ModelConfig, task_of
+from keras_vit.config import TASKS, ModelConfig, ViTConfig, task_of
 from keras_vit.data import Dataset, Split, augmenter
 from keras_vit.figures import Figure
 from keras_vit.optimization import AnnealedAdamW
@@ -65,6 +65,11 @@ class Task:
     def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
         """Returns the layers that follow the pooling. The last starts at zero, in float32."""
         layers = []
+        if isinstance(config, ViTConfig) and config.cosine_head:
+            # At the length of a LayerNorm's output, the usual learning rates suit the head.
+            layers.append(keras.layers.UnitNormalization(name="direction", dtype="float32"))
+            length = config.hidden_dim**0.5
+            layers.append(keras.layers.Rescaling(length, name="length", dtype="float32"))
         if hidden := getattr(config, "pre_logits_dim", None):
             options = {"kernel_initializer": "lecun_normal", "name": "pre_logits", "dtype": dtype}
             layers.append(keras.layers.Dense(hidden, "tanh", **options))

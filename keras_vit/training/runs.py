@@ -14,7 +14,7 @@ from keras_vit import data
 from keras_vit.backend import Plan, replicas, tf
 from keras_vit.config import checks
 from keras_vit.data import SAMPLE
-from keras_vit.models import ImageModel
+from keras_vit.models import ImageModel, weights
 from keras_vit.training import probe, roster, sweep
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.catalog import get_recipe
@@ -147,6 +147,7 @@ def train(
         metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
     if not replicas.hosts()[0]:
         task.doubt(dataset, metrics, history)
+    weights.measured[model] = weights.digest(model), metrics
     return Run(model, metrics, history, folder.path if folder else None)
 
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from PIL import Image
 
-from keras_vit import ViT, data, evaluation, inspection
+from keras_vit import ViT, data, evaluation, inspection, zero_shot
 from keras_vit.checkpoints.presets import PRESETS
-from tests.helpers import ROOT, close
+from tests.helpers import ROOT, close, numpy
 
 pytestmark = pytest.mark.hub
 
@@ -32,6 +32,7 @@ def peer(preset, kind, processor, photos, size=None):
     inputs = processor.from_pretrained(repository)(pictures, return_tensors="pt", **options)
     with torch.no_grad():
         model = kind.from_pretrained(repository)
+        model.config.mask_ratio = 0.0  # MAE would hide patches.
         return model(**inputs, **({"interpolate_pos_encoding": True} if size else {}))
 
 
@@ -50,6 +51,7 @@ def test_vit_b16_logits(vit_b16, photos, size):
     [
         ("dinov2_s14", "BitImageProcessorPil"),
         pytest.param("vit_b16_in21k", "ViTImageProcessorPil", marks=pytest.mark.any_backend),
+        pytest.param("mae_b16", "ViTImageProcessorPil", marks=pytest.mark.any_backend),
     ],
 )
 def test_features(preset, processor, photos):
@@ -98,3 +100,35 @@ def test_the_class_map_tells_the_cat_from_the_dog(vit_b16, research_data):
     for label, side in (("tiger cat", slice(0, 7)), ("Labrador retriever", slice(7, 14))):
         relevance = inspection.class_map(vit_b16, both, label)[0]
         assert relevance[:, side].sum() > 0.8 * relevance.sum()
+
+
+@pytest.mark.any_backend
+def test_siglip_from_photos_and_words_to_logits(photos):
+    repository, names = PRESETS["siglip_b16"].repository, ["cat", "Cup of coffee", "T-shirt/top"]
+    # What SiglipTokenizer gives for "a photo of a NAME.". It needs sentencepiece.
+    rows = [
+        [262, 266, 1304, 267, 262, 266, 2783, 1],
+        [262, 266, 1304, 267, 262, 266, 3064, 267, 1704, 1],
+        [262, 266, 1304, 267, 262, 266, 262, 278, 8658, 4059, 1],
+    ]
+    ids = torch.tensor([row + [1] * (64 - len(row)) for row in rows])
+    pictures = [Image.open(path).convert("RGB") for path in photos]
+    inputs = transformers.SiglipImageProcessorPil.from_pretrained(repository)(
+        pictures, return_tensors="pt"
+    )
+    with torch.no_grad():
+        expected = transformers.SiglipModel.from_pretrained(repository)(ids, **inputs)
+    model = zero_shot("siglip_b16", names, "a photo of a {}.")
+    close(model.embed(photos), expected.vision_model_output.pooler_output, 1e-3)
+    images = np.stack([picture.resize((224, 224), Image.BICUBIC) for picture in pictures])
+    close(model.predict_on_batch(images), expected.logits_per_image, 1e-3)
+    assert [answer[0][0] for answer in model.classify(photos)] == names[:2]
+    headless = {"source": None, "num_classes": 0, "class_names": None, "cosine_head": False}
+    assert model.config.replace(**headless) == PRESETS["siglip_b16"].config()
+
+
+@pytest.mark.any_backend
+def test_new_fixed_positions_are_those_that_mae_was_published_with():
+    published = ViT.from_preset("mae_b16").get_layer("embedding").positions.table
+    new = ViT(positions="fixed", num_layers=1).get_layer("embedding").positions.table
+    close(numpy(new), numpy(published))

@@ -3,13 +3,16 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from keras_vit import ViT
 from keras_vit.checkpoints.formats import timm
+from keras_vit.checkpoints.formats.timm_names import arguments_of
 from keras_vit.checkpoints.presets import PRESETS
 from keras_vit.checkpoints.tensors import Folder
-from tests.helpers import ROOT, close
+from tests.checkpoints import peers
+from tests.helpers import ROOT, close, pixels
 
 FILES = ROOT / "tests/checkpoints/files"
 
@@ -65,8 +68,8 @@ class TestReading:
         ("change", "message"),
         [
             ({"architecture": "resnet50"}, "unsupported variant.*'resnet50'"),
-            ({"model_args": {"global_pool": "map"}}, "unsupported variant.*'map'"),
-            ({"model_args": {"reg_tokens": 4}}, "unsupported variant.*reg_tokens"),
+            ({"model_args": {"global_pool": "max"}}, "unsupported variant.*'max'"),
+            ({"model_args": {"qk_norm": True}}, "unsupported variant.*qk_norm"),
             ({"model_args": {"depth": 10**9}}, "'blocks.2.attn.qkv.weight' is missing"),
             ({"model_args": {"depth": 1}}, "does not use: blocks.1"),
             ({"model_args": {"embed_dim": 2**20}}, r"\(32, 3, 8, 8\).*\(1048576, 3, 8, 8\)"),
@@ -79,9 +82,56 @@ class TestReading:
             ViT.from_preset(folder)
 
     def test_presets_describe_what_timm_publishes(self, tmp_path):
-        published = json.loads((FILES / "timm_configs.json").read_text())
-        rows = [row for row in PRESETS.values() if str(row.repository).startswith("timm/")]
-        assert {row.repository for row in rows} == published.keys()
-        for row in rows:
-            read = timm.read(Folder(tmp_path), published[row.repository], load_weights=False)
-            assert read.config == row.config(), row.repository
+        library = peers.import_timm()
+        for row in (row for row in PRESETS.values() if str(row.repository).startswith("timm/")):
+            published = library.get_pretrained_cfg(row.repository.removeprefix("timm/")).to_dict()
+            settings = {"architecture": published["architecture"], "pretrained_cfg": published}
+            assert timm.read(Folder(tmp_path), settings, False).config == row.config(), row
+            assert published["license"] == row.licence.lower()
+
+    @pytest.mark.filterwarnings("ignore:.*patches do not cover")
+    def test_every_name_that_is_read_means_what_it_does_in_timm(self, tmp_path):
+        """Above all in what no tensor shows: the heads, the activation and the epsilon."""
+        library = peers.import_timm()
+        names = [name for name in library.list_models() if arguments_of(name)]
+        assert len(names) > 130
+        activations = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}
+        for name in names:
+            ours = timm.read(Folder(tmp_path), {"architecture": name}, False).config
+            with torch.device("meta"):
+                theirs = library.create_model(name, depth=1)
+            [block], is_after = theirs.blocks, hasattr(theirs.fc_norm, "weight")
+            assert (ours.num_heads, ours.norm_epsilon) == (block.attn.num_heads, block.norm1.eps), (
+                name
+            )
+            assert (ours.mlp_dim, ours.hidden_dim) == block.mlp.fc2.weight.shape[::-1], name
+            assert ours.activation == activations.get(type(block.mlp.act).__name__, "gelu"), name
+            assert ours.num_prefix_tokens == theirs.num_prefix_tokens, name
+            assert (ours.final_norm == "after_pooling") == is_after, name
+            assert ("average" in ours.pooling) == (theirs.global_pool == "avg"), name
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("vit_base_patch16_224", {"global_pool": "avg"}),
+        ("vit_base_patch16_clip_quickgelu_224", {}),
+        ("vit_so400m_patch16_siglip_256", {}),
+        ("vit_giant_patch14_reg4_dinov2", {}),
+        ("vit_medium_patch16_reg4_gap_256", {}),
+        ("vit_small_plus_patch16_dinov3_qkvb", {}),
+        ("vit_small_patch16_dinov3", {"global_pool": "token"}),
+        ("deit_tiny_distilled_patch16_224", {}),
+        ("deit3_small_patch16_224", {}),
+    ],
+)
+def test_each_family_matches_timm_at_two_sizes(name, arguments, tmp_path):
+    library = peers.import_timm()
+    arguments = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "num_heads": 2, **arguments}
+    arguments |= {"depth": 2, "num_classes": 3, "dynamic_img_size": True}
+    theirs = peers.randomized(library.create_model(name, **arguments))
+    library.models.save_for_hf(theirs, tmp_path, model_args=arguments, safe_serialization=True)
+    for size in [(16, 16), (24, 12)]:
+        ours, images = ViT.from_preset(tmp_path, image_size=size), pixels(2, size)
+        with torch.no_grad():
+            close(ours(images), theirs(peers.normalized(images, ours.config)), 1e-4)

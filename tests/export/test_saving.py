@@ -42,7 +42,7 @@ def test_any_backends_model_exports_with_its_names_and_resizing_rule(tmp_path):
         "cover_then_center_crop",
         [20, 20],
     )
-    assert sorted(path.name for path in done.path.parent.iterdir()) == ["a.onnx", "a.onnx.json"]
+    assert sorted(path.name for path in done.path.parent.glob("[!.]*")) == ["a.onnx", "a.onnx.json"]
     assert (model.config.lora_rank, model.config.merge_tokens) == (2, 0)
 
 

@@ -43,7 +43,7 @@ def test_the_callback_draws_chosen_stages_and_changes_nothing(tmp_path):
         model.fit(pixels(3), np.arange(3), epochs=3, callbacks=callbacks, shuffle=False, verbose=0)
         results.append(model.predict_on_batch(pixels()))
     close(*results, 0)
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == [
         "passage_000.png",
         "passage_002.png",
     ]

@@ -32,7 +32,7 @@ def test_a_run_leaves_its_model_and_its_report(colours, tmp_path):
 
     assert events == ["train_begin", *["epoch_end"] * 3, "train_end"]
     assert list((tmp_path / "tb/validation").glob("events.*"))
-    assert {path.name for path in tmp_path.iterdir()} - {"tb", ".lock"} == {
+    assert {path.name for path in tmp_path.iterdir()} - {"tb", ".keras_vit"} == {
         *("model.keras", "metrics.json", "settings.json", "history.json"),
         *("curves.png", "predictions.png"),
     }

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_vit.backend import Shape
 from keras_vit.checkpoints.checkpoint import LazyArray, Outline
 from keras_vit.checkpoints.tensors import Stored, Tensors
-from keras_vit.config import ModelConfig, ViTConfig
+from keras_vit.config import ModelConfig, ViTConfig, checks, fields_of, resnet_of, stages, warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Rule:
         ours: A pattern for the start of our name.
         theirs: What replaces it, as `re.sub` takes it.
         reshape: Maps our shape and the config to the way that they divide its axes.
-        third: Which third of their tensor it is, where they join queries, keys and values.
+        part: Which of how many equal parts of their tensor it is, where they join several.
         mend: Turns another form of their tensor into the one of the expected shape.
     """
 
     ours: str
     theirs: Any
     reshape: Callable[[Shape, Any], Shape] = lambda shape, _: shape
-    third: int | None = None
+    part: tuple[int, int] = (0, 1)
     mend: Callable[[Stored, Shape, Any], Stored] = lambda stored, *_: stored
 
 
@@ -41,11 +41,14 @@ class Format:
         rules: The first that fits a name applies.
         leaves: Their spelling of the last part of a name, with its separator.
         outputs_first: Whether a kernel's outputs are its first axis, as in PyTorch.
+        second_head: The name of a layer whose logits they average with the head's. Our one head
+            reads the inputs of both.
     """
 
     rules: Sequence[Rule]
     leaves: Mapping[str, str]
     outputs_first: bool = False
+    second_head: str | None = None
 
     def find(self, ours: str) -> tuple[Rule, str]:
         """Returns the rule for one of our weights, and their name for it."""
@@ -69,21 +72,45 @@ class Format:
         for ours, array in arrays.items():
             rule, name = self.find(ours)
             shape, axes = self._arrange(ours, array.shape, config)
-            parts.setdefault(name, {})[rule.third or 0] = array.reshape(shape).transpose(axes)
-        return {name: np.concatenate([p[i] for i in sorted(p)]) for name, p in parts.items()}
+            parts.setdefault(name, {})[rule.part[0]] = array.reshape(shape).transpose(axes)
+        tensors = {name: np.concatenate([p[i] for i in sorted(p)]) for name, p in parts.items()}
+        if self.second_head and "head/kernel" in arrays:
+            (weight, other_weight), (bias, other_bias) = map(
+                self._of_both_heads, ("kernel", "bias")
+            )
+            tensors[weight], tensors[other_weight] = np.split(2 * tensors[weight], 2, axis=1)
+            tensors[other_bias] = tensors[bias]
+        return tensors
+
+    def _of_both_heads(self, leaf: str) -> tuple[str, str]:
+        return self.find(f"head/{leaf}")[1], f"{self.second_head}{self.leaves[leaf]}"
+
+    def _with_one_head(self, source: str, tensors: Tensors) -> Tensors:
+        tensors = dict(tensors)
+        for leaf, rank in (("kernel", 2), ("bias", 1)):
+            names = self._of_both_heads(leaf)
+            both = [require(source, tensors, name, rank).read().astype("float32") for name in names]
+            if both[0].shape != both[1].shape:
+                raise ValueError(f"{names[0]!r} and {names[1]!r} in {source} differ in shape.")
+            joined = (np.hstack(both) if rank == 2 else both[0] + both[1]) / 2
+            tensors[names[0]] = Stored(joined.shape, joined.copy)
+            del tensors[names[1]]
+        return tensors
 
     def read(
         self, source: str, config: ModelConfig, tensors: Tensors, wanted: Mapping[str, Outline]
     ) -> dict[str, LazyArray]:
         """Returns our weights, or raises for a tensor that is missing, misshapen or unused."""
         weights: dict[str, LazyArray] = {}
+        if self.second_head and "head/kernel" in wanted:
+            tensors = self._with_one_head(source, tensors)
         unused = set(tensors)
         # Kernels come first, since their shapes say the most in a message.
         for ours, weight in sorted(wanted.items(), key=lambda item: "/kernel" not in item[0]):
             rule, name = self.find(ours)
             shape, axes = self._arrange(ours, weight.shape, config)
             first, *rest = (shape[axis] for axis in axes)
-            expected = (first if rule.third is None else 3 * first, *rest)
+            expected = (rule.part[1] * first, *rest)
             stored = rule.mend(require(source, tensors, name), expected, config)
             if stored.shape != expected:
                 raise ValueError(
@@ -104,8 +131,7 @@ class Format:
 
 def _as_ours(stored: Stored, rule: Rule, axes: Sequence[int], shape: Shape) -> np.ndarray:
     array = stored.read().astype("float32", copy=False)
-    if rule.third is not None:
-        array = np.split(array, 3)[rule.third]
+    array = np.split(array, rule.part[1])[rule.part[0]]
     return array.transpose(np.argsort(axes)).reshape(shape)
 
 
@@ -120,15 +146,74 @@ class Foreign:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
+class Written(NamedTuple):
+    """What a writer made: JSON files by their names, and the tensors of `model.safetensors`."""
+
+    files: dict[str, dict[str, Any]]
+    tensors: dict[str, np.ndarray]
+
+
+# Settings that leave a trained model's outputs as they are, or that are written apart.
+_UNCOMPARED = {
+    *("source", "family", "class_names", "head_bias", "position_resize", "frozen_blocks"),
+    *("dropout", "attention_dropout", "stochastic_depth", "mean", "std", "interpolation"),
+    *("crop_fraction", "stretch_before_crop", "multi_label"),
+}
+
+
+def differences(ours: ModelConfig, read_back: ModelConfig) -> list[str]:
+    """Names our settings that were lost in writing a config and reading it again."""
+
+    def essence(config: Any) -> dict[str, Any]:
+        fields = {k: v for k, v in fields_of(config).items() if k not in _UNCOMPARED}
+        if isinstance(config, ViTConfig):
+            fields["positions"] = "1d" if config.positions == "fixed" else config.positions
+            fields["layer_scale"] = config.layer_scale is None
+            fields["key_bias"] = config.key_bias and config.qkv_bias
+            fields["activation"] = "silu" if config.mlp == "swiglu" else config.activation
+        else:
+            fields |= {"stage_dims": stages(resnet_of(config)), "image_size": None}  # Any will do.
+        return fields
+
+    found = essence(read_back)
+    return [f"{k}={getattr(ours, k)!r}" for k, v in essence(ours).items() if found[k] != v]
+
+
 PYTORCH_LEAVES = {"kernel": ".weight", "gamma": ".weight", "bias": ".bias", "beta": ".bias"}
 
 
 def embedding_rules(projection: str, class_token: str, positions: str) -> list[Rule]:
-    """Returns the rules of equation 1, whose shapes are the same in every format."""
+    """Returns the rules of equation 1, in the shapes that most formats have."""
     return [
-        Rule("embedding/projection", projection, _as_convolution),
-        Rule("embedding/class_token", class_token, lambda shape, _: (1, 1, *shape)),
+        patch_rule(projection),
+        token_rule("embedding/class_token", class_token),
         Rule("embedding/positions/table", positions, lambda s, _: (1, *s), mend=_with_class_entry),
+    ]
+
+
+def patch_rule(theirs: str) -> Rule:
+    """Returns the rule for the patches' projection, which others store as a convolution."""
+    return Rule("embedding/projection", theirs, _as_convolution)
+
+
+def token_rule(ours: str, theirs: str) -> Rule:
+    """Returns the rule for one learned token or several, stored as `(1, tokens, width)`."""
+    return Rule(ours, theirs, lambda shape, _: (1, 1, *shape)[-3:])
+
+
+def joined_rules(ours: Sequence[str], theirs: str) -> list[Rule]:
+    """Returns the rules for layers or weights that they stack into one."""
+    return [Rule(name, theirs, part=(index, len(ours))) for index, name in enumerate(ours)]
+
+
+def block_rules(theirs: str, names: Mapping[str, str]) -> list[Rule]:
+    """Returns rules for each block's layers. Names that a comma joins are stacked into one."""
+    return [
+        rule
+        for ours, name in names.items()
+        for rule in joined_rules(
+            [rf"block_(\d+)/{x}" for x in ours.split(",")], rf"{theirs}.\1.{name}"
+        )
     ]
 
 
@@ -142,6 +227,18 @@ def _with_class_entry(stored: Stored, expected: Shape, config: Any) -> Stored:
     if not config.class_token or stored.shape != (1, expected[1] - 1, expected[2]):
         return stored
     return Stored(expected, lambda: np.pad(stored.read(), ((0, 0), (1, 0), (0, 0))))
+
+
+def whole_patches(size: Any, patch: int, source: str | None = None) -> tuple[int, int]:
+    """Rounds a size down, as a convolution does. Given the checkpoint's name, it warns of that."""
+    height, width = checks.pair("image_size", size)
+    covered = height - height % patch, width - width % patch
+    if source and covered != (height, width):
+        warn(
+            f"{source} is made for {height}x{width} pixels, which its patches do not cover. It sees "
+            f"the whole image at {covered[0]}x{covered[1]}, so its outputs differ slightly."
+        )
+    return covered
 
 
 def require(source: str, tensors: Tensors, name: str, rank: int | None = None) -> Stored:

@@ -1,25 +1,32 @@
-"""Reads timm checkpoints as they are saved for the hub: plain and hybrid ViTs."""
+"""Reads and writes timm checkpoints as they are saved for the hub."""
 
-import re
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from keras_vit.checkpoints.families import TRAITS
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
     Foreign,
     Format,
     Rule,
+    Written,
+    block_rules,
+    differences,
     embedding_rules,
+    joined_rules,
+    token_rule,
     unsupported,
+    whole_patches,
 )
-from keras_vit.checkpoints.presets import NUMERICS, SIZES, STEMS, TIMM_STEM, imagenet_classes
+from keras_vit.checkpoints.formats.timm_names import arguments_of
+from keras_vit.checkpoints.presets import NUMERICS, STEMS, TIMM_STEM, imagenet_classes
 from keras_vit.checkpoints.tensors import Files, open_safetensors
-from keras_vit.config import ViTConfig, checks
+from keras_vit.config import ACTIVATIONS, ViTConfig, checks, keeps_shape
 
-_SIZES = {"tiny": "ti", "small": "s", "base": "b", "large": "l", "huge": "h"}
 _STEMS = {"r_s16_p8": "r", "r26_s32": "r26", "r50_s16": "r50_16", "r50_s32": "r50"}
-_ARCHITECTURE = re.compile(
-    rf"(?:vit|deit)_({'|'.join(_SIZES)})_(?:patch(\d+)|({'|'.join(_STEMS)}))_(\d+|dinov2)"
-)
 _ARGUMENTS = {
     "img_size": "image_size",
     "in_chans": "channels",
@@ -28,25 +35,54 @@ _ARGUMENTS = {
     "num_heads": "num_heads",
     "qkv_bias": "qkv_bias",
     "init_values": "layer_scale",
+    "reg_tokens": "registers",
+    "pre_norm": "pre_norm",
+    "act_layer": "activation",
     "drop_path_rate": "stochastic_depth",
     "attn_drop_rate": "attention_dropout",
     "proj_drop_rate": "dropout",
 }
+_EVA = {"num_reg_tokens": "reg_tokens", "use_fc_norm": "fc_norm"}  # DINOv3 is of timm's Eva class.
 # These show in the tensors, or leave the outputs as they are.
-_HARMLESS = ("no_embed_class", "dynamic_img_size", "drop_rate", "pos_drop_rate", "weight_init")
+_HARMLESS = {"no_embed_class", "dynamic_img_size", "swiglu_align_to"}
+_HARMLESS |= {"drop_rate", "pos_drop_rate", "weight_init"}
+_POOLINGS = {  # By `global_pool` and `class_token`.
+    ("token", True): "token",
+    ("avg", True): "patch_average",
+    ("avg", False): "average",
+    ("map", False): "attention",
+}
+
 _UNIT, _BLOCK = r"stem/stage_(\d+)_unit_(\d+)", r"patch_embed.backbone.stages.\1.blocks.\2"
+_BLOCK_NAMES = {
+    "attention_norm": "norm1",
+    "attention/query,attention/key,attention/value": "attn.qkv",
+    "attention/combine": "attn.proj",
+    "attention_branch/scale": "ls1.gamma",
+    "mlp_norm": "norm2",
+    "mlp/expand": "mlp.fc1",
+    "mlp/project": "mlp.fc2",
+    "mlp_branch/scale": "ls2.gamma",
+}
+_EVA_NAMES = {
+    "attention/query/bias": "attn.q_bias",
+    "attention/value/bias": "attn.v_bias",
+    "attention_branch/scale": "gamma_1",
+    "mlp_branch/scale": "gamma_2",
+}
 _RULES = [
     *embedding_rules("patch_embed.proj", "cls_token", "pos_embed"),
-    Rule(r"block_(\d+)/attention_norm", r"blocks.\1.norm1"),
-    Rule(r"block_(\d+)/attention/combine", r"blocks.\1.attn.proj"),
-    Rule(r"block_(\d+)/attention/query", r"blocks.\1.attn.qkv", third=0),
-    Rule(r"block_(\d+)/attention/key", r"blocks.\1.attn.qkv", third=1),
-    Rule(r"block_(\d+)/attention/value", r"blocks.\1.attn.qkv", third=2),
-    Rule(r"block_(\d+)/attention_branch/scale", r"blocks.\1.ls1.gamma"),
-    Rule(r"block_(\d+)/mlp_norm", r"blocks.\1.norm2"),
-    Rule(r"block_(\d+)/mlp/expand", r"blocks.\1.mlp.fc1"),
-    Rule(r"block_(\d+)/mlp/project", r"blocks.\1.mlp.fc2"),
-    Rule(r"block_(\d+)/mlp_branch/scale", r"blocks.\1.ls2.gamma"),
+    token_rule("embedding/distillation_token", "dist_token"),
+    token_rule("embedding/registers", "reg_token"),
+    Rule("pre_norm", "norm_pre"),
+    *block_rules("blocks", _BLOCK_NAMES),
+    token_rule("pooling/probe", "attn_pool.latent"),
+    Rule("pooling/attention/query", "attn_pool.q"),
+    *joined_rules(["pooling/attention/key", "pooling/attention/value"], "attn_pool.kv"),
+    Rule("pooling/attention/combine", "attn_pool.proj"),
+    Rule("pooling/mlp_norm", "attn_pool.norm"),
+    Rule("pooling/mlp/expand", "attn_pool.mlp.fc1"),
+    Rule("pooling/mlp/project", "attn_pool.mlp.fc2"),
     Rule(rf"{_UNIT}/shortcut", rf"{_BLOCK}.downsample.conv"),
     Rule(rf"{_UNIT}/shortcut_norm", rf"{_BLOCK}.downsample.norm"),
     Rule(rf"{_UNIT}/(\w+)", rf"{_BLOCK}.\3"),
@@ -56,72 +92,98 @@ _RULES = [
 
 def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     """Reads a checkpoint whose `config.json` holds `settings`."""
-    preprocessing = settings.get("pretrained_cfg", settings)  # Older files are flat.
-    config = ViTConfig(
-        **NUMERICS["timm"]
-        | _architecture(files.name, settings, preprocessing)
-        | _preprocessing(files.name, preprocessing)
+    config, tensors = (
+        _config(files.name, settings),
+        open_safetensors(files) if load_weights else None,
     )
-    config = config.replace(class_names=_class_names(settings, preprocessing, config.num_classes))
+    return Foreign(files.name, config, _format(config), tensors)
+
+
+def _format(config: ViTConfig) -> Format:
     root = "patch_embed.backbone" + (".stem" if config.stem and config.stem.depths else "")
-    rules = [*_RULES, Rule("stem/root", f"{root}.conv"), Rule("stem/norm", f"{root}.norm")]
-    format = Format(rules, PYTORCH_LEAVES, outputs_first=True)
-    return Foreign(files.name, config, format, open_safetensors(files) if load_weights else None)
+    rules = [Rule("stem/root", f"{root}.conv"), Rule("stem/norm", f"{root}.norm")]
+    gated = {"mlp/gate,mlp/expand": "mlp.fc1"}
+    if config.positions == "rope":
+        rules += block_rules("blocks", _EVA_NAMES)
+        gated = {"mlp/gate": "mlp.fc1_g", "mlp/expand": "mlp.fc1_x"}
+    if config.mlp == "swiglu":
+        rules += block_rules("blocks", gated)
+    if config.final_norm == "after_pooling":
+        rules.append(Rule("norm", "fc_norm"))
+    second_head = "head_dist" if config.distillation_token else None
+    return Format(rules + _RULES, PYTORCH_LEAVES, outputs_first=True, second_head=second_head)
 
 
-def _architecture(source: str, settings: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    name = _ARCHITECTURE.fullmatch(str(settings["architecture"]))
-    if not name:
+def _config(source: str, settings: dict[str, Any]) -> ViTConfig:
+    saved = settings.get("pretrained_cfg", settings)  # Older files are flat.
+    if (arguments := arguments_of(str(settings["architecture"]))) is None:
         raise unsupported(
             source,
             f"its architecture is {settings['architecture']!r}, not a plain or hybrid ViT such "
             "as vit_base_patch16_224 or vit_base_r50_s16_384",
         )
-    size, patch, stem, resolution = name.groups()
-    channels, *image_size = saved.get("input_size") or (3, *[int(resolution)] * 2)
-    found: dict[str, Any] = SIZES[_SIZES[size]] | {"image_size": image_size, "channels": channels}
-    if stem:
-        found["stem"] = {"depths": STEMS[_STEMS[stem]], **TIMM_STEM}
-        patch = 8 if stem == "r_s16_p8" else 1
-    found["family"] = "dinov2" if resolution == "dinov2" else "vit"
-    if resolution == "dinov2":
-        found["layer_scale"] = 1e-5
+    if saved.get("input_size"):
+        arguments["in_chans"], *arguments["img_size"] = saved["input_size"]
+    arguments |= {"num_classes": saved.get("num_classes", 1000)}
+    arguments |= {key: settings[key] for key in ["global_pool"] if key in settings}
+    arguments |= {_EVA.get(k, k): v for k, v in (settings.get("model_args") or {}).items()}
+    arguments |= {key: settings[key] for key in ["num_classes"] if key in settings}
 
-    arguments = dict(settings.get("model_args") or {})
-    found |= {ours: arguments.pop(key) for key, ours in _ARGUMENTS.items() if key in arguments}
-    sides = checks.pair("patch_size", arguments.pop("patch_size", int(patch)))
+    found = NUMERICS["timm"] | _architecture(source, arguments) | _preprocessing(source, saved)
+    found["image_size"] = whole_patches(found["image_size"], found["patch_size"], source)
+    config = ViTConfig(**found)
+    return config.replace(class_names=_class_names(settings, saved, config.num_classes))
+
+
+def _architecture(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Takes each argument that it translates, and refuses any that is left."""
+    take = arguments.pop
+    found = {"family": take("family"), "num_classes": take("num_classes")}
+    found |= {ours: take(key) for key, ours in _ARGUMENTS.items() if key in arguments}
+    found |= TRAITS["dinov3"] if found["family"] == "dinov3" else {}
+    found |= {"norm_epsilon": take("norm_epsilon", 1e-6), "patch_bias": not found.get("pre_norm")}
+    if found.get("activation", "gelu") not in ACTIVATIONS:
+        raise unsupported(source, f"its act_layer is {found['activation']!r}")
+    if stem := take("stem"):
+        if stem not in _STEMS:
+            raise unsupported(source, f"its stem is {stem!r}")
+        found["stem"] = {"depths": STEMS[_STEMS[stem]], **TIMM_STEM}
+    sides = checks.pair("patch_size", take("patch_size"))
     if sides[0] != sides[1]:
         raise unsupported(source, f"its patch_size {sides} is not square")
-    found["patch_size"] = sides[0]
-    found["mlp_dim"] = int(found["hidden_dim"] * arguments.pop("mlp_ratio", 4))
-    classes = arguments.pop("num_classes", saved.get("num_classes", 1000))
-    found["num_classes"] = settings.get("num_classes", classes)
+    found["patch_size"], found["mlp_dim"] = sides[0], int(found["hidden_dim"] * take("mlp_ratio"))
+    if take("swiglu_mlp", False):  # DINOv2's ratio counts the gate too.
+        found |= {
+            "mlp": "swiglu",
+            "mlp_dim": found["mlp_dim"] // (1 + (found["family"] == "dinov2")),
+        }
 
-    pool = arguments.pop("global_pool", settings.get("global_pool", "token"))
-    norm_after_pool = arguments.pop("fc_norm", None)
-    readout = (pool, arguments.pop("class_token", True), norm_after_pool is False)
-    if readout == ("avg", False, True):
-        found["pooling"] = "average"
-    elif readout[:2] != ("token", True) or norm_after_pool:
-        raise unsupported(
-            source,
-            f"its global_pool is {pool!r}. Supported are 'token', and 'avg' with "
-            "class_token=False and fc_norm=False",
-        )
+    pool, fc_norm = (take("global_pool", "token"), take("class_token", True)), take("fc_norm", None)
+    if pool not in _POOLINGS:
+        raise unsupported(source, f"its global_pool is {pool[0]!r}, with class_token={pool[1]}")
+    found["pooling"] = _POOLINGS[pool]
+    if take("distilled", False):
+        found |= {"distillation_token": True, "pooling": "distilled"}
+    if pool[0] == "avg" if fc_norm is None else fc_norm:
+        found["final_norm"] = "after_pooling"
+    if not take("final_norm", True):
+        found["final_norm"] = "none"
     if unknown := {k: v for k, v in arguments.items() if k not in _HARMLESS}:
         raise unsupported(source, f"its model_args have {unknown}")
     return found
 
 
 def _preprocessing(source: str, saved: dict[str, Any]) -> dict[str, Any]:
-    mode, fraction = saved.get("crop_mode", "center"), saved.get("crop_pct", 0.875)
-    if mode != "center" and (mode, fraction) != ("squash", 1):
-        raise unsupported(source, f"its crop_mode is {mode!r} at a crop_pct of {fraction}")
+    mode, fraction = saved.get("crop_mode", "center"), min(saved.get("crop_pct", 0.875), 1.0)
+    if mode not in ("center", "squash"):
+        raise unsupported(source, f"its crop_mode is {mode!r}")
     found = {"interpolation": saved.get("interpolation", "bicubic")}
     for key in ("mean", "std"):
         values = saved.get(key, [0.5])
         found[key] = values if len(set(values)) > 1 else values[:1]
-    return found | {"crop_fraction": min(fraction, 1.0) if mode == "center" else None}
+    if (mode, fraction) == ("squash", 1):
+        return found
+    return found | {"crop_fraction": fraction, "stretch_before_crop": mode == "squash"}
 
 
 def _class_names(settings: dict[str, Any], saved: dict[str, Any], count: int) -> Any:
@@ -131,3 +193,80 @@ def _class_names(settings: dict[str, Any], saved: dict[str, Any], count: int) ->
     if not names and count == 1000 and "in1k" in str(saved.get("tag")):
         return imagenet_classes()
     return names if names and count else None
+
+
+_TABLE = "embedding/positions/table"
+# With their arguments changed, these are all the plain architectures that we read.
+_WRITTEN = (
+    "vit_base_patch16_224",
+    "vit_base_patch16_clip_224",
+    "deit_base_distilled_patch16_224",
+    "vit_giant_patch14_dinov2",
+    "vit_base_patch16_dinov3_qkvb",
+)
+
+
+def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
+    """Returns the model as the architecture that computes the same, or names what none can."""
+    if not isinstance(config, ViTConfig) or config.stem:
+        raise ValueError("Only a ViT without a `stem` is written for timm.")
+    arrays = dict(arrays)
+    if config.projection_dim and config.num_classes and not config.pre_logits_dim:
+        arrays["head/kernel"] = arrays.pop("projection/kernel") @ arrays["head/kernel"]
+        config = config.replace(projection_dim=None)
+    if config.registers and config.positions in ("1d", "fixed") and config.class_token:
+        # timm would give the registers positions too, so the class token takes in its own.
+        own, arrays[_TABLE] = np.split(arrays[_TABLE], [1])
+        arrays["embedding/class_token"] = arrays["embedding/class_token"] + own[0]
+
+    tried = []
+    for name in _WRITTEN:
+        settings = _their_settings(config, name)
+        with contextlib.suppress(ValueError):
+            # timm does not record whether an image may have several labels.
+            read_back = _config("", settings).replace(multi_label=config.multi_label)
+            if not (lost := differences(config, read_back)):
+                return Written({"config.json": settings}, _format(config).write(config, arrays))
+            tried.append(lost)
+    named = ", ".join(f"`{setting}`" for setting in min(tried, key=len))
+    raise ValueError(f"timm's architectures cannot express {named}.")
+
+
+def _their_settings(config: ViTConfig, name: str) -> dict[str, Any]:
+    arguments = {key: getattr(config, ours) for key, ours in _ARGUMENTS.items()}
+    pool, class_token = next(
+        (k for k, v in _POOLINGS.items() if v == config.pooling), ("token", True)
+    )
+    gates = 2 if "dinov2" in name else 1
+    arguments |= {
+        "patch_size": config.patch_size,
+        "mlp_ratio": (gates * config.mlp_dim + 0.5) / config.hidden_dim,  # timm rounds down.
+        "global_pool": pool,
+        "class_token": class_token,
+        "fc_norm": config.final_norm == "after_pooling",
+    }
+    if config.mlp == "swiglu":
+        del arguments["act_layer"]
+    if "dinov3" in name:
+        arguments |= {eva: arguments.pop(usual) for eva, usual in _EVA.items()}
+        arguments = {k: v for k, v in arguments.items() if k not in ("pre_norm", "act_layer")}
+        arguments |= {"swiglu_mlp": config.mlp == "swiglu", "swiglu_align_to": 1}
+    else:
+        arguments |= {"no_embed_class": bool(config.registers)}
+        arguments |= {"final_norm": config.final_norm != "none"}
+
+    if isinstance(config.crop_fraction, tuple):
+        raise ValueError(f"timm cannot express `crop_fraction={config.crop_fraction}`.")
+    saved = {
+        "input_size": [config.channels, *config.image_size],
+        "fixed_input_size": True,
+        "interpolation": config.interpolation,
+        "crop_pct": config.crop_fraction or 1.0,
+        "crop_mode": "center" if keeps_shape(config) else "squash",
+        "mean": list(config.mean * config.channels)[: config.channels],
+        "std": list(config.std * config.channels)[: config.channels],
+        "num_classes": config.num_classes,
+    }
+    settings = {"architecture": name, "num_classes": config.num_classes, "global_pool": pool}
+    settings |= {"label_names": list(config.class_names)} if config.class_names else {}
+    return settings | {"model_args": arguments, "pretrained_cfg": saved}

@@ -1,152 +1,154 @@
-"""Reads Hugging Face transformers checkpoints: ViT, DINOv2 and BiT."""
+"""Reads and writes Hugging Face transformers checkpoints, by the table in `model_types`."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from keras_vit.checkpoints.formats import processors
+from keras_vit.checkpoints.formats.model_types import DINOV2_SWIGLU, MODEL_TYPES, ModelType
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
     Foreign,
     Format,
     Rule,
-    embedding_rules,
+    Written,
+    differences,
     unsupported,
+    whole_patches,
 )
-from keras_vit.checkpoints.presets import IMAGENET_STATISTICS
-from keras_vit.checkpoints.tensors import Files, Tensors, open_safetensors, read_json
-from keras_vit.config import BiTConfig, ModelConfig, ViTConfig, checks, resnet_of, round_channels
+from keras_vit.checkpoints.tensors import Files, Tensors, open_safetensors
+from keras_vit.config import (
+    BiTConfig,
+    ModelConfig,
+    ViTConfig,
+    checks,
+    resnet_of,
+    round_channels,
+    stages,
+)
 
-_SHARED = [
-    *embedding_rules(
-        "embeddings.patch_embeddings.projection",
-        "embeddings.cls_token",
-        "embeddings.position_embeddings",
-    ),
-    Rule(r"block_(\d+)/attention/combine", r"encoder.layer.\1.attention.output.dense"),
-    Rule(r"block_(\d+)/attention/(\w+)", r"encoder.layer.\1.attention.attention.\2"),
-    Rule("norm", "layernorm"),
-    Rule("head", "classifier"),
-]
-_RULES = {
-    "vit": [
-        *_SHARED,
-        Rule(r"block_(\d+)/attention_norm", r"encoder.layer.\1.layernorm_before"),
-        Rule(r"block_(\d+)/mlp_norm", r"encoder.layer.\1.layernorm_after"),
-        Rule(r"block_(\d+)/mlp/expand", r"encoder.layer.\1.intermediate.dense"),
-        Rule(r"block_(\d+)/mlp/project", r"encoder.layer.\1.output.dense"),
-    ],
-    "dinov2": [
-        *_SHARED,
-        Rule(r"block_(\d+)/attention_norm", r"encoder.layer.\1.norm1"),
-        Rule(r"block_(\d+)/mlp_norm", r"encoder.layer.\1.norm2"),
-        Rule(r"block_(\d+)/mlp/expand", r"encoder.layer.\1.mlp.fc1"),
-        Rule(r"block_(\d+)/mlp/project", r"encoder.layer.\1.mlp.fc2"),
-        Rule(r"block_(\d+)/attention_branch/scale", r"encoder.layer.\1.layer_scale1.lambda1"),
-        Rule(r"block_(\d+)/mlp_branch/scale", r"encoder.layer.\1.layer_scale2.lambda1"),
-    ],
-    "bit": [
-        Rule("resnet/root", "embedder.convolution"),
-        Rule("resnet/norm", "norm"),
-        Rule(
-            r"resnet/stage_(\d+)_unit_(\d+)/shortcut",
-            r"encoder.stages.\1.layers.\2.downsample.conv",
-        ),
-        Rule(r"resnet/stage_(\d+)_unit_(\d+)/(\w+)", r"encoder.stages.\1.layers.\2.\3"),
-        Rule("head", "classifier.1"),
-    ],
-}
-# Left over from pre-training, and no part of the features or the logits.
-_DISCARDED = ("pooler.dense.weight", "pooler.dense.bias", "embeddings.mask_token")
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
+# Left over from pre-training, and no part of an image's features or logits.
+_DISCARDED = ("pooler.", "embeddings.mask_token", "decoder.", "text_", "logit_")
+_HEADS = ("classifier.", "cls_classifier.", "distillation_classifier.")
+_OUTSIDE = (*_HEADS, "visual_projection.")  # These never have the prefix.
+ACTIVATIONS = {  # Of several names for one of ours, the last is written.
+    **dict.fromkeys(("gelu_python", "gelu"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    **dict.fromkeys(("swish", "silu"), "silu"),
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
 }
-_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     """Reads a checkpoint whose `config.json` holds `settings`."""
-    family, source = str(settings["model_type"]), files.name
-    if family not in _RULES:
-        raise unsupported(source, f"its model_type is {family!r}, not one of {', '.join(_RULES)}")
-    config = _bit(source, settings) if family == "bit" else _vit(source, settings)
-    preprocessing = _preprocessing(files, family, config.channels)
+    source, name = files.name, str(settings["model_type"]).removesuffix("_vision_model")
+    if name not in MODEL_TYPES:
+        fixed = " Of SigLIP 2, use a checkpoint of a fixed size" if name == "siglip2" else ""
+        known = ", ".join(MODEL_TYPES)
+        raise unsupported(
+            source, f"its model_type is {name!r}, not one of {known}.{fixed}".strip(".")
+        )
+    kind = MODEL_TYPES[name]
+    _config(source, settings, kind, _class_of(settings, kind, {}))  # Before the download.
+    stored = open_safetensors(files) if load_weights else {}
+    stored = {name.removeprefix(kind.prefix): tensor for name, tensor in stored.items()}
+    config = _config(source, settings, kind, _class_of(settings, kind, stored))
+
+    preprocessing = processors.read(files, kind.processor, config.channels) or {}
     size = preprocessing.pop("image_size", config.image_size)
-    config = config.replace(**preprocessing, family=family)
-
-    tensors: Tensors = {}
-    has_head = any("Classification" in name for name in settings.get("architectures") or [])
-    if load_weights:
-        stored = {k.removeprefix(f"{family}."): v for k, v in open_safetensors(files).items()}
-        tensors = {name: tensor for name, tensor in stored.items() if name not in _DISCARDED}
-        has_head = has_head or any(name.startswith("classifier.") for name in tensors)
-    if has_head and family == "dinov2":
-        raise unsupported(source, "its head reads patch tokens too. Load the backbone instead")
-    if has_head:
-        several = settings.get("problem_type") == "multi_label_classification"
-        config = config.replace(**_labels(source, settings), multi_label=several)
-
-    format = Format(_RULES[family], PYTORCH_LEAVES, outputs_first=True)
-    return Foreign(source, config, format, tensors if load_weights else None, {"image_size": size})
+    if isinstance(config, ViTConfig):
+        size = whole_patches(size, config.patch_size, source)
+    config = config.replace(**preprocessing)
+    unread = _DISCARDED + _unread(config, kind)
+    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(unread)}
+    tensors = {name: tensor for name, tensor in tensors.items() if 0 not in tensor.shape}
+    found = tensors if load_weights else None
+    return Foreign(source, config, _format(config, kind), found, {"image_size": size})
 
 
-def _vit(source: str, settings: dict[str, Any]) -> ModelConfig:
-    get, is_dino = settings.get, settings["model_type"] == "dinov2"
-    activation = get("hidden_act", "gelu")
-    patch = checks.pair("patch_size", get("patch_size", 14 if is_dino else 16))
-    if activation not in _ACTIVATIONS:
-        raise unsupported(source, f"its hidden_act is {activation!r}")
-    if get("use_swiglu_ffn"):
-        raise unsupported(source, "its MLP is a SwiGLU (use_swiglu_ffn)")
+def _class_of(settings: dict[str, Any], kind: ModelType, tensors: Tensors) -> str:
+    """Names the class that saved the checkpoint. Its tensors say more than its config."""
+    stated = [name for name in settings.get("architectures") or () if name in kind.classes]
+    with_heads = [name for name in kind.classes if "Classification" in name]
+    if with_heads and any(name.startswith(_HEADS) for name in tensors):
+        return with_heads[-1 if "cls_classifier.weight" in tensors else 0]
+    return (stated or list(kind.classes))[0]
+
+
+def _unread(config: Any, kind: ModelType) -> tuple[str, ...]:
+    """The classifiers of SigLIP and CLIP carry the layers of a pooling that they do not use."""
+    if kind.family == "siglip" and config.pooling == "average":
+        return ("head.",)
+    return ("post_layernorm.",) if kind.family == "clip" and config.final_norm == "none" else ()
+
+
+def _format(config: Any, kind: ModelType) -> Format:
+    rules, second_head = list(kind.rules), None
+    if kind.family == "dinov2" and config.mlp == "swiglu":
+        rules = DINOV2_SWIGLU + rules
+    if kind.family == "deit" and config.pooling == "distilled":
+        rules, second_head = [Rule("head", "cls_classifier"), *rules], "distillation_classifier"
+    return Format(rules, PYTORCH_LEAVES, outputs_first=True, second_head=second_head)
+
+
+def _config(source: str, settings: dict[str, Any], kind: ModelType, their_class: str) -> Any:
+    own = tower(settings, "vision")
+    for key, value in kind.required.items():
+        if own.get(key, value) != value:
+            raise unsupported(source, f"its {key} is {own[key]!r}, not {value!r}")
+    found = {"family": kind.family, "num_classes": 0, **kind.fixed}
+    found |= {ours: own.get(key, default) for ours, (key, default) in kind.keys.items()}
+    if found["channels"] != 3:
+        found |= {"mean": 0.5, "std": 0.5}
+    if "Classification" in their_class:
+        found |= _labels(source, settings)
+        found["multi_label"] = settings.get("problem_type") == "multi_label_classification"
+    if kind.family == "bit":
+        return _bit(source, own, found)
+    return _vit(source, own, {**found, **kind.classes[their_class]})
+
+
+def tower(settings: dict[str, Any], side: str) -> dict[str, Any]:
+    """Returns the "vision" or the "text" settings of a model of both, and any other's own."""
+    if settings["model_type"] not in ("clip", "siglip"):
+        return settings
+    own = settings.get(f"{side}_config_dict") or settings.get(f"{side}_config") or {}
+    return own | {"projection_dim": settings.get("projection_dim", 512)}
+
+
+def _vit(source: str, own: dict[str, Any], found: dict[str, Any]) -> ViTConfig:
+    patch = checks.pair("patch_size", found["patch_size"])
     if patch[0] != patch[1]:
         raise unsupported(source, f"its patch_size {patch} is not square")
-    width = checks.integer("hidden_size", get("hidden_size", 768))
-    return ViTConfig(
-        image_size=get("image_size", 224),
-        channels=get("num_channels", 3),
-        num_classes=0,
-        patch_size=patch[0],
-        hidden_dim=width,
-        num_layers=get("num_hidden_layers", 12),
-        num_heads=get("num_attention_heads", 12),
-        mlp_dim=int(width * get("mlp_ratio", 4)) if is_dino else get("intermediate_size", 3072),
-        position_resize="bicubic",
-        activation=_ACTIVATIONS[activation],
-        norm_epsilon=get("layer_norm_eps", 1e-6 if is_dino else 1e-12),
-        qkv_bias=get("qkv_bias", True),
-        layer_scale=get("layerscale_value", 1.0) if is_dino else None,
-        dropout=get("hidden_dropout_prob", 0.0),
-        attention_dropout=get("attention_probs_dropout_prob", 0.0),
-        stochastic_depth=get("drop_path_rate", 0.0),
-    )
+    if found["activation"] not in ACTIVATIONS:
+        raise unsupported(source, f"its hidden_act is {found['activation']!r}")
+    found["activation"], found["patch_size"] = ACTIVATIONS[found["activation"]], patch[0]
+    found["image_size"] = whole_patches(found["image_size"], patch[0])
+    if found["family"] == "dinov2":
+        found["mlp"] = "swiglu" if own.get("use_swiglu_ffn") else "dense"
+        width = checks.integer("hidden_size", found["hidden_dim"])
+        found["mlp_dim"] = _dinov2_width(width, own.get("mlp_ratio", 4), found["mlp"])
+    if own.get("use_gated_mlp"):
+        found["mlp"] = "swiglu" if found["activation"] == "silu" else "gated"
+    if not own.get("vision_use_head", True):
+        found["pooling"] = "average"
+    found.setdefault("position_resize", "bicubic")
+    return ViTConfig(**found)
 
 
-def _bit(source: str, settings: dict[str, Any]) -> ModelConfig:
-    get = settings.get
-    supported = {
-        "layer_type": "preactivation",
-        "hidden_act": "relu",
-        "global_padding": None,
-        "embedding_dynamic_padding": False,
-    }
-    for key, value in supported.items():
-        if get(key, value) != value:
-            raise unsupported(source, f"its {key} is {settings[key]!r}, not {value!r}")
-    dims = checks.integers("hidden_sizes", get("hidden_sizes", (256, 512, 1024, 2048)))
-    config = BiTConfig(
-        channels=get("num_channels", 3),
-        num_classes=0,
-        depths=get("depths", (3, 4, 6, 3)),
-        width=get("embedding_size", 64),
-        stage_dims=tuple(round_channels(dim * get("width_factor", 1)) for dim in dims),
-        groups=get("num_groups", 32),
-        kernel_epsilon=1e-8,
-    )
-    if get("output_stride", 32) < resnet_of(config).stride:
+def _dinov2_width(width: int, ratio: float, mlp: str) -> int:
+    """A SwiGLU has three matrices, so it gets two thirds of the width, in multiples of 8."""
+    return int(width * ratio) if mlp == "dense" else -(-(int(width * ratio) * 2 // 3) // 8) * 8
+
+
+def _bit(source: str, own: dict[str, Any], found: dict[str, Any]) -> BiTConfig:
+    dims = checks.integers("hidden_sizes", own.get("hidden_sizes", (256, 512, 1024, 2048)))
+    stage_dims = tuple(round_channels(dim * own.get("width_factor", 1)) for dim in dims)
+    config = BiTConfig(**found, stage_dims=stage_dims)
+    if own.get("output_stride", 32) < resnet_of(config).stride:
         raise unsupported(source, "its output_stride calls for dilated convolutions")
     return config
 
@@ -161,38 +163,91 @@ def _labels(source: str, settings: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"The id2label of {source} has no name for class {error}.") from None
 
 
-def _preprocessing(files: Files, family: str, channels: int) -> dict[str, Any]:
-    """Translates the image processor's settings. Its class supplies what the file omits."""
-    path = files.find("preprocessor_config.json")
-    if path is None:
-        return IMAGENET_STATISTICS.copy() if family == "dinov2" and channels == 3 else {}
-    get = read_json(path).get
-    crops = "bit" in str(get("image_processor_type", "vit" if family == "vit" else "bit")).lower()
-
-    scale = 255 * get("rescale_factor", 1 / 255) if get("do_rescale", True) else 255
-    statistics = (get("image_mean", 0.5), get("image_std", 0.5))
-    found: dict[str, Any] = {}
-    for key, value in zip(("mean", "std"), statistics, strict=True):
-        value = value if get("do_normalize", True) else float(key == "std")
-        values = [item / scale for item in (value if isinstance(value, list) else [value])]
-        # The RGB default is often left in place for a model with other channels.
-        found[key] = values if len(set(values)) > 1 and len(values) == channels else values[:1]
-
-    resample = get("resample", 3 if crops else 2)
-    if resample not in _RESAMPLING:
-        raise unsupported(files.name, f"its images are resized with Pillow's filter {resample}")
-    found["interpolation"] = _RESAMPLING[resample]
-
-    size = _size(get("size")) if get("do_resize", True) else None
-    crop = _size(get("crop_size")) if get("do_center_crop", crops) else None
-    if size or crop:
-        found["image_size"] = crop or size
-    if crop or (isinstance(stated := get("size"), dict) and stated.get("shortest_edge")):
-        found["crop_fraction"] = min(1.0, crop[0] / size[0]) if size and crop else 1.0
-    return found
+def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
+    """Returns the model as the class that computes the same, or names what none can express."""
+    is_dinov2 = isinstance(config, ViTConfig) and config.layer_scale and config.positions == "1d"
+    if is_dinov2 and config.num_classes and config.pooling == "token":
+        # DINOv2's classifier also reads the patches' mean, which zeros will ignore.
+        config, kernel = config.replace(pooling="token_and_average"), arrays["head/kernel"]
+        arrays = {**arrays, "head/kernel": np.concatenate([kernel, np.zeros_like(kernel)])}
+    name, their_class, settings = _nearest_class(config)
+    kind = MODEL_TYPES[name]
+    tensors = _format(config, kind).write(config, arrays) | _unused_tensors(config, kind)
+    if config.num_classes or "visual_projection.weight" in tensors:
+        tensors = {k if k.startswith(_OUTSIDE) else kind.prefix + k: v for k, v in tensors.items()}
+    settings = {"architectures": [their_class], "dtype": "float32"} | settings
+    return Written({"config.json": settings, processors.FILE: processors.write(config)}, tensors)
 
 
-def _size(value: Any) -> tuple[int, int] | None:
-    if isinstance(value, dict):
-        value = value.get("shortest_edge") or (value.get("height"), value.get("width"))
-    return None if value is None else checks.pair("size", value)
+def _nearest_class(config: ModelConfig) -> tuple[str, str, dict[str, Any]]:
+    """Writes the config for each class, and reads it again to see what is lost."""
+    tried = []
+    for name, kind in MODEL_TYPES.items():
+        # MAE's own class hides and shuffles patches, and its weights are a plain ViT's.
+        if kind.family == "mae" or (kind.family == "bit") != isinstance(config, BiTConfig):
+            continue
+        for their_class in kind.classes:
+            settings = _their_settings(config, name, their_class)
+            with contextlib.suppress(ValueError):
+                lost = differences(config, _config("", settings, kind, their_class))
+                if kind.is_square and len(set(config.image_size)) > 1:
+                    lost.append(f"image_size={config.image_size}")
+                if not lost:
+                    return name, their_class, settings
+                is_kin = kind.family == config.family
+                has_head = ("Classification" in their_class) == bool(config.num_classes)
+                tried.append((not is_kin, not has_head, len(lost), their_class, lost))
+    *_, nearest, lost = min(tried, default=("ViTModel", [f"stem={getattr(config, 'stem', '')}"]))
+    raise ValueError(
+        f"transformers has no class for this model. The nearest, {nearest}, cannot express "
+        f"{', '.join(f'`{setting}`' for setting in lost)}."
+    )
+
+
+def _their_settings(config: Any, name: str, their_class: str) -> dict[str, Any]:
+    kind = MODEL_TYPES[name]
+    own = {key: getattr(config, ours) for ours, (key, _) in kind.keys.items()}
+    own = {key: value for key, value in own.items() if value is not None}
+    if kind.family == "bit":
+        own["hidden_sizes"] = [dim for _, _, dim in stages(resnet_of(config))]
+    else:
+        activation = "silu" if config.mlp == "swiglu" else config.activation
+        own["hidden_act"] = {v: k for k, v in ACTIVATIONS.items()}.get(activation, "gelu")
+        height, width = config.image_size
+        own["image_size"] = height if height == width else [height, width]
+    if kind.family == "dinov2":  # Their ratio must be a whole number.
+        ratios = range(1, 2 * config.mlp_dim // config.hidden_dim + 2)
+        widths = {_dinov2_width(config.hidden_dim, ratio, config.mlp): ratio for ratio in ratios}
+        own |= {
+            "mlp_ratio": widths.get(config.mlp_dim, 4),
+            "use_swiglu_ffn": config.mlp == "swiglu",
+        }
+    if kind.family == "dinov3":
+        own |= {"use_gated_mlp": config.mlp != "dense", "value_bias": config.qkv_bias}
+        own["key_bias"] = config.key_bias and config.qkv_bias
+    if kind.family == "siglip":
+        own["vision_use_head"] = config.pooling == "attention"
+
+    if "Classification" not in their_class:
+        return own | {"model_type": name + "_vision_model" * (kind.prefix == "vision_model.")}
+    settings = {"vision_config": own} if kind.prefix == "vision_model." else own
+    names = config.class_names or [f"LABEL_{index}" for index in range(config.num_classes)]
+    labels = "multi" if config.multi_label else "single"
+    return settings | {
+        "model_type": name,
+        "id2label": {str(index): name for index, name in enumerate(names)},
+        "label2id": {name: index for index, name in enumerate(names)},
+        "problem_type": f"{labels}_label_classification",
+    }
+
+
+def _unused_tensors(config: Any, kind: ModelType) -> dict[str, np.ndarray]:
+    """Returns what their class has but does not use, lest it warn of missing weights."""
+    shapes = {}
+    if kind.mask_token:
+        shapes["embeddings.mask_token"] = (*kind.mask_token, config.hidden_dim)
+    if "registers" in kind.keys and not config.registers:
+        shapes["embeddings.register_tokens"] = (1, 0, config.hidden_dim)
+    if kind.family == "clip" and config.final_norm == "none":
+        shapes |= {f"post_layernorm.{leaf}": (config.hidden_dim,) for leaf in ("weight", "bias")}
+    return {name: np.zeros(shape, "float32") for name, shape in shapes.items()}

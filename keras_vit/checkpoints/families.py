@@ -1,0 +1,28 @@
+"""The families of checkpoints: how each differs from the paper's ViT, and how it is fine-tuned."""
+
+from typing import Any
+
+IMAGENET_STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+CLIP_STATISTICS = {
+    "mean": (0.48145466, 0.4578275, 0.40821073),
+    "std": (0.26862954, 0.26130258, 0.27577711),
+}
+
+# What every member has, whichever library saved it.
+TRAITS: dict[str, dict[str, Any]] = {
+    "clip": {"pre_norm": True, "patch_bias": False, "norm_epsilon": 1e-5},
+    "dinov3": {"positions": "rope", "key_bias": False, "norm_epsilon": 1e-5},
+    "mae": {"positions": "fixed"},
+    "siglip": {"pooling": "attention"},
+}
+
+# Fine-tuning rates, measured by benchmarks/defaults.py. The head's is a multiple of the first.
+USUAL_RATES: dict[str, Any] = {"learning_rate": 3e-4, "head_rate": 5.0, "layer_decay": 0.9}
+_GENTLE = {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}
+RATES = {
+    "dinov2": _GENTLE,
+    "siglip": _GENTLE,
+    # Their weights have not been run, so these take the rates of their nearest kin.
+    "dinov3": _GENTLE,
+    "clip": _GENTLE,
+}

@@ -17,7 +17,10 @@ def describe_machine(*packages: str) -> None:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.split(": ")[1] for line in lines if line.startswith("model name"))
-    print(f"{next(names, platform.processor())}, {os.cpu_count()} cores")
+    flags = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+    wanted = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "bf16", "i8mm")
+    features = " ".join(flag for flag in wanted if flag in flags)
+    print(f"{next(names, platform.processor())}, {os.cpu_count()} cores, {features}")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
 
 

@@ -3,7 +3,6 @@
 import json
 import resource
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -32,23 +31,18 @@ def ours(
     if images.shape[1] == 32:
         model = ViT(num_classes=10, **SMALL)
     else:
-        precision = "mixed_bfloat16" if gpu else None
-        model = ViT.from_preset("vit_b16", load_weights=not gpu, dtype=precision, **changes)
+        changes = {"dtype": "mixed_bfloat16" if gpu else None} | changes
+        model = ViT.from_preset("vit_b16", not gpu, image_size=images.shape[1], **changes)
     model.compile(jit_compile=compiled or "auto")
     return keras_step(model, images, trains)
 
 
-def onnx(images: np.ndarray, trains: bool, gpu: bool, **options: Any) -> Step:
-    """Our export, in ONNX Runtime."""
-    import onnxruntime
+def exported(images: np.ndarray, trains: bool, gpu: bool, file: str, **options: Any) -> Step:
+    """One of the files of exports.py, in OpenVINO or as `export.load` would run it."""
+    from exports import runner
 
-    from keras_vit import export
-
-    with tempfile.TemporaryDirectory() as folder:
-        session = onnxruntime.InferenceSession(
-            export.save("vit_b16", f"{folder}/a.onnx", **options).path
-        )
-    return lambda: session.run(None, {"images": images.astype("float32")})[0]
+    run = runner(file, **options)
+    return lambda: run(images.astype("float32"))
 
 
 def hub(images: np.ndarray, trains: bool, gpu: bool) -> Step:
@@ -63,7 +57,9 @@ def hub(images: np.ndarray, trains: bool, gpu: bool) -> Step:
     return keras_step(model, (images / 127.5 - 1).astype("float32"), trains)
 
 
-def torch_step(model: Any, forward: Any, images: np.ndarray, trains: bool, gpu: bool) -> Step:
+def torch_step(
+    model: Any, forward: Any, images: np.ndarray, trains: bool, gpu: bool, half: bool = False
+) -> Step:
     """The usual PyTorch loop, with its fastest AdamW. Like Keras, it starts from host memory."""
     import torch
 
@@ -74,7 +70,7 @@ def torch_step(model: Any, forward: Any, images: np.ndarray, trains: bool, gpu: 
 
     def logits() -> Any:
         pixels = torch.from_numpy(images).to(device).permute(0, 3, 1, 2).contiguous()
-        with torch.autocast(device, torch.bfloat16, enabled=gpu):
+        with torch.autocast(device, torch.bfloat16, enabled=gpu or half):
             return forward(pixels / 127.5 - 1).float()
 
     def train() -> float:
@@ -87,15 +83,19 @@ def torch_step(model: Any, forward: Any, images: np.ndarray, trains: bool, gpu: 
     return train if trains else torch.inference_mode()(lambda: logits().cpu().numpy())
 
 
-def transformers(images: np.ndarray, trains: bool, gpu: bool) -> Step:
-    """transformers' ViT-B/16."""
+def transformers(images: np.ndarray, trains: bool, gpu: bool, half: bool = False) -> Step:
+    """transformers' ViT-B/16. In bfloat16, it trains under autocast and infers on cast weights."""
     from transformers import ViTConfig, ViTForImageClassification
 
     if gpu:
         model = ViTForImageClassification(ViTConfig(num_labels=1000))
     else:
         model = ViTForImageClassification.from_pretrained(REPOSITORY)
-    return torch_step(model, lambda pixels: model(pixels).logits, images, trains, gpu)
+    model = model.bfloat16() if half and not trains else model
+    options = {"interpolate_pos_encoding": images.shape[1] != 224}
+    return torch_step(
+        model, lambda x: model(x, **options).logits, images, trains, gpu, half and trains
+    )
 
 
 def timm(images: np.ndarray, trains: bool, gpu: bool, compiled: bool = False) -> Step:

@@ -1,6 +1,6 @@
 """Times this package and its peers in turns, on the same input, and prints their ratios.
 
-python benchmarks/speed.py [TABLE...] [--keras-hub PYTHON] [--gpu]
+python benchmarks/speed.py [TABLE...] [--files FOLDER] [--keras-hub PYTHON] [--gpu]
 """
 
 import argparse
@@ -20,6 +20,7 @@ from common import BACKENDS, describe_machine, ratio, report, take_turns
 
 FLOPS = 2 * 17.56e9  # One image through ViT-B/16 with every token. Training is three times that.
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312, "L4": 121}  # NVIDIA's, dense bfloat16.
+SHAPES = {"narrow_training": (32, 128), "single": (224, 1), "merging_at_448": (448, 2)}
 
 
 @dataclasses.dataclass
@@ -31,7 +32,9 @@ class Contender:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def tables(gpu: bool, with_hub: bool, backends: list[str]) -> dict[str, list[dict[str, Contender]]]:
+def tables(
+    gpu: bool, with_hub: bool, backends: list[str], files: Path
+) -> dict[str, list[dict[str, Contender]]]:
     """Each table's groups. A group is in memory together, and its first member is the peer."""
     peer = {"transformers": Contender("transformers")}
     if gpu:
@@ -49,23 +52,35 @@ def tables(gpu: bool, with_hub: bool, backends: list[str]) -> dict[str, list[dic
         libraries = {"keras_vit": "ours", **({"keras-hub": "hub"} if with_hub else {})}
         return {f"{k}, {b}": Contender(v, b) for b in backends for k, v in libraries.items()}
 
-    merged, cheap = {"merge_tokens": 13}, {"merge_tokens": 13, "lora_rank": 8}
-    shortcuts = {
-        "keras_vit, jax": Contender("ours", "jax"),
-        "the same, merging 13": Contender("ours", "jax", merged),
-        "ONNX, int8": Contender("onnx", "tensorflow", {"int8": True}),
+    def with_each(name: str, **options: Any) -> dict[str, Contender]:
+        return {f"{name}, {b}": Contender("ours", b, options) for b in backends}
+
+    def file(name: str, **options: Any) -> Contender:
+        return Contender("exported", "jax", {"file": str(files / name), **options})
+
+    half = {"transformers, bfloat16": Contender("transformers", options={"half": True})}
+    auto, cheap = with_each("auto", dtype="auto"), {"merge_tokens": "gentle", "lora_rank": 8}
+    exports = {
+        "peer, OpenVINO, int8": file("peer_int8.xml"),
+        "peer, OpenVINO": file("peer_float.xml"),
+        "ONNX, auto": file("float.onnx"),
+        "ONNX, float32": file("float.onnx", dtype="float32"),
+        "ONNX, int8": file("int8.onnx"),
+        "ONNX, int8, gentle": file("int8_gentle.onnx"),
+        "the same, ONNX Runtime": file("int8_gentle.onnx", runtime="onnxruntime"),
     }
-    for count in (13, 15, 16):
-        options = {"int8": True, "merge_tokens": count}
-        shortcuts[f"ONNX, int8, merging {count}"] = Contender("onnx", "tensorflow", options)
+    last = backends[-1]
+    gentle = {"dtype": "auto", "merge_tokens": "gentle"}
+    merging = {f"auto, {last}": auto[f"auto, {last}"], "gentle": Contender("ours", last, gentle)}
     return {
-        "inference": [peer | on(*backends)],
-        "single": [peer | on(*backends)],
-        "shortcuts": [peer | shortcuts],
-        "training": [peer | on(backend) for backend in backends],
-        "cheap_training": [
-            peer | {f"LoRA, merging 13, {b}": Contender("ours", b, cheap) for b in backends}
-        ],
+        "inference": [half | peer | auto | on(*backends)],
+        "single": [half | peer | auto | on(*backends)],
+        "exports": [exports],
+        "merging": [merging],
+        "merging_at_448": [merging],
+        "training": [half | auto],
+        "float32_training": [peer | on(*backends)],
+        "cheap_training": [half | with_each("LoRA, gentle", dtype="auto", **cheap)],
         "narrow_training": [{f"keras_vit, {b}": Contender("ours", b) for b in BACKENDS[::-1]}],
     }
 
@@ -78,7 +93,7 @@ def ask(worker: subprocess.Popen[str], line: object = "") -> Any:
 
 def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespace) -> None:
     """Starts a process for each contender, since Keras has one backend in a process."""
-    size, batch = {"narrow_training": (32, 128), "single": (224, 1)}.get(table, (224, 8))
+    size, batch = SHAPES.get(table, (224, 8))
     batch = arguments.batch_size or (128 if arguments.gpu else batch)
     shared = {"trains": table.endswith("training"), "gpu": arguments.gpu}
     hidden = {} if arguments.gpu else {"CUDA_VISIBLE_DEVICES": ""}
@@ -121,7 +136,7 @@ def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespa
     pairs = [
         (name, name.replace("keras_vit", "keras-hub")) for name in group if "keras_vit" in name
     ]
-    for name, peer in [*pairs, ("the same, merging 13", "keras_vit, jax")]:
+    for name, peer in pairs:
         if name in measured and peer in measured:
             print(f"{name}: {ratio(measured[name], measured[peer])} times {peer}", flush=True)
 
@@ -129,15 +144,16 @@ def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespa
 def main() -> None:
     """Runs the chosen tables, or all of them."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=", ".join(tables(False, False, [])))
+    parser.add_argument("tables", nargs="*", help=", ".join(tables(False, False, ["jax"], Path())))
     parser.add_argument("--keras-hub", metavar="PYTHON", help="one with keras-hub and Keras 3.15.1")
+    parser.add_argument("--files", type=Path, default=Path(), help="what exports.py wrote")
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--gpu", action="store_true", help="bfloat16 on a GPU, beside timm")
     parser.add_argument("--peak-tflops", type=float, help="of a GPU that is not known")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    known = tables(arguments.gpu, bool(arguments.keras_hub), arguments.backends)
+    known = tables(arguments.gpu, bool(arguments.keras_hub), arguments.backends, arguments.files)
     if unknown := set(arguments.tables) - known.keys():
         parser.error(f"{unknown} is not among {list(known)}")
 

@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 from keras_vit import figures
 from keras_vit.training import results
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
 
 @pytest.fixture(scope="session", autouse=True)

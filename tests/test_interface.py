@@ -11,8 +11,8 @@ import keras
 import pytest
 
 import keras_vit
+from _keras_vit_launcher.arguments import parser
 from keras_vit.checkpoints.presets import PRESETS
-from keras_vit.cli.arguments import parser
 from keras_vit.data.augmentation.augmenter import NAMED
 from tests.helpers import ROOT
 

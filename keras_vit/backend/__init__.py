@@ -2,14 +2,19 @@
 
 from keras_vit.backend import replicas, updates
 from keras_vit.backend.devices import PRECISIONS, Devices, Plan, setup_devices
+from keras_vit.backend.hardware import fastest_precision
 from keras_vit.backend.kernels import (
+    activated,
     attention_kernel,
     cheaply,
     check_kernels,
     depthwise_3x3,
+    gather,
     gelu,
+    gelu_tanh,
     linear,
     normalized,
+    standing_in,
 )
 from keras_vit.backend.primitives import (
     Function,

@@ -8,8 +8,8 @@ from typing import Any
 
 import keras
 
-from keras_vit.backend import hardware, replicas, sharding
-from keras_vit.config import checks, say
+from keras_vit.backend import cpus, hardware, replicas, sharding
+from keras_vit.config import checks, say, width_of
 
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
@@ -68,7 +68,8 @@ def setup_devices(
             set stays, and otherwise the layout is "data".
         precision: "float32", "mixed_bfloat16" or "mixed_float16". "auto" keeps a policy that is
             already set. Otherwise it is bfloat16 on TPUs and on GPUs since the A100, float16
-            with loss scaling on a T4, a V100 or a P100, and float32 on a CPU.
+            with loss scaling on a T4, a V100 or a P100, and float32 on a CPU. There it
+            depends on the model whether bfloat16 is faster, so `train` and `dtype="auto"` decide.
         model_devices: For "tensor", the devices that share one copy of the model.
         tpu: Whether there is a TPU, or its name. By default the environment says.
         cluster: Whether there are several hosts. By default the environment says so for
@@ -115,7 +116,7 @@ class Plan:
                 f'The layout "{layout}" needs JAX. With {backend}, use the layout "data", or set '
                 'the environment variable KERAS_BACKEND to "jax".'
             )
-        found = hardware.find(tpu, cluster)
+        self._hardware = found = hardware.find(tpu, cluster)
         self.strategy, self.advice = found.strategy, found.advice
         self.distribution, count = keras.distribution.distribution(), found.count
         if backend == "jax" and count > 1 and (layout or self.distribution is None):
@@ -129,7 +130,9 @@ class Plan:
         policy = keras.config.dtype_policy().name
         self.picks_precision = precision == "auto" and policy == "float32"
         if precision == "auto":
-            precision = found.precision if self.picks_precision else policy
+            precision = found.precision() if self.picks_precision else policy
+        if found.platform == "cpu" and self.picks_precision:
+            self.advice = cpus.advice(None)
         place = (found.platform, found.name, count, replicas.hosts()[1])
         self.devices = Devices(*place, sharding.name_of(self.distribution), precision)
 
@@ -141,10 +144,26 @@ class Plan:
             is_exact = _asked.get("precision") == keras.config.dtype_policy().name
             return cls(precision=_asked["precision"] if is_exact else "auto", **options)
 
-    def adopt(self, model: keras.Model) -> None:
-        """Keeps the model's own precision, unless nobody has chosen one."""
-        if not self.picks_precision or model.dtype_policy.name != "float32":
-            self.devices = dataclasses.replace(self.devices, precision=model.dtype_policy.name)
+    def adopt(self, model: keras.Model, own: str) -> None:
+        """Keeps the model's `own` precision, unless nobody has chosen one."""
+        width = width_of(model.config)
+        self.picks_precision = self.picks_precision and own == "float32"
+        precision = self._hardware.precision(width) if self.picks_precision else own
+        self.devices = dataclasses.replace(self.devices, precision=precision)
+        self.advice = cpus.advice(width) if self.devices.platform == "cpu" else self.advice
+
+    def resume_in(self, precision: str | None) -> None:
+        """Goes on in the precision that a run began with, unless an accelerator lacks it.
+
+        Release 0.1.0 did not record it, and on a CPU always chose float32.
+        """
+        is_cpu, best = self.devices.platform == "cpu", self.devices.precision
+        precision = precision or ("float32" if is_cpu else best)
+        is_possible = precision != "mixed_float16" if is_cpu else precision in ("float32", best)
+        if self.picks_precision and is_possible:
+            self.devices = dataclasses.replace(self.devices, precision=precision)
+            if is_cpu and precision != "float32" and best == "float32":
+                self.advice = "The run began so. Here `--precision float32` would be faster."
 
     def in_float32(self) -> "Plan":
         """Returns this plan without mixed precision."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_vit.backend import kernels, replicas
+from keras_vit.backend import cpus, kernels, replicas
 from keras_vit.config import warn
 
 _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "COLAB_TPU_ADDR")
@@ -25,11 +25,12 @@ class Hardware:
     strategy: Any = None  # On TensorFlow, what spreads a step over several devices.
     advice: str = ""
 
-    @property
-    def precision(self) -> str:
-        """The fastest policy that these devices have hardware for."""
+    def precision(self, width: int = 0) -> str:
+        """Returns the fastest policy on these devices, for a ViT of that width."""
         if self.platform == "tpu" or self.capability >= 8:
             return "mixed_bfloat16"
+        if self.platform == "cpu":
+            return "mixed_bfloat16" if cpus.gains_from_bfloat16(width) else "float32"
         # A P100 is 6 and a T4 7.5. Between them, the GTX 10 series is slow in float16.
         return "mixed_float16" if self.capability == 6 or self.capability >= 7 else "float32"
 
@@ -44,6 +45,17 @@ def find(tpu: bool | str | None, cluster: bool | None) -> Hardware:
     if announced:
         raise ValueError(f"PyTorch cannot train on a TPU here, but JAX can. {_USE_JAX}")
     return _torch(cluster)
+
+
+def fastest_precision(width: int) -> str:
+    """Returns what `dtype="auto"` means here. Unlike `find`, it joins no cluster and no TPU."""
+    if keras.config.backend() == "jax":
+        return _jax(False, False, False).precision(width)
+    if keras.config.backend() == "torch":
+        return _torch(False).precision(width)
+    if type(replicas.strategy()).__name__.startswith("TPUStrategy"):
+        return Hardware("tpu", "TPU", 1).precision(width)
+    return _tensorflow_device().precision(width)
 
 
 def _in_cluster() -> bool:
@@ -121,16 +133,20 @@ def _tensorflow(tpu: bool | str, cluster: bool | None) -> Hardware:
     if strategy is None and len(devices) > 1:
         strategy = _mirrored_strategy(tuple(device.name for device in devices))
     count = strategy.num_replicas_in_sync if strategy else 1
+    return dataclasses.replace(_tensorflow_device(), count=count, strategy=strategy)
+
+
+def _tensorflow_device() -> Hardware:
+    import tensorflow as tf
+
     details = [
         tf.config.experimental.get_device_details(gpu)
         for gpu in tf.config.get_visible_devices("GPU")
     ]
     if not details:
-        return Hardware("cpu", "CPU", count, strategy=strategy)
+        return Hardware("cpu", "CPU", 1)
     major, minor = min(gpu.get("compute_capability", (0, 0)) for gpu in details)
-    return Hardware(
-        "gpu", details[0].get("device_name", "GPU"), count, major + minor / 10, strategy
-    )
+    return Hardware("gpu", details[0].get("device_name", "GPU"), 1, major + minor / 10)
 
 
 @functools.cache

@@ -12,32 +12,43 @@ from jax.lax import optimization_barrier
 from keras_vit.backend.primitives import Tensor
 
 
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    """`a·b` in float32. XLA has a kernel for bfloat16 factors only if the result is float32."""
+    return jnp.matmul(a, b.astype(a.dtype), preferred_element_type="float32")
+
+
 def _transposed_product(a: Tensor, b: Tensor) -> Tensor:
     """`aᵀ·b`, for which the narrower of the two is copied."""
     if a.shape[-1] > b.shape[-1]:
         return optimization_barrier(_transposed_product(b, a)).mT
-    return optimization_barrier(a.mT) @ b
+    return _dot(optimization_barrier(a.mT), b)
 
 
 @jax.custom_vjp
 def product(matrix: Tensor, kernel: Tensor) -> Tensor:
-    """`matrix·kernel`"""
-    return matrix @ kernel
+    """`matrix·kernel`, in float32."""
+    return _dot(matrix, kernel)
 
 
 def _product_backward(kept: tuple[Tensor, Tensor], gradient: Tensor) -> tuple[Tensor, Tensor]:
     matrix, kernel = kept
+    gradient = gradient.astype(matrix.dtype)
     is_narrow = min(kernel.shape) < 128  # The copy would cost more than it saves.
-    by_kernel = matrix.T @ gradient if is_narrow else _transposed_product(matrix, gradient)
-    return gradient @ kernel.T, by_kernel
+    by_kernel = _dot(matrix.T, gradient) if is_narrow else _transposed_product(matrix, gradient)
+    return _dot(gradient, kernel.T).astype(matrix.dtype), by_kernel.astype(kernel.dtype)
 
 
-product.defvjp(lambda matrix, kernel: (matrix @ kernel, (matrix, kernel)), _product_backward)
+product.defvjp(lambda matrix, kernel: (_dot(matrix, kernel), (matrix, kernel)), _product_backward)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """As `ops.dot_product_attention`, in float32. The `bias`, if any, counts as a constant."""
+    wide = (x.astype("float32") for x in (queries, keys, values))
+    return _attention(*wide, bias).astype(queries.dtype)
 
 
 @jax.custom_vjp
-def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """As `ops.dot_product_attention`. The `bias`, if any, counts as a constant."""
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     return _attention_forward(queries, keys, values, bias)[0]
 
 
@@ -62,4 +73,4 @@ def _attention_backward(kept: tuple[Tensor, ...], gradient: Tensor) -> tuple[Ten
     return by_queries.swapaxes(1, 2), by_keys.swapaxes(1, 2), by_values.swapaxes(1, 2), None
 
 
-attention.defvjp(_attention_forward, _attention_backward)
+_attention.defvjp(_attention_forward, _attention_backward)

@@ -3,14 +3,29 @@
 Every form computes the same as the Keras operation that it stands for.
 """
 
+import contextlib
+import contextvars
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_vit.backend.primitives import Function, Tensor
+
+_stand_in = contextvars.ContextVar[Function | None]("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def standing_in(operation: Function) -> Iterator[None]:
+    """Inside, a norm or a GELU is `operation(name, *inputs, **attributes)`, as ONNX names it."""
+    token = _stand_in.set(operation)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 @functools.cache
@@ -45,12 +60,14 @@ def check_kernels() -> None:
 
 
 def _is_jax_cpu(x: Tensor) -> bool:
-    return platform() == ("jax", "cpu") and x.dtype == "float32"
+    return platform() == ("jax", "cpu") and x.dtype in ("float32", "bfloat16")
 
 
 def _is_tensorflow_cpu(x: Tensor, training: bool | None) -> bool:
-    """Inference stays a plain graph, which the converters need. Not every build has XLA."""
-    if not training or platform() != ("tensorflow", "cpu") or sys.platform != "linux":
+    """Float32 inference stays a plain graph, which the converters need. Not every build has XLA."""
+    if platform() != ("tensorflow", "cpu") or sys.platform != "linux":
+        return False
+    if not training and x.dtype == "float32":
         return False
     from keras_vit.backend import tensorflow_cpu
 
@@ -62,17 +79,33 @@ def cheaply(function: Function, x: Tensor, *others: Any, training: bool | None) 
     if _is_jax_cpu(x):
         import jax
 
-        return jax.checkpoint(function)(x, *others)
+        return jax.checkpoint(_in_float32(function))(x, *others)
     if _is_tensorflow_cpu(x, training):
         from keras_vit.backend import tensorflow_cpu
 
-        return tensorflow_cpu.recomputed(function, x, *others)
+        return tensorflow_cpu.recomputed(_in_float32(function), x, *others)
     return function(x, *others)
+
+
+@functools.cache  # The compiled form of a function is found by its identity.
+def _in_float32(function: Function) -> Function:
+    """A CPU has only products in bfloat16. Any other step would be rounded there and back."""
+
+    def widened(x: Tensor, *others: Any) -> Tensor:
+        if x.dtype != "bfloat16":
+            return function(x, *others)
+        return ops.cast(function(ops.cast(x, "float32"), *others), "bfloat16")
+
+    return widened
 
 
 def normalized(layer: keras.layers.LayerNormalization, x: Tensor, training: bool | None) -> Tensor:
     """Applies a LayerNorm. Where Keras has no kernel for it, this takes half the operations."""
-    if keras.config.backend() == "torch" or x.dtype != "float32":
+    if operation := _stand_in.get():
+        return operation("LayerNormalization", x, layer.gamma, layer.beta, epsilon=layer.epsilon)
+    if keras.config.backend() == "torch":
+        return _torch_normalized(layer, x)
+    if x.dtype != "float32" and not (_is_jax_cpu(x) or _is_tensorflow_cpu(x, training)):
         return layer(x)
     gamma, beta = ops.convert_to_tensor(layer.gamma), ops.convert_to_tensor(layer.beta)
     return cheaply(_normalize, x, gamma, beta, layer.epsilon, training=training)
@@ -83,8 +116,28 @@ def _normalize(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor
     return x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + epsilon) * gamma + beta
 
 
+def _torch_normalized(layer: keras.layers.LayerNormalization, x: Tensor) -> Tensor:
+    """On a CPU the kernel takes bfloat16 with float32 weights. Keras would cast there and back."""
+    from torch.nn.functional import layer_norm
+
+    from keras_vit.backend import torch_cpu
+
+    if not torch_cpu.suits(x):
+        return layer(x)
+    return layer_norm(x, x.shape[-1:], layer.gamma.value, layer.beta.value, layer.epsilon)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """The GELU's approximation."""
+    if operation := _stand_in.get():
+        return operation("Gelu", x, approximate="tanh")
+    return ops.gelu(x, approximate=True)
+
+
 def gelu(x: Tensor) -> Tensor:
     """The exact GELU. It may overwrite `x`, the largest array of a block."""
+    if operation := _stand_in.get():
+        return operation("Gelu", x)
     if keras.config.backend() != "torch":
         # Keras uses erfc, which is slower and which ONNX Runtime lacks.
         return 0.5 * x * (1 + ops.erf(x * 0.5**0.5))
@@ -101,13 +154,51 @@ def linear(layer: keras.layers.Dense, matrix: Tensor) -> Tensor:
         from keras_vit.backend import jax_cpu
 
         output = jax_cpu.product(matrix, ops.convert_to_tensor(layer.kernel))
-        return ops.add(output, layer.bias) if layer.use_bias else output
-    if keras.config.backend() != "torch" or not layer.use_bias:
+        return ops.cast(ops.add(output, layer.bias) if layer.use_bias else output, matrix.dtype)
+    if keras.config.backend() != "torch":
         return layer(matrix)
     import torch
 
+    if (output := _packed_linear(layer, matrix)) is not None:
+        return output
+    if not layer.use_bias:
+        return layer(matrix)
     bias, kernel = (ops.cast(weight, matrix.dtype) for weight in (layer.bias, layer.kernel))
     return torch.addmm(bias, matrix, kernel)
+
+
+def activated(
+    layer: keras.layers.Dense, matrix: Tensor, activation: Function, training: bool | None
+) -> Tensor:
+    """Applies a `dense` layer and an activation, as one kernel where there is one."""
+    form = {gelu: "none", gelu_tanh: "tanh"}.get(activation)
+    is_torch = keras.config.backend() == "torch" and not layer.quantization_mode
+    if form and is_torch and (output := _packed_linear(layer, matrix, form)) is not None:
+        return output
+    return cheaply(activation, linear(layer, matrix), training=training)
+
+
+def _packed_linear(layer: keras.layers.Dense, matrix: Tensor, gelu: str | None = None) -> Tensor:
+    from keras_vit.backend import torch_cpu
+
+    kernel, bias = (
+        None if x is None else ops.convert_to_tensor(x) for x in (layer.kernel, layer.bias)
+    )
+    if not torch_cpu.can_pack(matrix, kernel):
+        return None
+    return torch_cpu.packed_linear(matrix, kernel, bias, gelu)
+
+
+def gather(sequences: Tensor, indices: Tensor) -> Tensor:
+    """Picks `(batch, count)` positions from `(batch, length, width)`."""
+    if keras.config.backend() == "tensorflow":  # One operation, also in an export.
+        import tensorflow as tf
+
+        return tf.gather(sequences, indices, batch_dims=1)
+    length, width = sequences.shape[1:]
+    starts = ops.arange(ops.shape(indices)[0], dtype="int32")[:, None] * length
+    rows = ops.reshape(sequences, (-1, width))
+    return ops.take(rows, starts + ops.cast(indices, "int32"), axis=0)
 
 
 def attention_kernel(tokens: Tensor, training: bool | None) -> Function | None:
@@ -121,7 +212,10 @@ def attention_kernel(tokens: Tensor, training: bool | None) -> Function | None:
 
         return tensorflow_cpu.attention
     if platform() == ("torch", "any"):
-        return _torch_attention
+        from keras_vit.backend import torch_cpu
+
+        is_plain = torch_cpu.suits(tokens) and tokens.shape[1] < 400
+        return torch_cpu.attention if is_plain else _torch_attention
     # JAX's own attention names an algorithm for its products. XLA refuses bfloat16's on a GPU
     # before the A100 and float16's on a TPU, where plain products run in any precision.
     if platform() == ("jax", "gpu") and jax_capability() >= 8:

@@ -186,14 +186,19 @@ def forward(model: keras.Model, images: np.ndarray, batch_size: int, alone: bool
 
     On several devices or a TPU the batch is padded to `batch_size` or more, so that it divides
     among them and has one shape to compile. Every host must pass the same images, except that
-    PyTorch's hosts can each compute `alone`.
+    PyTorch's hosts can each compute `alone`. On one device JAX pads to a power of two, since it
+    compiles for each size.
     """
     backend = keras.config.backend()
     run = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}[backend]
-    if not is_spread(model) or (alone and backend == "torch"):
+    if is_spread(model) and not (alone and backend == "torch"):
+        parts, (index, shares) = count(model), share()
+        size = -(-max(batch_size, len(images)) // parts) * parts
+    elif backend == "jax":
+        power_of_two = 1 << (len(images) - 1).bit_length()
+        size, index, shares = max(min(power_of_two, batch_size), len(images)), 0, 1
+    else:
         return run(model, images)
-    parts, (index, shares) = count(model), share()
-    size = -(-max(batch_size, len(images)) // parts) * parts
     padded = np.concatenate([images, np.repeat(images[-1:], size - len(images), axis=0)])
     outputs = run(model, np.split(padded, shares)[index])
     if backend == "torch":

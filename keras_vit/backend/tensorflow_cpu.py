@@ -1,4 +1,4 @@
-"""The same arithmetic as elsewhere, arranged for training with TensorFlow on a CPU.
+"""The same arithmetic as elsewhere, arranged for TensorFlow on a CPU.
 
 There TensorFlow runs one operation at a time, each a pass over memory. XLA fuses them, but its
 matrix gradients are slower. So only the parts between the dense layers are compiled.
@@ -15,7 +15,7 @@ from keras_vit.backend.primitives import Function, Tensor
 def suits(x: Tensor) -> bool:
     """Whether one device's graph is being traced, and is wide enough to repay compiling."""
     is_traced = not tf.executing_eagerly() and not tf.distribute.has_strategy()
-    return is_traced and x.dtype == "float32" and x.shape[-1] >= 128
+    return is_traced and x.dtype in ("float32", "bfloat16") and x.shape[-1] >= 128
 
 
 def recomputed(function: Function, *arguments: Any) -> Tensor:
@@ -37,11 +37,14 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Te
 
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor = 0.0) -> Tensor:
+    dtype = queries.dtype
+    queries, keys, values, bias = (tf.cast(x, tf.float32) for x in (queries, keys, values, bias))
     scaled = queries * queries.shape[-1] ** -0.5
     q, k, v = (tf.transpose(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
     logits = tf.matmul(q, k, transpose_b=True) + bias
     odds = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True)))
-    return tf.transpose(odds @ v / tf.reduce_sum(odds, -1, keepdims=True), (0, 2, 1, 3))
+    heads = odds @ v / tf.reduce_sum(odds, -1, keepdims=True)
+    return tf.cast(tf.transpose(heads, (0, 2, 1, 3)), dtype)
 
 
 def _compiled(function: Function, *tensors: Tensor) -> Tensor:

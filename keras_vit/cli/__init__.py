@@ -6,8 +6,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from keras_vit.cli.arguments import parser
-from keras_vit.cli.commands import ReportedError
+from _keras_vit_launcher.arguments import parser
+from keras_vit.cli import commands
 
 # What the library raises for a mistake of the user's, or for a fault of their machine.
 _EXPLAINED = (ValueError, TypeError, OSError, ImportError, FloatingPointError, MemoryError)
@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         try:
-            arguments.run(arguments)
-        except ReportedError:
+            getattr(commands, arguments.command)(arguments)
+        except commands.ReportedError:
             return 1
         except BrokenPipeError:  # The reader has had enough, as `head` soon has.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

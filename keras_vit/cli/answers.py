@@ -5,13 +5,14 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from keras_vit import outputs
 from keras_vit.data import names
-from keras_vit.images import as_pixels, may_be_image
-from keras_vit.models import ImageModel
+from keras_vit.images import may_be_image
+from keras_vit.inference import ahead, forward, likeliest
 
 Answer = list[tuple[str, float]]
 _BATCH = 16
@@ -34,24 +35,22 @@ def image_paths(
 
 
 def stream(
-    model: ImageModel, paths: Iterator[str], top_k: int, on_error: Callable[[Exception], None]
+    model: Any, paths: Iterator[str], top_k: int, on_error: Callable[[Exception], None]
 ) -> Iterator[tuple[str, Answer]]:
     """Yields each readable image's answer, a batch at a time."""
 
-    def readable(batch: list[str], read: list[str]) -> Iterator[np.ndarray]:
-        for path in batch:
+    def readable() -> Iterator[tuple[str, np.ndarray]]:
+        for path, pixels in ahead(paths, model.config, _BATCH):
             try:
-                pixels = as_pixels(path, model.config.channels)
+                yield path, pixels.result()
             except (ValueError, OSError, ImportError) as error:
                 on_error(error)
-            else:
-                read.append(path)
-                yield pixels
 
-    while batch := list(itertools.islice(paths, _BATCH)):
-        read: list[str] = []
-        answers = model.classify(readable(batch, read), top_k, _BATCH)
-        yield from zip(read, answers, strict=True)
+    remaining = readable()
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        read, images = zip(*batch, strict=True)
+        logits = forward(model, np.stack(images, dtype="float32"), _BATCH, alone=True)
+        yield from zip(read, (likeliest(row, model.config, top_k) for row in logits), strict=True)
 
 
 def as_json(image: str, answer: Answer) -> str:

@@ -1,4 +1,4 @@
-"""One function for each command. Its docstring is the command's help."""
+"""One function for each command."""
 
 import contextlib
 import json
@@ -120,15 +120,17 @@ def evaluate(arguments: Namespace) -> None:
         report.save(arguments.output)
 
 
-def _open(name: str, words: list[str] | None, multi_label: bool = False) -> ImageModel:
-    if words is None:
-        return ImageModel.from_preset(name)
-    return zero_shot(name, words, multi_label=multi_label)
+def _open(name: str, words: list[str] | None, multi_label: bool = False) -> Any:
+    if words is not None:
+        return zero_shot(name, words, multi_label=multi_label)
+    return exporting.load(name) if exporting.is_export(name) else ImageModel.from_preset(name)
 
 
 def _few_shot(arguments: Namespace) -> None:
     if arguments.zero_shot:
         raise ValueError("--zero-shot and --shots are two measures. Ask for one at a time.")
+    if exporting.is_export(arguments.model):
+        raise ValueError("--shots needs the Keras model, and not its export.")
     if arguments.output:
         raise ValueError("--output does not go with --shots, which has no per-class results.")
     with contextlib.redirect_stdout(sys.stderr):
@@ -156,8 +158,12 @@ def export(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("format", "int8", "merge_tokens")}
     if sys.stderr.isatty():
         print("Converting and checking. For B/16 that takes about a minute.", file=sys.stderr)
+    if arguments.calibration:
+        options["images"] = datasets.load(arguments.calibration, validation_fraction=0)
     done = exporting.save(arguments.model, arguments.file, **options)
     print(f"Wrote {done.path}. Its outputs are {done.error:.3%} away from the Keras model's.")
+    if done.agreement is not None:
+        print(f"It gives the model's answer for {done.agreement:.1%} of the images.")
     print(f"It is described in {done.description}")
 
 

@@ -11,12 +11,14 @@ from keras_vit.config.architectures import (
     block_of,
     check_size,
     check_unmerged,
+    merge_counts,
     needs_grid,
     output_dim,
     resnet_of,
     round_channels,
     stages,
     stored_grid,
+    width_of,
 )
 from keras_vit.config.bounds import Limit
 from keras_vit.config.messages import as_table, listed, note, noting, say, some, warn

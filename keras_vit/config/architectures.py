@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_vit.config import bounds, checks
 from keras_vit.config.records import (
@@ -18,6 +19,8 @@ from keras_vit.config.records import (
 from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS
 
 POSITION_RESIZES = ("bilinear_corners", "bicubic", "bicubic_antialias")
+# The share of the patches that is gone at even steps of the depth. A saved model has only the name.
+MERGE_SCHEDULES = {"gentle": np.cumsum([0, 0, 0, 0, 10, 20, 30, 30, 30, 20, 15, 10, 0]) / 196}
 FINAL_NORMS = ("before_pooling", "after_pooling", "none")
 
 
@@ -173,8 +176,9 @@ class ViTConfig(ModelConfig):
         attention_dropout: The rate on attention weights.
         stochastic_depth: The chance that the last block skips a branch. It falls linearly
             to 0 at the first block.
-        merge_tokens: Tokens that each block merges into others. It needs no retraining, and
-            trades a little accuracy for speed in inference and training.
+        merge_tokens: Tokens that each block merges into others: one count, one for each block,
+            or "gentle", which suits any size. It needs no retraining, and trades a little
+            accuracy for speed in inference and training.
         lora_rank: Adds LoRA adapters of this rank to queries and values, and freezes all but
             them and the head. Changing it on a trained model merges them into its weights.
         frozen_blocks: Freezes this many of the lowest blocks, and all that is below them.
@@ -214,7 +218,7 @@ class ViTConfig(ModelConfig):
     dropout: float = 0.0
     attention_dropout: float = 0.0
     stochastic_depth: float = 0.0
-    merge_tokens: int = 0
+    merge_tokens: int | tuple[int, ...] | str = 0
     lora_rank: int | None = None
     frozen_blocks: int = 0
     rematerialize: bool = False
@@ -280,7 +284,7 @@ class ViTConfig(ModelConfig):
             raise ValueError("`position_grid` applies only with `variable_size=True`.")
 
     def _check_savings(self) -> None:
-        check_field(self, "merge_tokens", checks.integer, 0)
+        check_field(self, "merge_tokens", _merging, self.num_layers)
         check_field(self, "frozen_blocks", checks.integer, 0)
         if self.frozen_blocks > self.num_layers:
             raise ValueError(
@@ -314,6 +318,29 @@ class ViTConfig(ModelConfig):
         return rows // self.patch_size, columns // self.patch_size
 
 
+def merge_counts(config: ViTConfig) -> tuple[int, ...]:
+    """Returns the tokens that each block is asked to merge."""
+    asked, depth = config.merge_tokens, config.num_layers
+    if not isinstance(asked, str):
+        return asked if isinstance(asked, tuple) else (asked,) * depth
+    shares = MERGE_SCHEDULES[asked]
+    merged = np.interp(np.linspace(0, 1, depth + 1), np.linspace(0, 1, len(shares)), shares)
+    return tuple(np.diff(np.rint(merged * math.prod(config.grid))).astype(int).tolist())
+
+
+def _merging(name: str, value: Any, depth: int) -> int | tuple[int, ...] | str:
+    if isinstance(value, str):
+        return checks.choice(name, value, MERGE_SCHEDULES)
+    if not isinstance(value, list | tuple | np.ndarray):
+        return checks.integer(name, value, 0)
+    if len(value) != depth:
+        raise ValueError(
+            f"`{name}` needs a count for each of the {depth} blocks, not {len(value)}."
+        )
+    counts = tuple(checks.integer(name, count, 0) for count in value)
+    return counts if any(counts) else 0
+
+
 def needs_grid(config: ViTConfig) -> str | None:
     """Names a setting under which the blocks need one token for each patch, if there is one."""
     if MLPS[config.mlp].needs_grid:
@@ -332,6 +359,11 @@ def check_unmerged(config: ViTConfig, subject: str) -> None:
             f"{subject} needs a token for each patch, but this model merges them. Use "
             "`model.reconfigure(merge_tokens=0)`."
         )
+
+
+def width_of(config: ModelConfig) -> int:
+    """Returns the width of a plain ViT, and 0 for a model with convolutions."""
+    return config.hidden_dim if isinstance(config, ViTConfig) and config.stem is None else 0
 
 
 def stored_grid(config: ViTConfig) -> tuple[int, int]:

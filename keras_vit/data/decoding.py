@@ -1,5 +1,6 @@
 """Decoding inside tf.data. A JPEG that will be cropped is decoded only where it is kept."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 
@@ -8,8 +9,19 @@ import numpy as np
 from keras_vit.backend import Tensor, tf
 from keras_vit.images import LUMA, as_pixels, check_channels, jpeg, to_uint8
 
-# Maps an image's shape to the `(top, left, height, width)` to keep.
-Window = Callable[[Tensor], Tensor] | None
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """What is wanted of an image.
+
+    Attributes:
+        box: Maps its shape to the `(top, left, height, width)` to keep, if that is not all.
+        least: The shortest side that is needed, so that a large JPEG can be decoded smaller.
+    """
+
+    box: Callable[[Tensor], Tensor] | None = None
+    least: int | None = None
+
 
 # The default method is up to 13 grey levels away from Pillow, which `classify` uses.
 _JPEG = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
@@ -17,9 +29,9 @@ _JPEG = {"channels": 3, "dct_method": "INTEGER_ACCURATE"}
 
 def crop(image: Tensor, window: Window) -> Tensor:
     """Cuts the window out of decoded pixels."""
-    if window is None:
+    if window.box is None:
         return image
-    top, left, height, width = tf.unstack(window(tf.shape(image)), 4)
+    top, left, height, width = tf.unstack(window.box(tf.shape(image)), 4)
     return image[top : top + height, left : left + width]
 
 
@@ -36,9 +48,17 @@ def read_jpeg(path: Tensor, size: Tensor) -> Tensor:
 
 def decode_jpeg(content: Tensor, window: Window) -> Tensor:
     """Decodes a JPEG's bytes to RGB."""
-    if window is None:
-        return tf.io.decode_jpeg(content, **_JPEG)
-    return tf.io.decode_and_crop_jpeg(content, window(tf.io.extract_jpeg_shape(content)), **_JPEG)
+    shape = tf.io.extract_jpeg_shape(content)
+
+    def at_full_scale() -> Tensor:
+        if window.box is None:
+            return tf.io.decode_jpeg(content, **_JPEG)
+        return tf.io.decode_and_crop_jpeg(content, window.box(shape), **_JPEG)
+
+    if window.least is None:
+        return at_full_scale()
+    can_shrink = (_pixels(shape) >= jpeg.LARGE) & (tf.reduce_min(shape[:2]) >= 2 * window.least)
+    return tf.cond(can_shrink, lambda: decode_in_python(content, window, False), at_full_scale)
 
 
 def decode_in_python(
@@ -48,7 +68,9 @@ def decode_in_python(
 
     def read(source: bytes) -> np.ndarray:
         # A file was checked when it was found, and a stream is past the time for that.
-        pixels = as_pixels(os.fsdecode(source) if is_path else source, channels, check=False)
+        pixels = as_pixels(
+            os.fsdecode(source) if is_path else source, channels, False, window.least
+        )
         return pixels.astype("float32") if is_float else to_uint8(pixels)
 
     image = tf.numpy_function(read, [source], tf.float32 if is_float else tf.uint8, stateful=False)

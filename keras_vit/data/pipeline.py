@@ -20,11 +20,11 @@ from keras_vit.config import (
 )
 from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
-from keras_vit.data.augmentation.steps import window_of
+from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.sources import listings
 from keras_vit.data.splits import Readable, Split
-from keras_vit.images import MOST_ELONGATED, warn_if_scaled
+from keras_vit.images import MOST_ELONGATED, least_side, warn_if_scaled
 
 
 def prepare(
@@ -188,8 +188,9 @@ def batches(
 
     def example(seed: Tensor, position: Tensor, record: Tensor) -> dict[str, Tensor]:
         seed, crop = fold(seed, position), augmenter.crop
-        window = None if crop is None else functools.partial(window_of, crop, seed=seed)
-        image, label = split.read(record, window)
+        box = None if crop is None else functools.partial(window_of, crop, seed=seed)
+        least = least_side(config, least_share(crop))
+        image, label = split.read(record, decoding.Window(box, least))
         is_integer = image.dtype == tf.uint8
         image = _resize(
             image, config, stretch=crop is not None, antialias=not crop or crop.antialias

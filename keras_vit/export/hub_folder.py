@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from keras_vit import checkpoints
+from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig
-from keras_vit.models import ImageModel, named_weights
+from keras_vit.models import ImageModel, named_weights, weights
 
 FORMATS = tuple(checkpoints.WRITERS)
 
@@ -32,6 +32,18 @@ def write(model: ImageModel, kind: str, folder: Path, metrics: dict[str, Any]) -
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
     card = _card(model.config, kind, written.files["config.json"], metrics)
     (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
+
+
+def metrics_of(given: Any) -> dict[str, Any]:
+    """Returns what a run measured of a model or of its folder, unless it has trained since."""
+    if isinstance(given, ImageModel):
+        digest, metrics = weights.measured.get(given, ("", {}))
+        return metrics if digest == weights.digest(given) else {}
+    file = checkpoints.keras_file(given)
+    if file and file.name == "model.keras" and outputs.is_ours(file):
+        results = file.with_name("metrics.json")
+        return json.loads(results.read_bytes()) if results.exists() else {}
+    return {}
 
 
 def _way_out(config: ModelConfig, arrays: dict[str, np.ndarray]) -> str:

@@ -9,6 +9,7 @@ from PIL import Image
 from keras_vit.images import pictures, profiles
 
 TENSORFLOW_PIXELS = 2**29 // 3  # Its decoder refuses this many.
+LARGE = 2_000_000  # Pixels. A smaller photo is always decoded whole.
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
 _TABLES = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 _SPARE = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
@@ -42,6 +43,28 @@ def check(content: bytes) -> State:
             return State.SPARE_BYTES
         raise ValueError(f"its data is damaged ({error})") from None
     return State.SOUND
+
+
+def reduced(image: Image.Image, content: bytes, least: int) -> Image.Image | None:
+    """Returns a large photo decoded at up to an eighth of its size, with sides of `least` or more.
+
+    That is several times faster, and checks it for damage too. For any other file, or one with
+    a fault, it returns `None`.
+    """
+    import simplejpeg
+
+    factor = next((n for n in (8, 4, 2) if min(image.size) >= n * least), None)
+    if not factor or image.height * image.width < LARGE or image.mode not in ("RGB", "L"):
+        return None
+    size = {"min_height": -(-image.height // factor), "min_width": -(-image.width // factor)}
+    try:
+        space = "RGB" if image.mode == "RGB" else "GRAY"
+        pixels = simplejpeg.decode_jpeg(content, space, **size, strict=True)
+    except ValueError:
+        return None
+    small = Image.fromarray(pixels if image.mode == "RGB" else pixels[..., 0])
+    small.info = image.info  # The orientation and the colour profile.
+    return small
 
 
 def _is_padding(complaint: str, content: bytes) -> bool:

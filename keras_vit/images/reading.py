@@ -35,17 +35,20 @@ def read_image(source: ImageLike) -> np.ndarray:
     return to_uint8(as_pixels(source, 3))
 
 
-def as_pixels(source: ImageLike, channels: int | None = None, check: bool = True) -> np.ndarray:
+def as_pixels(
+    source: ImageLike, channels: int | None = None, check: bool = True, least: int | None = None
+) -> np.ndarray:
     """Returns `(height, width, channels)`. Arrays and bands keep their precision.
 
     Args:
         source: As for `read_image`.
         channels: By default a picture has three, and arrays and bands keep theirs.
         check: Whether to look for damage that the decoder would pass over.
+        least: The shortest side that is needed, so that a large JPEG can be decoded smaller.
     """
     if isinstance(source, str | os.PathLike | bytes):
         with _opened(source) as file:
-            return _with(decode(file, channels, check), channels)
+            return _with(decode(file, channels, check, least), channels)
     if isinstance(source, Image.Image) and not pictures.holds_numbers(source):
         return _with(pictures.as_rgb(source, keep_alpha=channels == 4), channels)
     pixels = as_array(source)
@@ -61,6 +64,11 @@ def as_pixels(source: ImageLike, channels: int | None = None, check: bool = True
 
 def each_image(images: Any, channels: int | None = None) -> Iterator[np.ndarray]:
     """Yields the pixels of one image, or of each image of a list, a generator or a batch."""
+    return (as_pixels(image, channels) for image in each_source(images))
+
+
+def each_source(images: Any) -> Iterable[ImageLike]:
+    """Returns one image or several as several, without reading any."""
     if hasattr(images, "shape"):
         images = as_array(images)
         # Three axes are always one image: a grey batch looks just like channels-first RGB.
@@ -68,10 +76,12 @@ def each_image(images: Any, channels: int | None = None) -> Iterator[np.ndarray]
             images = [images]
     elif isinstance(images, str | bytes | os.PathLike) or not isinstance(images, Iterable):
         images = [images]
-    return (as_pixels(image, channels) for image in images)
+    return images
 
 
-def decode(file: BinaryIO, channels: int | None = None, check: bool = True) -> np.ndarray:
+def decode(
+    file: BinaryIO, channels: int | None = None, check: bool = True, least: int | None = None
+) -> np.ndarray:
     """Returns an open file's pixels. Each decoder has its own exceptions for damage."""
     format = format_of(file)
     if format is None:
@@ -87,6 +97,10 @@ def decode(file: BinaryIO, channels: int | None = None, check: bool = True) -> n
         with pictures.opened(file, format) as image:
             image.verify()  # Decoding skips the checksums.
     with pictures.opened(file, format) as image:
+        if least and format == "JPEG":
+            file.seek(0)
+            if small := jpeg.reduced(image, file.read(), least):
+                return pictures.as_rgb(small, keep_alpha=channels == 4)
         if check and format == "JPEG":
             file.seek(0)
             if jpeg.check(file.read()) is jpeg.State.SPARE_BYTES:

@@ -1,5 +1,7 @@
 """Brings an image to a model's size, with Pillow."""
 
+import math
+
 import numpy as np
 from PIL import Image
 
@@ -8,6 +10,14 @@ from keras_vit.images.pixels import with_channels
 
 # Before an image is enlarged and cropped, its ends are cut off down to this ratio of its sides.
 MOST_ELONGATED = 32
+
+
+def least_side(config: ModelConfig, share: float = 1.0) -> int:
+    """Returns the side that a photo needs, if a `share` of it is to fill the model's input.
+
+    With half as many pixels again as that, antialiasing still has something to work on.
+    """
+    return math.ceil(1.5 * max(covered_size(config)) / share)
 
 
 def resize(pixels: np.ndarray, config: ModelConfig) -> np.ndarray:

@@ -1,6 +1,8 @@
 """From a user's images to a model's outputs, a batch at a time."""
 
+from keras_vit.inference.feeding import ahead
 from keras_vit.inference.running import (
+    forward,
     likeliest,
     outputs_for_batches,
     outputs_for_images,

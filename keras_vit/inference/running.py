@@ -1,4 +1,4 @@
-"""Runs a model on a user's images or on batches, with one batch in memory at a time."""
+"""Runs a model on a user's images or on batches, a batch at a time."""
 
 import contextlib
 import itertools
@@ -10,25 +10,25 @@ import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, checks, task_of, warn
-from keras_vit.images import as_array, each_image, resize, warn_if_scaled
+from keras_vit.images import as_array
+from keras_vit.inference.feeding import ahead
 
 
 def outputs_for_images(
-    model: keras.Model, config: ModelConfig, images: Any, batch_size: int
+    model: Any, config: ModelConfig, images: Any, batch_size: int
 ) -> Iterator[np.ndarray]:
-    """Yields the outputs of each batch. Only one batch of images is in memory at a time."""
+    """Yields the outputs of each batch. The next batch of files is read meanwhile."""
     checks.integer("batch_size", batch_size)
-    remaining = _resized(images, config)
+    remaining = (pixels.result() for _, pixels in ahead(images, config, batch_size))
     while batch := list(itertools.islice(remaining, batch_size)):
-        stacked = np.stack(batch, dtype="float32")
-        yield _finite(np.asarray(replicas.forward(model, stacked, batch_size, alone=True)))
+        yield forward(model, np.stack(batch, dtype="float32"), batch_size, alone=True)
 
 
-def _resized(images: Any, config: ModelConfig) -> Iterator[np.ndarray]:
-    warned = False
-    for pixels in each_image(images, config.channels):
-        warned = warned or warn_if_scaled(pixels)
-        yield resize(pixels, config)
+def forward(model: Any, images: np.ndarray, batch_size: int, alone: bool = False) -> np.ndarray:
+    """Runs a Keras model, or any other function of a batch, such as an export's."""
+    is_keras = isinstance(model, keras.Model)
+    found = replicas.forward(model, images, batch_size, alone) if is_keras else model(images)
+    return _finite(np.asarray(found, "float32"))
 
 
 def outputs_for_batches(
@@ -49,8 +49,7 @@ def outputs_for_batches(
         if weights is not None and not size:
             warn("Each image counts once here, whatever its sample weight.")
         images, size = as_array(images), max(size, len(images))
-        found = np.asarray(replicas.forward(model, images.astype("float32"), size), "float32")
-        yield images, as_array(labels), _finite(found)
+        yield images, as_array(labels), forward(model, images.astype("float32"), size)
         progress.add(1)
     if not size:
         raise ValueError("The split is empty: it has no images.")

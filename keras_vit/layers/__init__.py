@@ -6,7 +6,6 @@ from keras_vit.layers.causal import CausalBlock
 from keras_vit.layers.common import (
     Grid,
     dense,
-    gather,
     initializer,
     normal,
     without_memory,

@@ -13,9 +13,10 @@ from keras_vit.backend import (
     Function,
     Shape,
     Tensor,
+    activated,
     attention_kernel,
-    cheaply,
     gelu,
+    gelu_tanh,
     linear,
     normalized,
 )
@@ -114,10 +115,11 @@ class TransformerBlock(keras.layers.Layer):
         norm = functools.partial(keras.layers.LayerNormalization, epsilon=norm_epsilon)
         policy = self.dtype_policy
         self.attention_norm = norm(name="attention_norm", dtype=policy)
-        self.attention: Any = Attention(settings, name="attention", dtype=policy)
+        # Without `autocast`, the backend's kernels get the weights as they are stored.
+        self.attention: Any = Attention(settings, name="attention", dtype=policy, autocast=False)
         self.attention_branch = Branch(settings, name="attention_branch", dtype=policy)
         self.mlp_norm = norm(name="mlp_norm", dtype=policy)
-        self.mlp = MLPS[mlp](settings, name="mlp", dtype=policy)
+        self.mlp = MLPS[mlp](settings, name="mlp", dtype=policy, autocast=False)
         self.mlp_branch = Branch(settings, name="mlp_branch", dtype=policy)
 
     def call(
@@ -273,8 +275,8 @@ class MLP(keras.layers.Layer):
         )
 
     def call(self, tokens: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
-        hidden = linear(self.expand, as_matrix(tokens))
-        hidden = cheaply(ACTIVATIONS[self.settings.activation], hidden, training=training)
+        activation = ACTIVATIONS[self.settings.activation]
+        hidden = activated(self.expand, as_matrix(tokens), activation, training)
         if training and self.dropout.rate:
             hidden = self.dropout(hidden, training=True)
         return as_tokens(linear(self.project, hidden), like=tokens)
@@ -283,7 +285,7 @@ class MLP(keras.layers.Layer):
 MLPS["dense"] = MLP
 ACTIVATIONS.update(
     gelu=gelu,
-    gelu_tanh=lambda x: ops.gelu(x, approximate=True),
+    gelu_tanh=gelu_tanh,
     quick_gelu=lambda x: x * ops.sigmoid(1.702 * x),
     relu=ops.relu,
     silu=ops.silu,

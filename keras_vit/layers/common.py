@@ -80,15 +80,6 @@ def as_tokens(matrix: Tensor, like: Tensor) -> Tensor:
     return ops.reshape(matrix, (-1, *ops.shape(like)[1:-1], matrix.shape[-1]))
 
 
-def gather(sequences: Tensor, indices: Tensor) -> Tensor:
-    """Picks `(batch, count)` positions from `(batch, length, width)`."""
-    length, width = sequences.shape[1:]
-    starts = ops.arange(ops.shape(indices)[0], dtype="int32")[:, None] * length
-    return ops.take(
-        ops.reshape(sequences, (-1, width)), starts + ops.cast(indices, "int32"), axis=0
-    )
-
-
 def bias_for(sizes: Tensor) -> Tensor:
     """Lets a merged token draw the attention of all the `sizes` patches that it stands for."""
     return None if sizes is None else ops.log(sizes)[:, None, None]

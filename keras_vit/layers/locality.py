@@ -43,7 +43,7 @@ class LocalityMLP(MLP):
         rows, columns = rows_and_columns(grid, patches.shape[1])
         hidden = cheaply(ops.hard_swish, linear(self.expand, as_matrix(patches)), training=training)
         maps = ops.reshape(hidden, (-1, rows, columns, self.settings.mlp_dim))
-        hidden = as_matrix(depthwise_3x3(maps, self.kernel))
+        hidden = as_matrix(depthwise_3x3(maps, ops.cast(self.kernel, maps.dtype)))
         hidden = self.dropout(cheaply(ops.hard_swish, hidden, training=training), training=training)
         return as_tokens(linear(self.project, hidden), like=patches)
 

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.backend import Tensor
+from keras_vit.backend import Tensor, gather
 from keras_vit.config import register
 from keras_vit.layers.block import TransformerBlock
-from keras_vit.layers.common import bias_for, first_rows, gather
+from keras_vit.layers.common import bias_for, first_rows
 
 
 @register
@@ -35,7 +35,8 @@ class MergingBlock(TransformerBlock):
         z, keys = self._attend(tokens, training, rows, bias=bias_for(sizes))
         sizes = ops.ones_like(z[..., 0]) if sizes is None else first_rows(sizes, rows)
         if count := self._count(z.shape[1]):
-            z, sizes = _merge(z, sizes, *_match(keys, count, self.settings.num_prefix_tokens))
+            with keras.name_scope("merging"):  # By this name, an export keeps it in floats.
+                z, sizes = _merge(z, sizes, keys, count, self.settings.num_prefix_tokens)
         return self._transform(z, training), sizes
 
     def _count(self, tokens: int) -> int:
@@ -55,45 +56,43 @@ class MergingBlock(TransformerBlock):
         return first, second
 
 
-def _match(keys: Tensor, count: int, prefix: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the tokens that stay, the tokens that move, and where in the result each moves to.
+def _merge(
+    z: Tensor, sizes: Tensor, keys: Tensor, count: int, prefix: int
+) -> tuple[Tensor, Tensor]:
+    """Returns fewer tokens, and their sizes. A group is the mean of its tokens, by those sizes.
 
-    Tokens are dealt alternately into A and B. The `count` tokens of A that are most like one
-    of B join it. The rest of A come first in the result, and then B.
-
-    `top_k` and comparisons stand in for `argmax`, `argsort` and scatter, which neither ONNX
-    Runtime nor LiteRT runs as Keras exports them.
+    Patches are dealt alternately into A and B. The `count` tokens of A that are most like one
+    of B join it. The result has the prefix, the rest of A, and then B.
     """
-    tokens = keys.shape[1]
+    first_a, first_b = prefix + prefix % 2, prefix + 1 - prefix % 2
+    order, partners = _match(keys, first_a, first_b)
+    moves, sizes = first_a + 2 * order[:, :count], sizes[..., None]
+    b, b_sizes = z[:, first_b::2], sizes[:, first_b::2]
+
+    # Comparing and multiplying stands in for a scatter, which the runtimes lack or run slowly.
+    targets = ops.cast(gather(partners, order[:, :count]), "float32")
+    joins = ops.cast(ops.equal(targets, np.arange(b.shape[1], dtype="float32")), z.dtype)
+    added = ops.transpose(joins * gather(sizes, moves), (0, 2, 1))  # (batch, B, count)
+    totals = b_sizes + ops.sum(added, axis=-1, keepdims=True)
+    b = b_sizes / totals * b + ops.matmul(added / totals, gather(z, moves))
+
+    parts = [(z[:, :prefix], sizes[:, :prefix])] if prefix else []
+    if left := order.shape[1] - count:
+        ascending = -ops.top_k(-ops.cast(order[:, count:], "float32"), left)[0]
+        stays = first_a + 2 * ops.cast(ascending, "int32")
+        parts.append((gather(z, stays), gather(sizes, stays)))
+    z, sizes = (ops.concatenate(each, axis=1) for each in zip(*parts, (b, totals), strict=True))
+    return z, sizes[..., 0]
+
+
+def _match(keys: Tensor, first_a: int, first_b: int) -> tuple[Tensor, Tensor]:
+    """Ranks A by its likeness to B, and returns the nearest of B for each of A.
+
+    `top_k` stands in for `argmax` and `argsort`, which neither ONNX Runtime nor LiteRT runs as
+    Keras exports them.
+    """
     keys = ops.mean(ops.cast(ops.stop_gradient(keys), "float32"), axis=2)
     keys = keys * ops.rsqrt(ops.sum(keys * keys, axis=-1, keepdims=True) + 1e-12)
-    first_a, first_b = prefix + prefix % 2, prefix + 1 - prefix % 2  # The prefix never merges.
     a, b = keys[:, first_a::2], keys[:, first_b::2]
     likeness, partners = ops.top_k(ops.matmul(a, ops.transpose(b, (0, 2, 1))), 1)
-    chosen = ops.cast(ops.top_k(likeness[..., 0], count)[1], "int32")
-    moves = first_a + 2 * chosen
-
-    # Sorted by this rank, the prefix and A come first, then B, and last the tokens that move.
-    index = np.arange(tokens, dtype="float32")
-    in_b = index % 2 * (index >= prefix)
-    rank = ops.add(2 * tokens * ops.sum(_one_hot(moves, tokens), -1), index + tokens * in_b)
-    stays = ops.top_k(-rank, tokens - count)[1]
-    first_of_b = tokens - count - b.shape[1]
-    return stays, moves, first_of_b + gather(partners, chosen)[..., 0]
-
-
-def _merge(
-    z: Tensor, sizes: Tensor, stays: Tensor, moves: Tensor, to: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns each group's mean, weighted by its tokens' sizes, and each group's size."""
-    own, moved = (gather(sizes[..., None], tokens) for tokens in (stays, moves))
-    added = ops.cast(_one_hot(to, stays.shape[1]), z.dtype) * moved[:, None, :, 0]
-    total = own + ops.sum(added, axis=-1, keepdims=True)
-    z = own / total * gather(z, stays) + ops.matmul(added / total, gather(z, moves))
-    return z, total[..., 0]
-
-
-def _one_hot(indices: Tensor, size: int) -> Tensor:
-    """`(batch, size, indices)`"""
-    places = np.arange(size, dtype="float32")[:, None]
-    return ops.cast(ops.equal(ops.cast(indices, "float32")[:, None], places), "float32")
+    return ops.cast(ops.top_k(likeness[..., 0], a.shape[1])[1], "int32"), partners

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.backend import Function, Shape, Tensor
+from keras_vit.backend import Function, Shape, Tensor, linear
 from keras_vit.config import checks, register
 from keras_vit.layers.common import (
     Grid,
@@ -198,7 +198,7 @@ def first_tokens(
     training: bool | None = None,
 ) -> Tensor:
     """Equation 1, z₀ = [class; xE] + positions. `corrupt` changes the patch embeddings xE."""
-    z = as_tokens(layer.projection(as_matrix(patches)), like=patches)
+    z = as_tokens(linear(layer.projection, as_matrix(patches)), like=patches)
     if corrupt:
         z = corrupt(z)
     if layer.has_distillation_token:

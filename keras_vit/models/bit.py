@@ -6,7 +6,7 @@ import keras
 
 from keras_vit.config import BiTConfig, create, register, resnet_of, task_of
 from keras_vit.layers import Pooling, ResNet
-from keras_vit.models.image_model import ImageModel
+from keras_vit.models.image_model import ImageModel, policy_for
 from keras_vit.models.parts import normalization_layer
 
 
@@ -34,9 +34,10 @@ class BiT(ImageModel):
     ) -> None:
         config = create(BiTConfig, settings)
 
+        policy = policy_for(config, dtype)
         images = keras.Input(config.input_shape, dtype="float32", name="images")
-        pixels = normalization_layer(config, dtype)(images)
-        maps = ResNet(resnet_of(config), preactivation=True, name="resnet", dtype=dtype)(pixels)
+        pixels = normalization_layer(config, policy)(images)
+        maps = ResNet(resnet_of(config), preactivation=True, name="resnet", dtype=policy)(pixels)
         features = Pooling("average", name="pooling", dtype="float32")(maps)
-        head = task_of(config).head(config, dtype)
+        head = task_of(config).head(config, policy)
         super().__init__(config, images, features, head, name, dtype, trainable)

@@ -7,9 +7,9 @@ from typing import Self
 import keras
 from keras import ops
 
-from keras_vit.backend import Function, Tensor
+from keras_vit.backend import Function, Tensor, gather
 from keras_vit.config import POOLINGS, ViTConfig, needs_grid
-from keras_vit.layers import Grid, PatchGrid, first_tokens, gather
+from keras_vit.layers import Grid, MergingBlock, PatchGrid, first_tokens
 
 Mode = dict[str, bool]  # The `training` argument of the layers, if they are to get one.
 
@@ -103,7 +103,7 @@ class Encoder:
         is_last = index == config.num_layers - 1
         if is_last and not every_token and POOLINGS[config.pooling].reads_first_token:
             options["class_token_only"] = True
-        if config.merge_tokens:
+        if isinstance(block, MergingBlock):
             return block(z, sizes=sizes, **options)
         return block(z, **options), None
 

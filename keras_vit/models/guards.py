@@ -128,7 +128,10 @@ def check_head(model: keras.Model) -> None:
             "This model has no classification head. Use `embed` for its features, or attach a "
             "head with `class_names=` and fine-tune it."
         )
-    if not replicas.to_host(model.get_layer("head").kernel).any():
+    if (
+        isinstance(model, keras.Model)
+        and not replicas.to_host(model.get_layer("head").kernel).any()
+    ):
         warn(
             "This model's head is all zeros, so every image gets the same answer. "
             "Fine-tune it before you classify with it."

@@ -10,9 +10,17 @@ import keras
 import numpy as np
 
 from keras_vit import checkpoints
-from keras_vit.backend import Tensor
+from keras_vit.backend import Tensor, fastest_precision
 from keras_vit.checkpoints import Outline
-from keras_vit.config import ModelConfig, checks, fields_of, give_place, place_of, versions
+from keras_vit.config import (
+    ModelConfig,
+    checks,
+    fields_of,
+    give_place,
+    place_of,
+    versions,
+    width_of,
+)
 from keras_vit.inference import likeliest, outputs_for_images
 from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import enclosing, guards, quantization, weights
@@ -44,8 +52,9 @@ class ImageModel(Fitting, keras.Model):
             give_place(layer.weights, 0, "head")
         super().__init__(inputs=images, outputs=outputs, name=name)
         self.config, self._head_length = config, len(head)
+        self._is_auto = _is_auto(dtype)
         if dtype is not None:  # A functional model ignores `dtype`, and loss scaling reads it.
-            self.dtype_policy = dtype
+            self.dtype_policy = policy_for(config, dtype)
         if not trainable:  # Setting it to true would thaw a frozen stem.
             self.trainable = False
 
@@ -118,7 +127,7 @@ class ImageModel(Fitting, keras.Model):
         return self._derive(overrides, load_weights=True)
 
     def _derive(self, overrides: dict[str, Any], load_weights: bool) -> Self:
-        options = {"name": self.name, "dtype": self.dtype_policy}
+        options = {"name": self.name, "dtype": "auto" if self._is_auto else self.dtype_policy}
         options |= {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.adapt(weights.snapshot(self, load_weights), overrides)
         model = self._from_checkpoint(checkpoint, options)
@@ -211,7 +220,7 @@ class ImageModel(Fitting, keras.Model):
         return report
 
     def get_config(self) -> dict[str, Any]:
-        options = {"name": self.name, "dtype": self.dtype_policy.name, "trainable": self.trainable}
+        options = {"name": self.name, "dtype": saved_precision(self), "trainable": self.trainable}
         quantized = copy.deepcopy(quantization.calls.get(self, []))
         state = {"frozen": [] if quantized else weights.frozen(self), "quantized": quantized}
         return versions.stamped(options | state | self.config.to_dict())
@@ -234,6 +243,20 @@ class ImageModel(Fitting, keras.Model):
 _KERAS_ARGUMENTS = ("name", "dtype", "trainable")
 _FREEZING = ("lora_rank", "frozen_blocks")
 _HEAD_ARGUMENTS = ("num_classes", "class_names", "pre_logits_dim")
+
+
+def _is_auto(dtype: Any) -> bool:
+    return isinstance(dtype, str) and dtype == "auto"
+
+
+def policy_for(config: ModelConfig, dtype: Any) -> Any:
+    """Returns `dtype`, or for "auto" the fastest precision on this backend and device."""
+    return fastest_precision(width_of(config)) if _is_auto(dtype) else dtype
+
+
+def saved_precision(model: ImageModel) -> str:
+    """Returns the policy that a model is saved with. What "auto" chose suits only this machine."""
+    return "float32" if model._is_auto else model.dtype_policy.name
 
 
 def feature_model(model: ImageModel) -> keras.Model:

@@ -14,6 +14,7 @@ from keras_vit.config import (
     ViTConfig,
     block_of,
     give_place,
+    merge_counts,
     place_of,
     stored_grid,
 )
@@ -93,8 +94,9 @@ def _block(config: ViTConfig, index: int, dtype: Any) -> keras.Layer:
     if config.num_layers > 1:  # The chance of a skip grows from 0 at the first block.
         settings["stochastic_depth"] *= index / (config.num_layers - 1)
     settings |= {"name": f"block_{index}", "dtype": dtype}
-    if config.merge_tokens:
-        return MergingBlock(merge_tokens=config.merge_tokens, **settings)
+    counts = merge_counts(config)
+    if any(counts[: index + 1]):  # Once tokens have merged, every block must weigh them.
+        return MergingBlock(merge_tokens=counts[index], **settings)
     return TransformerBlock(**settings)
 
 

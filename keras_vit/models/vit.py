@@ -10,7 +10,7 @@ import numpy as np
 from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of, warn
 from keras_vit.layers import FeatureGrid
 from keras_vit.models.encoder import Encoder
-from keras_vit.models.image_model import ImageModel
+from keras_vit.models.image_model import ImageModel, policy_for
 from keras_vit.models.parts import encoder_parts, place_and_freeze
 
 
@@ -22,7 +22,8 @@ class ViT(ImageModel):
 
     Args:
         name: The model's name.
-        dtype: Its precision, such as "mixed_bfloat16". Defaults to Keras's global policy.
+        dtype: Its precision, such as "mixed_bfloat16", or "auto" for the fastest on this
+            backend and device. Defaults to Keras's global policy.
         **settings: The fields of `ViTConfig`. The defaults give B/16.
 
     Example:
@@ -39,7 +40,8 @@ class ViT(ImageModel):
         self, *, name: str = "vit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
         config = create(ViTConfig, _with_stem_defaults(settings))
-        parts, head = encoder_parts(config, dtype), task_of(config).head(config, dtype)
+        policy = policy_for(config, dtype)
+        parts, head = encoder_parts(config, policy), task_of(config).head(config, policy)
         encoder = Encoder(config, {name: part.layer for name, part in parts.items()})
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")

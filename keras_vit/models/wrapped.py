@@ -6,7 +6,7 @@ import keras
 
 from keras_vit.config import WrappedConfig, config_of, create, fields_of, register, task_of
 from keras_vit.layers import Pooling
-from keras_vit.models.image_model import ImageModel, feature_model, head_of
+from keras_vit.models.image_model import ImageModel, feature_model, head_of, policy_for
 
 
 @register
@@ -21,7 +21,7 @@ class Wrapped(ImageModel):
         config = create(WrappedConfig, settings)
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         features = Pooling("average", name="pooling", dtype="float32")(config.stem(images))
-        head = task_of(config).head(config, dtype)
+        head = task_of(config).head(config, policy_for(config, dtype))
         super().__init__(config, images, features, head, name, dtype, trainable)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_vit.backend import Tensor, replicas
+from keras_vit.backend import Tensor, gather, replicas
 from keras_vit.config import (
     TASKS,
     ModelConfig,
@@ -18,7 +18,7 @@ from keras_vit.config import (
     versions,
 )
 from keras_vit.data import Dataset
-from keras_vit.layers import dense, gather, normal
+from keras_vit.layers import dense, normal
 from keras_vit.models import Encoder, Fitting, ViT, guards
 from keras_vit.optimization import AdamW
 from keras_vit.tasks.task import Task

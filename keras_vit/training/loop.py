@@ -12,7 +12,7 @@ import numpy as np
 from keras_vit.backend import TFDataset, replicas, tf
 from keras_vit.config import warn
 from keras_vit.data import Augmenter, Split, pipeline
-from keras_vit.models import ImageModel, named_weights
+from keras_vit.models import ImageModel, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
 from keras_vit.training.options import Options
@@ -162,7 +162,7 @@ class Loop:
             # A copy has the user's own settings, and no optimiser to triple the file.
             own = {key: getattr(self.model.config, key) for key in training_changes(self.recipe)}
             with replicas.on_host():
-                copy = self.network.reconfigure(dtype=self.model.dtype_policy, **own)
+                copy = self.network.reconfigure(dtype=saved_precision(self.model), **own)
                 self.folder.write(MODEL, copy.save)
 
     def _variables(self) -> dict[str, keras.Variable]:

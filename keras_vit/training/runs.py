@@ -14,7 +14,7 @@ from keras_vit import data
 from keras_vit.backend import Plan, replicas, tf
 from keras_vit.config import checks
 from keras_vit.data import SAMPLE
-from keras_vit.models import ImageModel, weights
+from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.training import probe, roster, sweep
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.catalog import get_recipe
@@ -125,11 +125,11 @@ def train(
     # Build the model.
     keras.utils.set_random_seed(seed)
     model = starting_model(model, dataset, recipe)
-    plan.adopt(model)
+    plan.adopt(model, saved_precision(model))
 
     with contextlib.ExitStack() as stack:
         place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        recipe, dataset = settle(stack.enter_context(place), model, dataset, recipe, seed)
+        recipe, dataset = settle(stack.enter_context(place), model, dataset, recipe, seed, plan)
 
         # Fit it, unless that has been done.
         if place.has(METRICS):

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.backend import Plan
 from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, create, fields_of
 from keras_vit.data import SPLITS, Dataset, FileSplit, fingerprint, is_sample, pictures_digest
-from keras_vit.models import ImageModel, weights
+from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.tasks import Task
 from keras_vit.training import roster
 from keras_vit.training.catalog import get_recipe
@@ -39,11 +40,13 @@ def resolve(
 
 
 def settle(
-    folder: RunFolder, model: ImageModel, dataset: Dataset, recipe: Recipe, seed: int
+    folder: RunFolder, model: ImageModel, dataset: Dataset, recipe: Recipe, seed: int, plan: Plan
 ) -> tuple[Recipe, Dataset]:
     """Claims the folder. Returns the recipe with its default rates, and the run's own data."""
     earlier = folder.settings() if folder.has_work() else {}
     dataset = _in_the_runs_order(dataset, model, earlier)
+    if earlier:
+        plan.resume_in(earlier.get("precision"))
     left_open = open_rates(recipe)
     # A family's rates are a set: DINOv2's head rate suits only its own low learning rate.
     rates = fine_tuning_rates(model.config) if "learning_rate" in left_open else USUAL_RATES
@@ -65,7 +68,7 @@ def settle(
         **of_data,
         "model": {
             "class": type(model).__name__,
-            "dtype": model.dtype_policy.name,
+            "dtype": saved_precision(model),
             "starting_weights": weights.origins.get(model),
             "frozen": weights.frozen(model),
             **_model_record(model.config),
@@ -76,7 +79,9 @@ def settle(
         # Release 0.1.0 did not record the pictures, so they are taken on trust.
         return {"pictures": of_data["pictures"]} | _as_today(saved, model.config)
 
-    folder.claim(settings, as_today, notes={"default_rates": left_open})
+    folder.claim(
+        settings, as_today, notes={"default_rates": left_open, "precision": plan.devices.precision}
+    )
     if own is None:
         roster.remember(folder, dataset)
     return recipe, dataset

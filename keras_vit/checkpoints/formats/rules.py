@@ -235,8 +235,8 @@ def whole_patches(size: Any, patch: int, source: str | None = None) -> tuple[int
     covered = height - height % patch, width - width % patch
     if source and covered != (height, width):
         warn(
-            f"{source} is made for {height}x{width} pixels, which its patches do not cover. It sees "
-            f"the whole image at {covered[0]}x{covered[1]}, so its outputs differ slightly."
+            f"{source} is made for {height}x{width} pixels, which its patches do not cover. It "
+            f"sees the whole image at {covered[0]}x{covered[1]}, so its outputs differ slightly."
         )
     return covered
 

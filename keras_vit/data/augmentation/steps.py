@@ -92,6 +92,13 @@ def _fixed_window(crop: FixedCrop, shape: Tensor, seed: Tensor) -> Tensor:
     return tf.cast(tf.concat([tf.minimum(corner, sides - size), size], axis=0), tf.int32)
 
 
+def least_share(crop: Crop | None) -> float:
+    """Returns the smallest share of an image's shorter side that a crop keeps."""
+    if isinstance(crop, RandomCrop):
+        return (crop.min_area * 3 / 4) ** 0.5
+    return crop.fraction if isinstance(crop, FixedCrop) else 1.0
+
+
 @dataclasses.dataclass(frozen=True)
 class PadCrop(ImageStep):
     """Pads with black and crops back to size, which shifts the image.

@@ -1,63 +1,65 @@
-"""The commands' arguments."""
+"""The commands' arguments. Nothing here may import Keras."""
 
 import argparse
 import ast
 import contextlib
+import importlib.metadata
 import json
 from typing import Any
 
-import keras_vit
-from keras_vit.backend import LAYOUTS, PRECISIONS
-from keras_vit.cli import commands
-from keras_vit.export import FORMATS
+LAYOUTS = ("data", "sharded", "tensor")
+PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
+FORMATS = ("onnx", "litert", "saved_model", "transformers", "timm")
 
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
+_MERGING = 'tokens that each block merges: a count, one for each block as in 0,8,8, or "gentle"'
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'
 
 
 def parser() -> argparse.ArgumentParser:
-    """Returns the parser. Each command's function is its `run`."""
+    """Returns the parser. Each command has a function of its name in `keras_vit.cli.commands`."""
     root = argparse.ArgumentParser(
         prog="keras-vit",
         description="Train and run Vision Transformers. KERAS_BACKEND picks the backend.",
     )
-    root.add_argument("--version", action="version", version=keras_vit.__version__)
+    root.add_argument(
+        "--version", action="version", version=importlib.metadata.version("keras-vit")
+    )
     subparsers = root.add_subparsers(dest="command", required=True)
 
-    def command(run: Any) -> Any:
-        summary = run.__doc__
-        sub = subparsers.add_parser(
-            run.__name__, help=summary, description=summary, allow_abbrev=False
-        )
-        sub.set_defaults(run=run)
+    def command(name: str, summary: str) -> Any:
+        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--debug", action="store_true", help="show an error's traceback")
         return sub.add_argument
 
-    add = command(commands.data)
+    add = command("data", "Show what is understood of a data set, without training.")
     add("data", metavar="DATA", help=_DATA)
     _add_data_arguments(add)
 
-    add = command(commands.train)
+    add = command("train", "Train by a recipe, or resume a run.")
     add("data", metavar="DATA", nargs="?", default="sample", help=f"{_DATA} (the default)")
     add("--preset", metavar="P", help=f"{_MODEL} (default: the recipe's)")
     add("--recipe", metavar="R", default="finetune", help="see `keras-vit recipes`")
     add("--folds", metavar="K", type=int, help="cross-validate: train a model for each of K folds")
     add("--lora-rank", metavar="N", type=int, help="train only adapters of this rank, and the head")
     add("--frozen-blocks", metavar="N", type=int, help="leave the lowest blocks as they are")
-    add("--merge-tokens", metavar="R", type=int, help="merge this many tokens in each block")
+    add("--merge-tokens", metavar="R", type=_merging, help=_MERGING)
     _add_data_arguments(add)
     _add_run_arguments(add)
 
-    add = command(commands.predict)
-    add("model", metavar="MODEL", help=_MODEL)
+    add = command("predict", "Classify images, and the images in folders.")
+    add("model", metavar="MODEL", help=f"{_MODEL}; or an export")
     add("images", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
     add("--classes", metavar="NAME", nargs="+", help="classify by these words: SigLIP or CLIP")
     add("--top-k", metavar="N", type=int, default=5)
     add("--csv", metavar="FILE", help="write a row for each image")
     add("--json", action="store_true", help="print a line of JSON for each image")
 
-    add = command(commands.evaluate)
-    add("model", metavar="MODEL", help=_MODEL)
+    add = command(
+        "evaluate",
+        "Measure accuracy on the test split, or else the validation split, or else all images.",
+    )
+    add("model", metavar="MODEL", help=f"{_MODEL}; or an export")
     add("data", metavar="DATA", help=_DATA)
     add("--shots", metavar="N", type=int, nargs="+", help="few-shot accuracy instead")
     add("--zero-shot", action="store_true", help="classify by the classes' names: SigLIP or CLIP")
@@ -69,25 +71,32 @@ def parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON")
     _add_data_arguments(add)
 
-    add = command(commands.inspect)
+    add = command("inspect", "Draw what a ViT does with images, on one HTML page.")
     add("model", metavar="MODEL", help=_MODEL)
     add("images", metavar="IMAGE", nargs="+")
     add("--output", metavar="DIR", required=True)
 
-    add = command(commands.export)
+    add = command(
+        "export",
+        "Write a model as ONNX, LiteRT, a SavedModel or a folder for the hub, and check it.",
+    )
     add("model", metavar="MODEL", help=_MODEL)
     add("file", metavar="FILE", help="NAME.onnx, NAME.tflite, or NAME for a SavedModel folder")
     add("--format", choices=FORMATS, help="transformers or timm writes a folder for the hub")
+    add("--calibration", metavar="DATA", help="real images, to calibrate int8 and to check on")
     add("--int8", action="store_true", help="compute dense layers in 8-bit integers")
-    add("--merge-tokens", metavar="R", type=int, help="merge this many tokens in each block")
+    add("--merge-tokens", metavar="R", type=_merging, help=_MERGING)
 
-    add = command(commands.vtab)
+    add = command("vtab", "Fine-tune and test on the 19 tasks of VTAB-1k, or resume that.")
     add("model", metavar="MODEL", help=_MODEL)
     add("--tasks", metavar="TASK", nargs="+", help="only these")
     add("--data-dir", metavar="DIR", help="where TFDS keeps its files")
     _add_run_arguments(add)
 
-    add = command(commands.scaling)
+    add = command(
+        "scaling",
+        "Train models on fractions of a data set, and plot accuracy against compute and data.",
+    )
     add("data", metavar="DATA", help=_DATA)
     add("--models", metavar="MODEL", nargs="+", required=True, help="presets, or saved models")
     add("--fractions", metavar="F", type=float, nargs="+", default=[1.0], help="of the data")
@@ -95,9 +104,11 @@ def parser() -> argparse.ArgumentParser:
     _add_data_arguments(add)
     _add_run_arguments(add)
 
-    command(commands.check)
-    command(commands.presets)
-    command(commands.recipes)("name", metavar="NAME", nargs="?", help="show this one in full")
+    command("check", "Print versions and devices, and try a small fit, save and reload on them.")
+    command("presets", "List the presets, with their published ImageNet accuracy.")
+    command("recipes", "List the recipes, or show one.")(
+        "name", metavar="NAME", nargs="?", help="show this one in full"
+    )
     return root
 
 
@@ -141,6 +152,13 @@ def _size(text: str) -> int | tuple[int, ...]:
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected 224 or 256x192, not {text!r}") from None
     return sides if len(sides) > 1 else sides[0]
+
+
+def _merging(text: str) -> int | tuple[int, ...] | str:
+    with contextlib.suppress(ValueError):
+        counts = tuple(int(count) for count in text.split(","))
+        return counts if len(counts) > 1 else counts[0]
+    return text
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -1,7 +1,7 @@
 """The `keras-vit` executable.
 
-It stands outside the package because importing the package imports Keras, and TensorFlow's
-logging can only be quietened before that.
+It stands outside the package because importing the package imports Keras. That takes seconds,
+which `--help` should not wait for, and TensorFlow's logging can only be quietened beforehand.
 """
 
 import contextlib
@@ -9,6 +9,8 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+
+from _keras_vit_launcher.arguments import parser
 
 _USE_TENSORFLOW = ("data", "train", "evaluate", "export", "vtab", "scaling", "check")
 
@@ -32,7 +34,8 @@ def _quiet_start() -> Iterator[None]:
 
 def main() -> int:
     """Runs `keras_vit.cli.main` without TensorFlow's start-up notices."""
-    is_quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0" and "--debug" not in sys.argv
+    arguments = parser().parse_args()
+    is_quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0" and not arguments.debug
     if is_quiet:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
@@ -40,7 +43,7 @@ def main() -> int:
             from keras_vit import cli
             from keras_vit.backend.tf_data import tensorflow
 
-            if any(command in sys.argv[1:2] for command in _USE_TENSORFLOW):
+            if arguments.command in _USE_TENSORFLOW:
                 tensorflow()
     except (ImportError, ValueError) as error:
         hint = "KERAS_BACKEND picks the backend, and this package's [torch] extra installs PyTorch."

@@ -1,0 +1,93 @@
+"""Compares an export with the Keras model, and refuses one that is too far from it."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from keras_vit import data
+from keras_vit.config import ModelConfig, task_of
+from keras_vit.images import each_source
+from keras_vit.inference import ahead, outputs_for_images
+
+MOST_IMAGES = 256
+# The limits on the error. Rounding can change which tokens merge, so that is not exact.
+TOLERANCES = {"exact": 1e-3, "merged": 0.1, "int8": 0.5}
+_LEAST_AGREEMENT, _CLOSE_CALLS = 0.9, 2  # Among a few images, some are near a tie in any case.
+
+
+def pixels_of(images: Any, config: ModelConfig) -> np.ndarray:
+    """Returns an even spread of the images at the model's size, or else made-up ones."""
+    if images is None:  # Smooth patterns are more like photos than noise is.
+        coarse = np.random.default_rng(0).integers(0, 256, (4, config.channels, 7, 7), "uint8")
+        bands = [[Image.fromarray(band).resize((64, 64)) for band in image] for image in coarse]
+        images = [np.dstack([np.asarray(band) for band in image]) for image in bands]
+    if isinstance(images, str | os.PathLike) and os.path.isdir(os.path.expanduser(images)):
+        images = data.load(images, validation_fraction=0)
+    if isinstance(images, data.Dataset):
+        images = images.train or images.validation or images.test
+    if isinstance(images, data.Split):
+        unlabelled = ModelConfig(**_input_of(config), num_classes=0)
+        batches = data.prepare(images.subset(_spread(len(images))), unlabelled).as_numpy_iterator()
+        return np.concatenate(
+            [x[0] if isinstance(x, tuple) else x for x in batches], dtype="float32"
+        )
+    sources = each_source(images)
+    if isinstance(sources, Sequence | np.ndarray):
+        sources = [sources[index] for index in _spread(len(sources))]
+    found = [x.result() for _, x in ahead(itertools.islice(sources, MOST_IMAGES), config, 16)]
+    if not found:
+        raise ValueError("`images` is empty.")
+    return np.stack(found, dtype="float32")
+
+
+def _spread(count: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, MOST_IMAGES)).round().astype(int)
+
+
+def _input_of(config: ModelConfig) -> dict[str, Any]:
+    names = ("image_size", "channels", "interpolation", "crop_fraction", "stretch_before_crop")
+    return {name: getattr(config, name) for name in names}
+
+
+def outputs(model: Any, pixels: np.ndarray) -> np.ndarray:
+    """Runs a model or an export on pixels of its own size: one image, and then batches."""
+    config, parts = model.config.replace(crop_fraction=None), np.split(pixels, [1])
+    return np.concatenate([x for part in parts for x in outputs_for_images(model, config, part, 8)])
+
+
+def error(found: np.ndarray, expected: np.ndarray, kind: str) -> float:
+    """Returns the mean distance between the outputs, relative to their length, if it is small."""
+    # A length under 1 counts as 1, since logits near zero say nothing either way.
+    lengths = np.maximum(np.linalg.norm(expected, axis=-1), 1)
+    distance = float(np.mean(np.linalg.norm(found - expected, axis=-1) / lengths))
+    if not distance <= TOLERANCES[kind]:
+        raise ValueError(
+            f"The exported model's outputs are {distance:.2%} away from the Keras model's, past "
+            f"the limit of {TOLERANCES[kind]:.1%}, so nothing was written."
+            + (" Export it without int8." if kind == "int8" else "")
+        )
+    return distance
+
+
+def agreement(found: np.ndarray, expected: np.ndarray, config: ModelConfig) -> float | None:
+    """Returns the share of images that get the same answer, if that is most of them."""
+    activation = task_of(config).activation(config) if config.num_classes else None
+    if activation is None:
+        return None
+    if activation == "softmax":
+        differs = found.argmax(axis=-1) != expected.argmax(axis=-1)
+    else:  # Each class is a decision of its own.
+        said, meant = found > 0, expected > 0
+        differs = (said != meant).sum(axis=-1) / np.maximum((said | meant).sum(axis=-1), 1)
+    share = 1 - float(differs.mean())
+    if share < _LEAST_AGREEMENT and differs.sum() > _CLOSE_CALLS:
+        raise ValueError(
+            f"The export gives the model's answer for only {share:.1%} of the {len(found)} images, "
+            f"under the limit of {_LEAST_AGREEMENT:.0%}, so nothing was written. Merge fewer "
+            "tokens, or export it without int8."
+        )
+    return share

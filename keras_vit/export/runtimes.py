@@ -1,0 +1,53 @@
+"""Runs each format. A runner maps a batch of images to the outputs, or to the features."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from keras_vit.backend import tensorflow
+from keras_vit.export import libraries
+
+Runner = Callable[[np.ndarray], np.ndarray]
+POOLED = "pooled"  # The second output of LiteRT and SavedModel, which sorts after "logits".
+
+
+def onnx_runtime(path: Path, tensor: str, is_inner: bool = False) -> Runner:
+    """Returns a runner for a tensor, which `is_inner` if it is not the graph's output."""
+    libraries.require("onnxruntime")
+    source = _with_output(path, tensor) if is_inner else path
+    runtime = libraries.load("onnxruntime")
+    session = runtime.InferenceSession(source, providers=["CPUExecutionProvider"])
+    return lambda images: session.run([tensor], {"images": images})[0]
+
+
+def openvino(path: Path, tensor: str, is_inner: bool = False, is_exact: bool = False) -> Runner:
+    """As `onnx_runtime`. Unless it `is_exact`, it takes bfloat16 where the CPU has that."""
+    core = libraries.load("openvino").Core()
+    model = core.read_model(_with_output(path, tensor) if is_inner else path)
+    options = {"INFERENCE_PRECISION_HINT": "f32"} if is_exact else {}
+    compiled = core.compile_model(model, "CPU", options)
+    return lambda images: compiled(images)[tensor]
+
+
+def _with_output(path: Path, tensor: str) -> bytes:
+    libraries.require("onnx")
+    model = libraries.load("onnx").load(path)
+    model.graph.output.add(name=tensor).type.tensor_type.elem_type = 1  # float32
+    return model.SerializeToString()
+
+
+def litert(path: Path, tensor: str) -> Runner:
+    """Returns a runner for one of the signature's outputs."""
+    libraries.require("ai_edge_litert")
+    module = libraries.load("ai_edge_litert.interpreter")
+    options = {"model_content": path.read_bytes(), "num_threads": os.cpu_count()}
+    signature = module.Interpreter(**options).get_signature_runner()
+    return lambda images: signature(images=images)[tensor]
+
+
+def saved_model(path: Path, tensor: str) -> Runner:
+    """Returns a runner for one of the endpoint's outputs."""
+    loaded = tensorflow().saved_model.load(path)
+    return lambda images: loaded.serve(images)[tensor].numpy()

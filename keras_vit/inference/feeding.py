@@ -1,0 +1,42 @@
+"""Decodes and resizes a user's images ahead of the model, in bounded memory."""
+
+import collections
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from keras_vit.config import ModelConfig
+from keras_vit.images import as_pixels, each_source, least_side, resize, warn_if_scaled
+
+_THREADS = 4  # Each holds one image at its full size.
+
+
+def ahead(images: Any, config: ModelConfig, count: int) -> Iterator[tuple[Any, Future[np.ndarray]]]:
+    """Yields each image with its pixels to come, while the next `count` are being read."""
+    has_warned = False
+
+    def read(source: Any) -> np.ndarray:
+        nonlocal has_warned
+        pixels = as_pixels(source, config.channels, least=least_side(config))
+        has_warned = has_warned or warn_if_scaled(pixels)
+        return np.array(resize(pixels, config))  # A crop alone would keep the whole image alive.
+
+    waiting = collections.deque[tuple[Any, Future[np.ndarray]]]()
+    pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
+    try:
+        for source in each_source(images):
+            if isinstance(source, str | bytes | os.PathLike):
+                waiting.append((source, pool.submit(read, source)))
+            else:  # At once, since a generator may fill the same array with its next frame.
+                waiting.append((None, done := Future[np.ndarray]()))
+                done.set_result(read(source))
+            while waiting and (len(waiting) > count or waiting[0][0] is None):
+                yield waiting.popleft()
+        yield from waiting
+    except BaseException:
+        pool.shutdown(cancel_futures=True)
+        raise
+    pool.shutdown(wait=False)

@@ -21,6 +21,8 @@ def _transposed_product(a: Tensor, b: Tensor) -> Tensor:
     """`aᵀ·b`, for which the narrower of the two is copied."""
     if a.shape[-1] > b.shape[-1]:
         return optimization_barrier(_transposed_product(b, a)).mT
+    if a.dtype == "bfloat16":  # Only a flat copy keeps XLA from going by way of float32.
+        return _dot(optimization_barrier(a.mT.ravel()).reshape(a.mT.shape), b)
     return _dot(optimization_barrier(a.mT), b)
 
 
@@ -35,7 +37,9 @@ def _product_backward(kept: tuple[Tensor, Tensor], gradient: Tensor) -> tuple[Te
     gradient = gradient.astype(matrix.dtype)
     is_narrow = min(kernel.shape) < 128  # The copy would cost more than it saves.
     by_kernel = _dot(matrix.T, gradient) if is_narrow else _transposed_product(matrix, gradient)
-    return _dot(gradient, kernel.T).astype(matrix.dtype), by_kernel.astype(kernel.dtype)
+    factors = (gradient, kernel.astype(matrix.dtype))
+    by_matrix = jnp.tensordot(*factors, (1, 1), preferred_element_type="float32")
+    return by_matrix.astype(matrix.dtype), by_kernel.astype(kernel.dtype)
 
 
 product.defvjp(lambda matrix, kernel: (_dot(matrix, kernel), (matrix, kernel)), _product_backward)

@@ -12,15 +12,31 @@ import numpy as np
 BACKENDS = ("jax", "tensorflow", "torch")
 
 
-def describe_machine(*packages: str) -> None:
-    """Prints the processor and the packages' versions."""
+def _about_cpu(*keys: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.split(": ")[1] for line in lines if line.startswith("model name"))
-    flags = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
-    wanted = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "bf16", "i8mm")
-    features = " ".join(flag for flag in wanted if flag in flags)
-    print(f"{next(names, platform.processor())}, {os.cpu_count()} cores, {features}")
+    return next((line.partition(": ")[2] for line in lines if line.startswith(keys)), "")
+
+
+def cpu_features() -> list[str]:
+    """Returns those of the processor's features that decide what is fast."""
+    wanted = (
+        "avx2",
+        "avx512f",
+        "avx_vnni",
+        "avx512_vnni",
+        "avx512_bf16",
+        "amx_bf16",
+        "bf16",
+        "i8mm",
+    )
+    return [flag for flag in wanted if flag in _about_cpu("flags", "Features").split()]
+
+
+def describe_machine(*packages: str) -> None:
+    """Prints the processor and the packages' versions."""
+    name = _about_cpu("model name") or platform.processor()
+    print(f"{name}, {os.cpu_count()} cores, {' '.join(cpu_features())}")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
 
 
@@ -44,7 +60,7 @@ def report(
     measured: Mapping[str, Sequence[float]], peer: str, notes: Mapping[str, str] | None = None
 ) -> None:
     """Prints images a second, and the ratio to the peer."""
-    print(f"{'':32}{'images/s':>10}{'range':>20}{'ratio (quartiles)':>20}")
+    print(f"{'':32}{'images/s':>10}{'range':>20}{'ratio (quartiles)':>20} to {peer}")
     for name, rates in measured.items():
         spread = f"{min(rates):.2f}-{max(rates):.2f}"
         row = f"{name:32}{statistics.median(rates):10.2f}{spread:>20}"

@@ -13,13 +13,14 @@ from cifar import first_of_each_class
 
 from keras_vit import ViT, data, training
 
+PRESETS = ["vit_b16", "vit_b16_in21k", "dinov2_s14", "siglip_b16", "mae_b16"]
 # Sizes by patch size, as near to 96 and to 64 pixels as whole patches come.
 SIZES = {"cifar": {16: 96, 14: 98}, "sample": {16: 64, 14: 70}}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", help="CIFAR-10, as a folder with train/CLASS and test/CLASS")
 parser.add_argument("runs", type=Path)
-parser.add_argument("--presets", nargs="+", default=["vit_b16", "vit_b16_in21k", "dinov2_s14"])
+parser.add_argument("--presets", nargs="+", default=PRESETS)
 parser.add_argument("--jobs", nargs="+", choices=SIZES, default=list(SIZES))
 arguments = parser.parse_args()
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import ViT, export
-from keras_vit.export import libraries, runtimes
+from keras_vit.export import libraries, quantization, runtimes
 
 Runner = Callable[[np.ndarray], np.ndarray]
 OURS = {
@@ -22,11 +22,19 @@ OURS = {
     "int8": {"int8": True},
     "int8_gentle": {"int8": True, "merge_tokens": "gentle"},
 }
+PEERS = {
+    "peer_float": "peer_float.xml",
+    "peer_int8": "peer_int8.xml",
+    "peer_dynamic": "peer_dynamic.onnx",
+}
 IN_KERAS = {"exact": {}, "auto": {"dtype": "auto"}, "gentle": {"merge_tokens": "gentle"}}
 
 
 def write_peer(path: Path, calibration: np.ndarray | None) -> None:
-    """Converts transformers' model for OpenVINO, and quantises it with NNCF given images."""
+    """Converts transformers' model for OpenVINO, and quantises it with NNCF given images.
+
+    An .onnx file gets ONNX Runtime's dynamic int8 instead, which is the fastest without VNNI.
+    """
     import torch
     from transformers import ViTForImageClassification
 
@@ -38,6 +46,12 @@ def write_peer(path: Path, calibration: np.ndarray | None) -> None:
         def forward(self, images: torch.Tensor) -> torch.Tensor:
             return self.vit(images.permute(0, 3, 1, 2) / 127.5 - 1).logits
 
+    if path.suffix == ".onnx":
+        names = {"input_names": ["images"], "output_names": ["logits"]}
+        axes = {"dynamic_axes": {"images": [0], "logits": [0]}, "dynamo": False}
+        torch.onnx.export(FromPixels().eval(), torch.zeros(2, 224, 224, 3), path, **names, **axes)
+        quantization.as_they_come(path)
+        return
     openvino, nncf = libraries.load("openvino"), libraries.load("nncf")
     example = {"example_input": torch.zeros(2, 224, 224, 3), "input": [-1, 224, 224, 3]}
     model = openvino.convert_model(FromPixels().eval(), **example)
@@ -56,10 +70,10 @@ def write_peer(path: Path, calibration: np.ndarray | None) -> None:
 
 
 def runner(file: str, dtype: str = "auto", runtime: str | None = None) -> Runner:
-    """Opens a file of ours as a user would, and the peer's in OpenVINO."""
-    if runtime == "onnxruntime":
+    """Opens a file of ours as a user would, and the peer's in its own runtime."""
+    if runtime == "onnxruntime" or file.endswith(PEERS["peer_dynamic"]):
         return runtimes.onnx_runtime(Path(file), "logits")
-    if file.endswith(".xml"):
+    if runtime == "openvino" or file.endswith(".xml"):
         return runtimes.openvino(Path(file), "logits", is_exact=dtype == "float32")
     return export.load(file, dtype=dtype)
 
@@ -73,13 +87,13 @@ def made(name: str, folder: Path, calibration: np.ndarray) -> Any:
         images = calibration if "int8" in name else None
         export.save("vit_b16", path, **OURS[name], images=images)
     else:
-        write_peer(path := folder / f"{name}.xml", calibration if "int8" in name else None)
+        write_peer(path := folder / PEERS[name], calibration if "int8" in name else None)
     return runner(str(path))
 
 
 def main() -> None:
     """Measures the chosen variants, or all of them."""
-    known = [*IN_KERAS, *OURS, "peer_float", "peer_int8"]
+    known = [*IN_KERAS, *OURS, *PEERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("files", type=Path)

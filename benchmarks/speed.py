@@ -16,10 +16,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import BACKENDS, describe_machine, ratio, report, take_turns
+from common import BACKENDS, cpu_features, describe_machine, ratio, report, take_turns
 
 FLOPS = 2 * 17.56e9  # One image through ViT-B/16 with every token. Training is three times that.
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312, "L4": 121}  # NVIDIA's, dense bfloat16.
+PEERS = ("peer", "timm", "transformers")  # How their names start.
 SHAPES = {"narrow_training": (32, 128), "single": (224, 1), "merging_at_448": (448, 2)}
 
 
@@ -35,7 +36,7 @@ class Contender:
 def tables(
     gpu: bool, with_hub: bool, backends: list[str], files: Path
 ) -> dict[str, list[dict[str, Contender]]]:
-    """Each table's groups. A group is in memory together, and its first member is the peer."""
+    """Each table's groups. A group is in memory together, and is held to its fastest peer."""
     peer = {"transformers": Contender("transformers")}
     if gpu:
         group = {
@@ -58,29 +59,38 @@ def tables(
     def file(name: str, **options: Any) -> Contender:
         return Contender("exported", "jax", {"file": str(files / name), **options})
 
-    half = {"transformers, bfloat16": Contender("transformers", options={"half": True})}
-    auto, cheap = with_each("auto", dtype="auto"), {"merge_tokens": "gentle", "lora_rank": 8}
+    # Without its instructions bfloat16 is many times slower, and "auto" means float32.
+    half, auto = {}, {}
+    if {"avx512_bf16", "amx_bf16", "bf16"} & set(cpu_features()):
+        half = {"transformers, bfloat16": Contender("transformers", options={"half": True})}
+        auto = with_each("auto", dtype="auto")
+    cheap = with_each("LoRA, gentle", dtype="auto", merge_tokens="gentle", lora_rank=8)
     exports = {
         "peer, OpenVINO, int8": file("peer_int8.xml"),
         "peer, OpenVINO": file("peer_float.xml"),
+        "peer, ONNX Runtime, int8": file("peer_dynamic.onnx"),
         "ONNX, auto": file("float.onnx"),
-        "ONNX, float32": file("float.onnx", dtype="float32"),
-        "ONNX, int8": file("int8.onnx"),
-        "ONNX, int8, gentle": file("int8_gentle.onnx"),
-        "the same, ONNX Runtime": file("int8_gentle.onnx", runtime="onnxruntime"),
+        **{
+            f"{name}, {runtime}": file(f"{name}.onnx", runtime=runtime)
+            for name in ("int8", "int8_gentle")
+            for runtime in ("openvino", "onnxruntime")
+        },
     }
-    last = backends[-1]
-    gentle = {"dtype": "auto", "merge_tokens": "gentle"}
-    merging = {f"auto, {last}": auto[f"auto, {last}"], "gentle": Contender("ours", last, gentle)}
+    merging = {
+        f"merge_tokens={setting}": Contender(
+            "ours", backends[-1], {"dtype": "auto", "merge_tokens": setting}
+        )
+        for setting in (0, "gentle")
+    }
     return {
         "inference": [half | peer | auto | on(*backends)],
         "single": [half | peer | auto | on(*backends)],
         "exports": [exports],
         "merging": [merging],
         "merging_at_448": [merging],
-        "training": [half | auto],
+        "training": [half | auto or peer | on(*backends)],
         "float32_training": [peer | on(*backends)],
-        "cheap_training": [half | with_each("LoRA, gentle", dtype="auto", **cheap)],
+        "cheap_training": [(half or peer) | cheap],
         "narrow_training": [{f"keras_vit, {b}": Contender("ours", b) for b in BACKENDS[::-1]}],
     }
 
@@ -132,7 +142,8 @@ def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespa
         }
     else:
         notes = {name: f"{peak / 1e9:.1f} GB" for name, peak in peaks.items()}
-    report(measured, next(iter(group)), notes)
+    peers = [name for name in group if name.startswith(PEERS)] or [next(iter(group))]
+    report(measured, max(peers, key=lambda name: statistics.median(measured[name])), notes)
     pairs = [
         (name, name.replace("keras_vit", "keras-hub")) for name in group if "keras_vit" in name
     ]

@@ -18,7 +18,6 @@ parser.add_argument("photos", type=Path, help="ImageNet photos, named INDEX_WNID
 parser.add_argument("cifar", help="CIFAR-10, as a folder with train/CLASS and test/CLASS")
 parser.add_argument("--preset", default="siglip_b16")
 arguments = parser.parse_args()
-print(training.setup_devices(verbose=False))
 
 cifar = data.load(arguments.cifar, validation_fraction=0)
 test = first_of_each_class(cifar.test, 50)

@@ -101,9 +101,10 @@ def _blocks(image, w, config, maps, nudges):
         x = norm(z, w, f"{b}/attention_norm")
         change = attention(x, w, f"{b}/attention", config.num_heads, maps, nudges, sizes)
         z = z + change * w.get(f"{b}/attention_branch/scale", 1)
-        if config.merge_tokens:
+        counts = config.merge_tokens
+        if count := counts[i] if isinstance(counts, tuple) else counts:
             keys = np.mean(np.split(dense(x, w, f"{b}/attention/key"), config.num_heads, -1), 0)
-            z, sizes = merged(z, sizes, keys, config.merge_tokens, has_token)
+            z, sizes = merged(z, sizes, keys, count, has_token)
         change = mlp(norm(z, w, f"{b}/mlp_norm"), w, f"{b}/mlp", grid)
         z = z + change * w.get(f"{b}/mlp_branch/scale", 1)
         outputs.append(z)

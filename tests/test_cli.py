@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import keras_vit
+from _keras_vit_launcher import arguments as launcher
 from keras_vit.cli import main
 from tests.files import put
 from tests.helpers import ROOT, colour_folder, photo, python, tiny, trained
@@ -51,6 +52,21 @@ def test_train_predict_and_evaluate(tmp_path, capsys):
     assert [list(entry) for entry in lines[0]["predictions"]] == [["label", "probability"]] * 2
     _, out, _ = call(capsys, "evaluate", run, photos, "--json")
     assert json.loads(out) == {"accuracy": 1, "examples": 24}
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["train", "--epoch", "3"]])
+def test_help_and_a_mistyped_flag_need_no_keras(arguments):
+    done = python(f"import sys; sys.modules['keras'] = None; {LAUNCH}", *arguments, check=False)
+    assert done.returncode == (0 if "--help" in arguments else 2)
+    assert (done.stdout or done.stderr).startswith("usage: keras-vit")
+
+
+@pytest.mark.any_backend
+def test_the_parser_offers_the_librarys_choices():
+    assert set(launcher.LAYOUTS) == set(keras_vit.backend.LAYOUTS)
+    assert launcher.PRECISIONS == keras_vit.backend.PRECISIONS
+    assert launcher.FORMATS == keras_vit.export.FORMATS
 
 
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="The noisiest backend shows it")

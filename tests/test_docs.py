@@ -13,6 +13,7 @@ import pytest
 import keras_vit
 from keras_vit.backend.tf_data import tf
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
+from tests.models.test_words import with_words
 
 pytestmark = pytest.mark.any_backend
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +26,7 @@ STAND_INS = {
     "EfficientNetB0(include_top=False), num_layers=4": (
         "MobileNet(include_top=False, weights=None, alpha=0.25), num_layers=1, hidden_dim=24"
     ),
+    '"siglip_b16", ["cat", "dog"]': '"words", ["red", "blue"]',
     "[2, 5, 8, 11]": "[0]",
 }
 
@@ -62,6 +64,8 @@ def test_a_pages_examples_run(page, a_users_folder):
         "model": keras_vit.ViT.from_preset("tiny.keras"),
         "pets": names["data"].load("photos"),
     }
+    if "siglip_b16" in "".join(examples(page)):
+        with_words("siglip", Path("words"))
     for source in examples(page):
         for real, small in STAND_INS.items():
             source = source.replace(real, small)

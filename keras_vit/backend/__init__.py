@@ -1,6 +1,7 @@
 """Every line that asks which backend or device this is: kernels, hardware, replicas, sharding."""
 
 from keras_vit.backend import replicas, updates
+from keras_vit.backend.cpus import has_vnni
 from keras_vit.backend.devices import PRECISIONS, Devices, Plan, setup_devices
 from keras_vit.backend.hardware import fastest_precision
 from keras_vit.backend.kernels import (
@@ -14,6 +15,7 @@ from keras_vit.backend.kernels import (
     gelu_tanh,
     linear,
     normalized,
+    prefers_matrices,
     standing_in,
 )
 from keras_vit.backend.primitives import (

@@ -28,6 +28,11 @@ def standing_in(operation: Function) -> Iterator[None]:
         _stand_in.reset(token)
 
 
+def prefers_matrices() -> bool:
+    """Whether to flatten tokens before a dense layer. ONNX runtimes fuse less across a reshape."""
+    return _stand_in.get() is None
+
+
 @functools.cache
 def platform() -> tuple[str, str]:
     """Returns the backend, and "cpu", "gpu" or "tpu". PyTorch's forms are the same on each."""
@@ -150,6 +155,9 @@ def linear(layer: keras.layers.Dense, matrix: Tensor) -> Tensor:
     """Applies a `dense` layer. PyTorch fuses nothing itself, so it gets product and bias as one."""
     if layer.quantization_mode:
         return layer(matrix)
+    if not prefers_matrices():  # Keras would flatten the tokens after all.
+        output = matrix @ ops.convert_to_tensor(layer.kernel)
+        return output + layer.bias if layer.use_bias else output
     if _is_jax_cpu(matrix):
         from keras_vit.backend import jax_cpu
 

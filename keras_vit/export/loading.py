@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit.backend import has_vnni
 from keras_vit.config import checks
 from keras_vit.export import description, libraries, runtimes
 from keras_vit.images import as_array
@@ -116,11 +117,11 @@ class ExportedModel:
 def _fastest_runtime(described: dict[str, Any]) -> str:
     if described["format"] != "onnx":
         return "litert" if described["format"] == "litert" else "tensorflow"
-    # Ranges that are measured as the file runs are ONNX Runtime's own form of int8.
-    is_dynamic = described["int8"] and not described.get("calibrated")
+    # OpenVINO's int8 is fast only with fixed ranges, and on a CPU with VNNI.
+    is_slow = described["int8"] and not (described.get("calibrated") and has_vnni())
     # OpenVINO computes a batch wrongly with the merging of release 0.1.0.
     is_old = described["merge_tokens"] and "task" not in described
-    suits = libraries.has("openvino") and not is_dynamic and not is_old
+    suits = libraries.has("openvino") and not is_slow and not is_old
     return "openvino" if suits else "onnxruntime"
 
 

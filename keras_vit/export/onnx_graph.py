@@ -54,8 +54,7 @@ def _placeholder(name: str, *inputs: Tensor, **attributes: Any) -> Tensor:
 
     tensors, token = [tf.convert_to_tensor(x) for x in inputs], json.dumps([name, attributes])
     [output] = tf.raw_ops.PyFuncStateless(input=tensors, token=token, Tout=[tf.float32], name=name)
-    output.set_shape(inputs[0].shape)
-    return output
+    return tf.ensure_shape(output, inputs[0].shape)
 
 
 def _as_operation(graph: Any, node: Any, *_: Any, **__: Any) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,15 @@ POOLED = "pooled"  # The second output of LiteRT and SavedModel, which sorts aft
 
 def onnx_runtime(path: Path, tensor: str, is_inner: bool = False) -> Runner:
     """Returns a runner for a tensor, which `is_inner` if it is not the graph's output."""
+    opened = session(_with_output(path, tensor) if is_inner else path)
+    return lambda images: opened.run([tensor], {"images": images})[0]
+
+
+def session(source: Path | bytes) -> Any:
+    """Opens an ONNX model in ONNX Runtime, on the CPU."""
     libraries.require("onnxruntime")
-    source = _with_output(path, tensor) if is_inner else path
     runtime = libraries.load("onnxruntime")
-    session = runtime.InferenceSession(source, providers=["CPUExecutionProvider"])
-    return lambda images: session.run([tensor], {"images": images})[0]
+    return runtime.InferenceSession(source, providers=["CPUExecutionProvider"])
 
 
 def openvino(path: Path, tensor: str, is_inner: bool = False, is_exact: bool = False) -> Runner:
@@ -33,9 +38,16 @@ def openvino(path: Path, tensor: str, is_inner: bool = False, is_exact: bool = F
 
 def _with_output(path: Path, tensor: str) -> bytes:
     libraries.require("onnx")
-    model = libraries.load("onnx").load(path)
-    model.graph.output.add(name=tensor).type.tensor_type.elem_type = 1  # float32
-    return model.SerializeToString()
+    return with_outputs(libraries.load("onnx").load(path), [tensor])
+
+
+def with_outputs(model: Any, tensors: list[str]) -> bytes:
+    """Returns an ONNX model's bytes, with these inner tensors among its outputs."""
+    for name in tensors:
+        model.graph.output.add(name=name).type.tensor_type.elem_type = 1  # float32
+    content = model.SerializeToString()
+    del model.graph.output[-len(tensors) :]
+    return content
 
 
 def litert(path: Path, tensor: str) -> Runner:

@@ -233,8 +233,8 @@ class Attention(keras.layers.Layer):
             heads = ops.matmul(weights, ops.transpose(values, (0, 2, 1, 3)))
             heads = ops.transpose(heads, (0, 2, 1, 3))
         width = self.settings.num_heads * self.head_dim
-        output = linear(self.combine, ops.reshape(heads, (-1, width)))
-        return ops.reshape(output, (-1, ops.shape(heads)[1], width)), keys
+        joined = ops.reshape(heads, (-1, ops.shape(heads)[1], width))
+        return as_tokens(linear(self.combine, as_matrix(joined)), like=joined), keys
 
     def _heads(self, name: str, tokens: Tensor) -> Tensor:
         matrix = as_matrix(tokens)

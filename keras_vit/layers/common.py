@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from keras_vit.backend import Shape, Tensor, splitting
+from keras_vit.backend import Shape, Tensor, prefers_matrices, splitting
 
 # `(rows, columns)`, a tensor of shape `(batch, rows, columns, ...)`, or `None` for a square.
 Grid: TypeAlias = Any
@@ -72,11 +72,13 @@ def first_rows(tokens: Tensor, rows: int | None) -> Tensor:
 
 def as_matrix(tokens: Tensor) -> Tensor:
     """Flattens to `(rows, width)`: a product of plain matrices is the fastest on CPUs."""
-    return ops.reshape(tokens, (-1, tokens.shape[-1]))
+    return ops.reshape(tokens, (-1, tokens.shape[-1])) if prefers_matrices() else tokens
 
 
 def as_tokens(matrix: Tensor, like: Tensor) -> Tensor:
     """Undoes `as_matrix`, taking the leading axes from `like`."""
+    if len(matrix.shape) == len(like.shape):
+        return matrix
     return ops.reshape(matrix, (-1, *ops.shape(like)[1:-1], matrix.shape[-1]))
 
 

@@ -11,9 +11,9 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_vit import BiT, export
-from keras_vit.export import converters
+from keras_vit.export import converters, libraries, loading
 from tests import reference
-from tests.helpers import arrays, close, pixels, tiny, trained
+from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 
 converts_in_process = pytest.mark.skipif(
     keras.config.backend() != "tensorflow", reason="Other backends hand the work to TensorFlow"
@@ -65,16 +65,30 @@ def test_a_format_takes_any_batch_size(tmp_path, name, settings):
 
 
 @converts_in_process
-def test_onnx_runtime_fuses_each_blocks_norms_and_gelu(tmp_path):
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    path = export.save(trained(tiny()), tmp_path / "a.onnx").path
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}  # Standard operations.
-    onnxruntime.InferenceSession(path, options)
-    kinds = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
-    assert sum(kind.endswith("LayerNormalization") for kind in kinds) >= 4
-    assert sum(kind.endswith("Gelu") for kind in kinds) == 2
+def test_a_merging_graph_is_small_and_standard_and_right_in_both_runtimes(tmp_path):
+    model = trained(tiny(num_layers=3, merge_tokens=(3, 2, 0)))
+    path = export.save(model, tmp_path / "a.onnx").path
+    nodes = onnx.load(path).graph.node
+    kinds = [node.op_type for node in nodes]
+    assert {node.domain for node in nodes} == {""} and len(nodes) < 300
+    assert kinds.count("LayerNormalization") >= 6 and kinds.count("Gelu") == 3
+
+    openvino = libraries.load("openvino").Core()
+    compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for images in (pixels(1), pixels(5), pixels(8)):
+        expected = reference.logits(images, arrays(model), model.config)
+        close(run(path, images), expected, 1e-4)
+        close(compiled(images.astype("float32"))[0], expected, 1e-4)
+
+
+def with_outliers():
+    """A norm's few large channels, which the next weights undo, are what defeats plain int8."""
+    model = tiny(hidden_dim=128, mlp_dim=512, num_classes=20)
+    model.get_layer("head").kernel.assign(np.random.default_rng(0).normal(0, 0.1, (128, 20)))
+    large, block = np.where(np.arange(128) < 2, 300.0, 1.0), model.get_layer("block_0")
+    block.mlp_norm.gamma.assign(large)
+    block.mlp.expand.kernel.assign(numpy(block.mlp.expand.kernel) / large[:, None])
+    return model
 
 
 @converts_in_process
@@ -82,10 +96,31 @@ def test_onnx_runtime_fuses_each_blocks_norms_and_gelu(tmp_path):
 def test_int8_and_merging_combine(tmp_path, name):
     model = tiny(hidden_dim=128, mlp_dim=512, num_classes=20)
     model.get_layer("head").kernel.assign(np.random.default_rng(0).normal(0, 0.1, (128, 20)))
-    path = export.save(model, tmp_path / name, int8=True, merge_tokens=2, images=pixels(3)).path
+    with pytest.warns(UserWarning, match="only on made-up images"):
+        path = export.save(model, tmp_path / name, int8=True, merge_tokens=2).path
     expected = reference.logits(pixels(5), arrays(model), model.config.replace(merge_tokens=2))
     assert np.corrcoef(run(path, pixels(5)).ravel(), expected.ravel())[0, 1] > 0.99
     assert path.stat().st_size < 1.5 * model.count_params()
+
+
+@converts_in_process
+def test_calibrated_int8_survives_outliers_and_runs_as_integers(tmp_path, monkeypatch):
+    model, images = with_outliers(), pixels(12, seed=1)
+    done = export.save(model, tmp_path / "a.onnx", int8=True, images=pixels(16))
+    expected = reference.logits(images, arrays(model), model.config)
+    assert done.agreement > 0.8 and done.path.stat().st_size < 1.5 * model.count_params()
+    for has_vnni, runtime in ((False, "onnxruntime"), (True, "openvino")):
+        monkeypatch.setattr(loading, "has_vnni", lambda found=has_vnni: found)
+        loaded = export.load(done.path)
+        assert loaded.runtime == runtime
+        assert np.linalg.norm(loaded.predict(images) - expected) < 0.1 * np.linalg.norm(expected)
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession(done.path, options)
+    kinds = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert "DequantizeLinear" not in kinds and "DynamicQuantizeLinear" not in kinds
 
 
 @converts_in_process
@@ -98,11 +133,23 @@ def test_a_resnet_exports(tmp_path, name):
 
 @converts_in_process
 def test_a_wrong_result_is_not_put_in_place(tmp_path, monkeypatch):
-    (tmp_path / "a.onnx").write_text("earlier")
-    monkeypatch.setattr(converters, "_onnx", lambda *_: lambda images: np.ones((len(images), 3)))
+    model, convert = trained(tiny()), converters.convert
+    earlier = export.save(model, tmp_path / "a.onnx").path.read_bytes()
+    monkeypatch.setattr(converters, "convert", lambda _, *rest: convert(trained(tiny(), 1), *rest))
     with pytest.raises(ValueError, match="away from the Keras model's.*nothing was written"):
-        export.save(trained(tiny()), tmp_path / "a.onnx")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+        export.save(model, tmp_path / "a.onnx")
+    assert (tmp_path / "a.onnx").read_bytes() == earlier
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["a.onnx", "a.onnx.json"]
+
+
+@converts_in_process
+def test_a_file_that_changes_the_answers_for_real_images_is_refused(tmp_path):
+    model, images = trained(tiny(num_classes=30)), pixels(40)
+    mean = reference.logits(images, arrays(model), model.config).mean(axis=0)
+    model.get_layer("head").bias.assign_sub(mean.astype("float32"))
+    with pytest.raises(ValueError, match="answer for only .* of the 40 images.*Merge fewer"):
+        export.save(model, tmp_path / "a.onnx", merge_tokens=8, images=images)
+    assert not (tmp_path / "a.onnx").exists()
 
 
 @pytest.mark.any_backend

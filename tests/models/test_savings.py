@@ -23,7 +23,7 @@ def changed(model, steps=2):
     [
         {"merge_tokens": 3},
         {"merge_tokens": 100, "image_size": (12, 20)},  # At most half, of an odd number.
-        {"merge_tokens": 5, "pooling": "average"},
+        {"merge_tokens": [0, 5, 0], "pooling": "average"},
     ],
 )
 def test_merging_matches_numpy(settings, tmp_path):
@@ -34,6 +34,17 @@ def test_merging_matches_numpy(settings, tmp_path):
     close(keras.models.load_model(tmp_path / "a.keras").predict_on_batch(images), expected)
     exact = reference.logits(images, arrays(model), model.config.replace(merge_tokens=0))
     assert np.abs(exact - expected).max() > 1e-3
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(("side", "depth"), [(56, 12), (112, 12), (56, 24), (24, 5)])
+def test_the_gentle_schedule_scales_with_the_tokens_and_the_depth(side, depth):
+    model = tiny(image_size=side, num_layers=depth, merge_tokens="gentle")
+    blocks = [model.get_layer(f"block_{index}") for index in range(depth - 1)]
+    left = np.array([keras.tree.flatten(block.output)[0].shape[1] - 1 for block in blocks])
+    patches = (side // 4) ** 2
+    assert (left[: depth // 4] == patches).all() and (np.diff(left) <= 0).all()
+    assert 0.14 < left[-1] / patches <= 0.25
 
 
 @pytest.mark.any_backend
@@ -105,6 +116,8 @@ def test_a_quantised_model_saves_and_reloads(tmp_path, capsys):
     ("use", "message"),
     [
         (lambda: tiny(merge_tokens=2, mlp="locality"), "no place on the patch grid"),
+        (lambda: tiny(merge_tokens=[1, 2, 3]), "each of the 2 blocks"),
+        (lambda: tiny(merge_tokens="mild"), "gentle"),
         (lambda: tiny(merge_tokens=2, variable_size=True), "one image size"),
         (lambda: tiny(merge_tokens=2).feature_extractor(), "merge_tokens=0"),
         (lambda: MaskedPatchModel(tiny(merge_tokens=2)), "merge_tokens=0"),

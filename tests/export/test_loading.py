@@ -1,0 +1,86 @@
+"""`export.load`, and the commands that take an export."""
+
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from keras_vit import export
+from keras_vit.cli import main
+from keras_vit.export import libraries
+from tests.helpers import COLOURS, close, colour_folder, photo, pixels, python, tiny, trained
+
+pytestmark = pytest.mark.skipif(
+    keras.config.backend() != "tensorflow", reason="Other backends hand the work to TensorFlow"
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return trained(tiny(class_names=list(COLOURS), crop_fraction=0.8, interpolation="bicubic"))
+
+
+@pytest.fixture(scope="module")
+def file(model, tmp_path_factory):
+    return export.save(model, tmp_path_factory.mktemp("export") / "a.onnx").path
+
+
+def check_answers(loaded, model):
+    photos = [photo(30, 50), photo(41, 23, 1), photo(16, 16, 2)]
+    found, expected = (np.array(x.classify(photos, batch_size=2)) for x in (loaded, model))
+    assert (found[..., 0] == expected[..., 0]).all()
+    close(found[..., 1].astype(float), expected[..., 1].astype(float), 1e-4)
+    close(loaded.embed(photos), model.embed(photos), 1e-4)
+    close(loaded.predict(pixels(5), 2), model.predict_on_batch(pixels(5)), 1e-4)
+    assert loaded.classify([]) == [] and loaded.embed([]).shape == (0, 16)
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime"])
+def test_an_onnx_file_alone_answers_as_the_model_does(model, file, tmp_path, monkeypatch, runtime):
+    monkeypatch.setattr(libraries, "has", lambda name: name != "openvino" or name == runtime)
+    loaded = export.load(shutil.copy(file, tmp_path / "renamed.ONNX"))
+    assert (loaded.runtime, loaded.class_names) == (runtime, list(COLOURS))
+    check_answers(loaded, model)
+
+
+@pytest.mark.parametrize("name", ["a.tflite", "a"])
+def test_the_other_formats_answer_as_the_model_does(model, tmp_path, name):
+    check_answers(export.load(export.save(model, tmp_path / name).path), model)
+
+
+def test_the_commands_take_an_export(model, file, tmp_path, capsys):
+    photos, printed = colour_folder(tmp_path / "photos", 2), []
+    model.save(tmp_path / "a.keras")
+    for name in (file, tmp_path / "a.keras"):
+        assert main(["evaluate", str(name), str(photos), "--json"]) == 0
+        assert main(["predict", str(name), str(photos), "--json", "--top-k", "1"]) == 0
+        report, *lines = map(json.loads, capsys.readouterr().out.splitlines())
+        printed.append([report, *(line["predictions"][0]["label"] for line in lines)])
+    assert printed[0] == printed[1] and len(printed[0]) == 7
+
+
+def test_what_is_no_whole_export_is_named(model, file, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(file.read_bytes()[:999])
+    (tmp_path / "alone.tflite").write_bytes(b"TFL3")
+    (tmp_path / "a.keras").touch()
+    for name, message in [
+        ("none.onnx", "There is no export"),
+        ("cut.onnx", "is damaged"),
+        ("alone.tflite", "has no description"),
+        ("a.keras", "`ViT.from_preset` opens"),
+    ]:
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            export.load(tmp_path / name)
+    with pytest.raises(ValueError, match=r"shape \(images, 16, 16, 3\)"):
+        export.load(file).predict(pixels(2, (20, 20)))
+
+
+def test_the_package_that_sends_telemetry_is_never_imported(tmp_path):
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('It was imported.')")
+    code = (
+        "from keras_vit.export import libraries\n"
+        "libraries.load('nncf'); print(libraries.load('openvino').Core().available_devices)"
+    )
+    assert "CPU" in python(code, backend="jax", PYTHONPATH=str(tmp_path)).stdout

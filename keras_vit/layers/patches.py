@@ -208,5 +208,6 @@ def first_tokens(
     z = layer.positions(z, grid=grid)
     if layer.num_registers:
         at = layer.positions.num_prefix_tokens
-        z = ops.concatenate([z[:, :at], repeated(layer.registers, z), z[:, at:]], axis=1)
+        before = [z[:, :at]] if at else []  # LiteRT cannot join an empty slice.
+        z = ops.concatenate([*before, repeated(layer.registers, z), z[:, at:]], axis=1)
     return layer.dropout(z, training=training)

@@ -24,7 +24,10 @@ _packed = WeakIdKeyDictionary()
 
 @functools.cache
 def _has_kernels() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """They are those of `torch.compile`, and private. Without them the plain product runs."""
+    names = ("_is_mkldnn_bf16_supported", "_reorder_linear_weight", "_linear_pointwise")
+    has_all = all(hasattr(torch.ops.mkldnn, name) for name in names)
+    return has_all and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def suits(x: Tensor) -> bool:

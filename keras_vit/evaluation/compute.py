@@ -86,9 +86,11 @@ def _block(block: keras.Layer, tokens: int, rows: int, left: int, config: ViTCon
     total += tokens * _size(attention.key, attention.value, getattr(attention, "value_lora", None))
     total += (3 if config.positions == "relative" else 2) * rows * tokens * width
     if left < rows:  # Comparing the keys, and the product that merges.
-        patches = tokens - config.num_prefix_tokens
+        prefix = config.num_prefix_tokens
+        patches = tokens - prefix
         total += (patches + 1) // 2 * (patches // 2) * width // config.num_heads
-        total += left * (tokens - left) * width
+        receivers = len(range(prefix + 1 - prefix % 2, tokens, 2))
+        total += receivers * (tokens - left) * width
     if block.mlp.needs_grid:  # It skips the prefix.
         left = min(left, math.prod(config.grid))
     return total + left * _size(block.mlp)

@@ -17,16 +17,16 @@ from keras_vit import outputs
 from keras_vit.backend import replicas
 from keras_vit.config import ViTConfig, checks, warn
 from keras_vit.export import (
-    checking,
+    comparing,
     converters,
     description,
     hub_folder,
+    integers,
     libraries,
     onnx_graph,
-    quantization,
     runtimes,
 )
-from keras_vit.export.loading import ExportedModel
+from keras_vit.export.exported import ExportedModel
 from keras_vit.models import ImageModel
 
 _ENDINGS = {".onnx": "onnx", ".tflite": "litert", "": "saved_model"}
@@ -96,13 +96,13 @@ def save(
     with replicas.on_host():
         original = _for_export(model)
         changed = _with_merging(original, merge_tokens)
-    pixels = checking.pixels_of(images, changed.config)
+    pixels = comparing.pixels_of(images, changed.config)
     if for_hub:
         metrics = hub_folder.metrics_of(model) if changed is original else {}
         with replicas.on_host(), outputs.writing(path) as draft:
             hub_folder.write(changed, kind, draft, metrics)
-            found = checking.outputs(ImageModel.from_preset(draft, dtype="float32"), pixels)
-            error = checking.error(found, checking.outputs(changed, pixels), "exact")
+            found = comparing.outputs(ImageModel.from_preset(draft, dtype="float32"), pixels)
+            error = comparing.error(found, comparing.outputs(changed, pixels), "exact")
         return Exported(path, path / "config.json", kind, error)
 
     if kind != "saved_model" and 4 * changed.count_params() > 2e9:
@@ -112,16 +112,16 @@ def save(
     with outputs.writing(description.beside(path)) as notes, outputs.writing(path) as whole:
         draft = notes.parent / f"model{path.suffix.lower()}"  # Converters go by the ending.
         described = _write(changed, kind, draft, int8, None if images is None else pixels)
-        found = checking.outputs(ExportedModel(draft, described), pixels)
+        found = comparing.outputs(ExportedModel(draft, described), pixels)
         with replicas.on_host():
-            expected, agreement = checking.outputs(changed, pixels), None
+            expected, agreement = comparing.outputs(changed, pixels), None
             merges = described["merge_tokens"]
-            error = checking.error(
+            error = comparing.error(
                 found, expected, "int8" if int8 else "merged" if merges else "exact"
             )
             if images is not None:
-                expected = expected if changed is original else checking.outputs(original, pixels)
-                agreement = checking.agreement(found, expected, changed.config)
+                expected = expected if changed is original else comparing.outputs(original, pixels)
+                agreement = comparing.agreement(found, expected, changed.config)
         notes.write_text(json.dumps(described, indent=2) + "\n")
         shutil.move(draft, whole)
     if int8 and images is None:
@@ -182,12 +182,10 @@ def _write(
         warn("With the `openvino` extra, these images would calibrate a faster int8 file.")
     with converters.quietly():
         if int8 and not calibrates:
-            quantization.as_they_come(draft)
+            integers.as_they_come(draft)
         graph = onnx.load(draft)
         if calibrates and pixels is not None:
-            graph = quantization.calibrated(
-                graph, pixels[:: -(-len(pixels) // _CALIBRATION_IMAGES)]
-            )
+            graph = integers.calibrated(graph, pixels[:: -(-len(pixels) // _CALIBRATION_IMAGES)])
     more = {"calibrated": calibrates, "features": onnx_graph.FEATURES}
     described = description.describe(model.config, kind, int8, **more)
     graph.metadata_props.add(key=description.KEY, value=json.dumps(described))

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_vit import BiT, export
-from keras_vit.export import converters, libraries, loading
+from keras_vit.export import converters, exported, libraries
 from tests import reference
 from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 
@@ -110,7 +110,7 @@ def test_calibrated_int8_survives_outliers_and_runs_as_integers(tmp_path, monkey
     expected = reference.logits(images, arrays(model), model.config)
     assert done.agreement > 0.8 and done.path.stat().st_size < 1.5 * model.count_params()
     for has_vnni, runtime in ((False, "onnxruntime"), (True, "openvino")):
-        monkeypatch.setattr(loading, "has_vnni", lambda found=has_vnni: found)
+        monkeypatch.setattr(exported, "has_vnni", lambda found=has_vnni: found)
         loaded = export.load(done.path)
         assert loaded.runtime == runtime
         assert np.linalg.norm(loaded.predict(images) - expected) < 0.1 * np.linalg.norm(expected)

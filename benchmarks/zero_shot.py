@@ -20,9 +20,12 @@ parser.add_argument("--preset", default="siglip_b16")
 arguments = parser.parse_args()
 
 cifar = data.load(arguments.cifar, validation_fraction=0)
-test = first_of_each_class(cifar.test, 50)
+test = first_of_each_class(cifar.test, 30)
 words = zero_shot(arguments.preset, cifar.class_names)
-print(f"CIFAR-10, no labels: {evaluation.evaluate(words, test, verbose=False).accuracy:.3f}")
+print(
+    f"CIFAR-10, no labels: {evaluation.evaluate(words, test, verbose=False).accuracy:.3f}",
+    flush=True,
+)
 for count in (1, 10):
     few = dataclasses.replace(cifar, train=first_of_each_class(cifar.train, count), test=test)
     blank = ViT.from_preset(arguments.preset, class_names=cifar.class_names)
@@ -36,4 +39,4 @@ names[134], names[264], names[639] = "crane bird", "Cardigan Welsh corgi", "tank
 paths = sorted(arguments.photos.glob("*.jpg"))
 labels = np.array([int(path.name.split("_")[0]) for path in paths])
 report = evaluation.evaluate(zero_shot(arguments.preset, names), (paths, labels), verbose=False)
-print(f"ImageNet, {len(paths)} photos and 1,000 names: {report.accuracy:.3f}")
+print(f"ImageNet, {len(paths)} photos and 1,000 names: {report.accuracy:.3f}", flush=True)

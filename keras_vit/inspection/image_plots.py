@@ -74,7 +74,10 @@ def plot_attention_rollout(model: ViT, image: Any, ax: Axes = None) -> Figure:
         'Attention rollout'
     """
     (image, pixels), ax = one_image(model, image), figures.axes_or_new(ax, 3.6, 3.8)
-    _overlay(ax, pixels, attention.attention_rollout(model, image)[0], "Attention rollout")
+    grid = attention.attention_rollout(model, image)[0]
+    # In SigLIP and DINOv2 a few patches draw 20 to 40 times the usual, which would hide the rest.
+    low, high = np.percentile(grid, [25, 75])
+    _overlay(ax, pixels, np.minimum(grid, high + 3 * (high - low)), "Attention rollout")
     return ax.figure
 
 

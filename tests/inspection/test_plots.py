@@ -54,3 +54,13 @@ def test_the_class_map_names_the_likeliest_class_of_a_compiled_model():
     model.get_layer("head").set_weights([np.eye(16, 3) * 1e-3, np.array([0, 0, 1])])
     model.compile(steps_per_execution=4)
     assert inspection.plot_class_map(model, photo(16, 16)).axes[0].get_title() == "c"
+
+
+@pytest.mark.any_backend
+def test_one_patch_that_draws_most_attention_does_not_black_out_the_rollout(monkeypatch):
+    grid = np.ones((1, 16, 16))
+    grid[0, 8:], grid[0, 0, 0] = 2, 80
+    monkeypatch.setattr(inspection.attention, "attention_rollout", lambda *_: grid)
+    figure = inspection.plot_attention_rollout(tiny(image_size=64), np.full((64, 64, 3), 255))
+    drawn = figure.axes[0].images[0].get_array()
+    assert drawn[16, 32, 0] < 10 and drawn[48, 32, 0] > 100

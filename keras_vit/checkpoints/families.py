@@ -22,6 +22,7 @@ _GENTLE = {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}
 RATES = {
     "dinov2": _GENTLE,
     "siglip": _GENTLE,
+    "mae": _GENTLE | {"learning_rate": 3e-4},
     # Their weights have not been run, so these take the rates of their nearest kin.
     "dinov3": _GENTLE,
     "clip": _GENTLE,

@@ -88,7 +88,7 @@ def tables(
         "exports": [exports],
         "merging": [merging],
         "merging_at_448": [merging],
-        "training": [half | auto or peer | on(*backends)],
+        "training": [(half | auto) if half else (peer | on(*backends))],
         "float32_training": [peer | on(*backends)],
         "cheap_training": [(half or peer) | cheap],
         "narrow_training": [{f"keras_vit, {b}": Contender("ours", b) for b in BACKENDS[::-1]}],

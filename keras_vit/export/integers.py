@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit.export import libraries, smoothing
 
-# These cost little time, and much accuracy.
+# These take little of the time, so they stay exact.
 _IN_FLOAT = [".*/embedding/.*", ".*/merging/.*", ".*/head/.*"]
 
 
@@ -26,6 +26,7 @@ def calibrated(model: Any, pixels: np.ndarray) -> Any:
     """Returns the ONNX model with each activation's range fixed by these images."""
     _unshare_weights(model.graph)
     smoothing.smooth(model, pixels)
+    libraries.load("onnxruntime")  # NNCF calibrates with it, so its telemetry must be off too.
     nncf = libraries.load("nncf")
     nncf.disable_logging()
     stored = {tensor.name for tensor in model.graph.initializer}

@@ -1,7 +1,7 @@
 """SmoothQuant (arXiv 2211.10438): moves the outliers of a norm's output into the next weights.
 
 As in its paper, only norms are smoothed, and the factors are folded into them, so the graph
-gains no operation. NNCF's own smoothing also takes in the GELUs, which doubles ViT-B/16's error.
+gains no operation. NNCF's own smoothing also takes in the GELUs, which adds to ViT-B/16's error.
 """
 
 import collections

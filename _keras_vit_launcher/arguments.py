@@ -9,10 +9,12 @@ from typing import Any
 
 LAYOUTS = ("data", "sharded", "tensor")
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
+TASKS = ("classification", "multi_label", "regression", "segmentation")
 FORMATS = ("onnx", "litert", "saved_model", "transformers", "timm")
 
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
 _MERGING = 'tokens that each block merges: a count, one for each block as in 0,8,8, or "gentle"'
+_TASK = "regression reads the labels as numbers, and segmentation as masks (default: classes)"
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'
 
 
@@ -34,12 +36,14 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("data", "Show what is understood of a data set, without training.")
     add("data", metavar="DATA", help=_DATA)
+    add("--task", choices=TASKS, help=_TASK)
     _add_data_arguments(add)
 
     add = command("train", "Train by a recipe, or resume a run.")
     add("data", metavar="DATA", nargs="?", default="sample", help=f"{_DATA} (the default)")
     add("--preset", metavar="P", help=f"{_MODEL} (default: the recipe's)")
     add("--recipe", metavar="R", default="finetune", help="see `keras-vit recipes`")
+    add("--task", choices=TASKS, help=_TASK)
     add("--folds", metavar="K", type=int, help="cross-validate: train a model for each of K folds")
     add("--lora-rank", metavar="N", type=int, help="train only adapters of this rank, and the head")
     add("--frozen-blocks", metavar="N", type=int, help="leave the lowest blocks as they are")
@@ -47,17 +51,23 @@ def parser() -> argparse.ArgumentParser:
     _add_data_arguments(add)
     _add_run_arguments(add)
 
-    add = command("predict", "Classify images, and the images in folders.")
+    add = command("predict", "Give a model's answers for images, and for the images in folders.")
     add("model", metavar="MODEL", help=f"{_MODEL}; or an export")
     add("images", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
     add("--classes", metavar="NAME", nargs="+", help="classify by these words: SigLIP or CLIP")
     add("--top-k", metavar="N", type=int, default=5)
     add("--csv", metavar="FILE", help="write a row for each image")
     add("--json", action="store_true", help="print a line of JSON for each image")
+    add("--output", metavar="DIR", help="write a segmentation model's masks and overlays")
+    add(
+        "--tiles",
+        action=argparse.BooleanOptionalAction,
+        help="whether to segment in tiles (default: if an image is much larger than in training)",
+    )
 
     add = command(
         "evaluate",
-        "Measure accuracy on the test split, or else the validation split, or else all images.",
+        "Measure a model on the test split, or else the validation split, or else all images.",
     )
     add("model", metavar="MODEL", help=f"{_MODEL}; or an export")
     add("data", metavar="DATA", help=_DATA)
@@ -66,7 +76,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--output",
         metavar="DIR",
-        help="write the confusion matrix, mistakes and each class's result",
+        help="write each class's or target's result, and pictures of the worst answers",
     )
     add("--json", action="store_true", help="print JSON")
     _add_data_arguments(add)
@@ -120,11 +130,12 @@ def _add_data_arguments(add: Any) -> None:
         "--label-column",
         metavar="NAME",
         action="append",
-        help="its column of labels; repeat it for a 0/1 column for each class",
+        help="its column of labels or masks; repeat it for several 0/1 columns, or several numbers",
     )
     add("--split-column", metavar="NAME", help="its column of splits")
     add("--group-column", metavar="NAME", help="its column of patients or such, to keep together")
     add("--label-separator", metavar="TEXT", help='between the labels of one image, or "" for none')
+    add("--class-names", metavar="FILE", help="the classes of masks, in place of a classes.txt")
 
 
 def _add_run_arguments(add: Any) -> None:

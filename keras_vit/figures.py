@@ -1,7 +1,9 @@
 """What all plots share. matplotlib is imported on first use, and pyplot never."""
 
+import colorsys
 import functools
 import io
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +12,12 @@ from keras_vit.images import to_uint8
 
 Figure: TypeAlias = Any
 Axes: TypeAlias = Any
+
+_DISTINCT = (
+    "2f8fff ff8c1a ffee33 8a3ffc 19e6d2 22b53a ff66c4 8c5a2b "
+    "1a2bb8 f5222d b6f23d 006b5e c9b3ff 8f0f45 ffc9a3 7a8594"
+)
+_LARGEST_OVERLAY = 1600  # Pixels of a side.
 
 
 @functools.cache
@@ -86,3 +94,44 @@ def label_mosaic(ax: Axes, tiles: np.ndarray, rows: str, columns: str, start: in
         axis.set_label_text(name)
     ax.tick_params(length=0, labelsize=8)
     ax.set_frame_on(False)
+
+
+def palette(class_names: Sequence[str]) -> np.ndarray:
+    """Returns the `(256, 3)` colours of a mask's values. Background is black, no class white."""
+    colours = [tuple(bytes.fromhex(code)) for code in _DISTINCT.split()]
+    for index in range(len(colours), 255):  # By the golden ratio, hues stay far apart.
+        shade = colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5 + index % 2 / 2, 1 - index % 3 / 5)
+        colours.append(tuple(round(255 * part) for part in shade))
+    for index, name in enumerate(class_names):
+        colours[index] = (0, 0, 0) if name.strip("_").lower() == "background" else colours[index]
+    return np.array([*colours, (255, 255, 255)], "uint8")
+
+
+def show_mask(
+    ax: Axes, pixels: np.ndarray, mask: np.ndarray, class_names: Sequence[str], title: str | None
+) -> None:
+    """Draws a mask in its classes' colours over a photo, which is stretched to the mask's shape."""
+    show(ax, pixels, title, fontsize=9)
+    step = -(-max(mask.shape) // _LARGEST_OVERLAY)
+    frame = (-0.5, mask.shape[1] - 0.5, mask.shape[0] - 0.5, -0.5)
+    ax.images[-1].set_extent(frame)
+    colours = palette(class_names)[mask[::step, ::step]]
+    ax.imshow(colours, alpha=0.55, extent=frame, interpolation="nearest")
+
+
+def add_legend(figure: Figure, class_names: Sequence[str], present: Iterable[int]) -> None:
+    """Names the colours of the classes that are present, to the right of a figure."""
+    from matplotlib.patches import Patch
+
+    names = {**dict(enumerate(class_names)), 255: "no class"}
+    shown, colours = sorted(present), palette(class_names) / 255
+    legend = figure.legend(
+        [Patch(facecolor=colours[label], edgecolor="grey") for label in shown],
+        [f" {short(names[label])}" for label in shown],  # A leading _ would hide the entry.
+        loc="outside right upper",
+        ncols=-(-len(shown) // max(int(4.5 * figure.get_figheight()), 1)) or 1,
+        fontsize=9,
+        frameon=False,
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)

@@ -1,9 +1,35 @@
-"""A real TFDS data set that needs no download. Importing this registers it."""
+"""Real TFDS data sets that need no download. Importing this registers them."""
 
 import numpy as np
 import tensorflow_datasets as tfds
 
 from tests.helpers import COLOURS
+from tests.scenes import scenes
+
+
+class Trimaps(tfds.core.GeneratorBasedBuilder):
+    """Its masks are stored as those of `oxford_iiit_pet` are, with values from 1 to 3."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(),
+            "segmentation_mask": tfds.features.Image(shape=(None, None, 1), use_colormap=True),
+            "label": tfds.features.ClassLabel(names=["a", "b"]),
+            "weight": tfds.features.Scalar(np.float32),
+            "pose": tfds.features.Tensor(shape=(2,), dtype=np.int64),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples(12), "test": self._generate_examples(3)}
+
+    def _generate_examples(self, count):
+        for index in range(count):
+            [image], [mask] = scenes(1, (16, 20 + index), seed=index)
+            numbers = {"label": index % 2, "weight": index / 2, "pose": [index, -index]}
+            yield index, {"image": image, "segmentation_mask": mask[..., None] + 1, **numbers}
 
 
 class ColourPatches(tfds.core.GeneratorBasedBuilder):

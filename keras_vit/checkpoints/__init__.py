@@ -1,6 +1,6 @@
 """Presets, and a reader for each foreign checkpoint format."""
 
-from keras_vit.checkpoints.adaptation import adapt
+from keras_vit.checkpoints.adaptation import adapt, is_head_new
 from keras_vit.checkpoints.checkpoint import Checkpoint, Outline
 from keras_vit.checkpoints.families import USUAL_RATES
 from keras_vit.checkpoints.formats import text

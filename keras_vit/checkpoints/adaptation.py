@@ -12,10 +12,12 @@ from keras_vit.checkpoints.checkpoint import Checkpoint, LazyArray
 from keras_vit.config import (
     POOLINGS,
     POSITIONS,
+    TASKS,
     ModelConfig,
     ViTConfig,
     checks,
     stored_grid,
+    task_of,
     weight_channels,
 )
 from keras_vit.layers import interpolation_matrix
@@ -42,11 +44,9 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     asked = {k: v for k, v in overrides.items() if v is not None or k not in unset}
     changes = {**checkpoint.defaults, **asked}
 
-    new_head = "num_classes" in asked or "class_names" in asked
+    new_head = is_head_new(old, asked)
     if new_head:
-        head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
-        head |= {"head_bias": 0.0, "task": None, "cosine_head": False}
-        changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
+        changes = _for_a_new_head(old, changes, asked)
     if changes.get("channels", old.channels) != old.channels:
         changes = _statistics(old, checks.integer("channels", changes["channels"])) | changes
         if has_weights and isinstance(old, ViTConfig):  # It makes up for the other statistics.
@@ -74,6 +74,29 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     if weight_channels(old) != weight_channels(new):
         weights = _with_channels(weights, old, new)
     return Checkpoint(new, weights, roles)
+
+
+def is_head_new(old: ModelConfig, asked: Mapping[str, Any]) -> bool:
+    """Whether these changes name new outputs, or a task whose outputs mean something else."""
+    if asked.get("num_classes") is not None or asked.get("class_names") is not None:
+        return True
+    task = TASKS.get(asked.get("task", old.task) or "classification", task_of(old))
+    return task.method != task_of(old).method
+
+
+def _for_a_new_head(
+    old: ModelConfig, changes: dict[str, Any], asked: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the changes, with the old head's settings undone."""
+    head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
+    # New classes are plain ones. Numbers stay numbers, and masks stay masks.
+    is_plain = task_of(old).method == "classify" or asked.get("num_classes") == 0
+    task = None if is_plain or "multi_label" in asked else old.task
+    head |= {"head_bias": 0.0, "task": task, "cosine_head": False}
+    changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
+    if changes["task"] in TASKS and TASKS[changes["task"]].needs_whole_image:
+        changes["crop_fraction"] = asked.get("crop_fraction")
+    return changes
 
 
 def _voided(name: str, old: ModelConfig, new: ModelConfig) -> ValueError:

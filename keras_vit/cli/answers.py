@@ -4,24 +4,34 @@ import contextlib
 import itertools
 import json
 import os
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_vit import outputs
+from keras_vit.cli.mask_folder import MaskFolder
+from keras_vit.config import task_of
 from keras_vit.data import names
-from keras_vit.images import may_be_image
-from keras_vit.inference import ahead, forward, likeliest
+from keras_vit.images import as_pixels, label_maps, may_be_image
+from keras_vit.inference import Segmenter, ahead, forward, likeliest
+from keras_vit.models import source_size
 
-Answer = list[tuple[str, float]]
+OnError = Callable[[Exception], None]
 _BATCH = 16
-_HEADER = ["image", "label", "probability"]
+_UNREADABLE = (ValueError, OSError, ImportError)
 
 
-def image_paths(
-    arguments: Iterable[str], others: list[str], on_error: Callable[[Exception], None]
-) -> Iterator[str]:
+class Answer(NamedTuple):
+    """An image's answer in each form: for JSON, for the terminal and for a table."""
+
+    fields: dict[str, Any]
+    lines: list[str]
+    cells: list[Any]
+
+
+def image_paths(arguments: Iterable[str], others: list[str], on_error: OnError) -> Iterator[str]:
     """Yields each file that is named and each image in a folder, and notes the other files."""
     for argument in arguments:
         if not os.path.isdir(folder := os.path.expanduser(argument)):
@@ -34,41 +44,108 @@ def image_paths(
                 others.append(path)
 
 
-def stream(
-    model: Any, paths: Iterator[str], top_k: int, on_error: Callable[[Exception], None]
-) -> Iterator[tuple[str, Answer]]:
-    """Yields each readable image's answer, a batch at a time."""
+class Answering:
+    """Makes a model's answers of one kind. Here those are its likeliest classes."""
 
-    def readable() -> Iterator[tuple[str, np.ndarray]]:
-        for path, pixels in ahead(paths, model.config, _BATCH):
+    def __init__(self, model: Any, arguments: Namespace) -> None:
+        self.model, self.arguments = model, arguments
+        self.names = model.class_names or list(map(str, range(model.num_classes)))
+        if not task_of(model.config).has_masks and (
+            arguments.output or arguments.tiles is not None
+        ):
+            raise ValueError(
+                "--output and --tiles are for a segmentation model's masks. For a table of this "
+                "model's answers, use --csv FILE."
+            )
+
+    def columns(self) -> list[str]:
+        """Returns the headings of an answer's cells."""
+        ranks = range(2, min(self.arguments.top_k, len(self.names)) + 1)
+        first = ["label", "probability"]
+        return [*first, *(f"{name}_{rank}" for rank in ranks for name in first)]
+
+    def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Answer]]:
+        """Yields each readable image's answer, a batch at a time."""
+
+        def readable() -> Iterator[tuple[str, np.ndarray]]:
+            for path, pixels in ahead(paths, self.model.config, _BATCH):
+                try:
+                    yield path, pixels.result()
+                except _UNREADABLE as error:
+                    on_error(error)
+
+        remaining = readable()
+        while batch := list(itertools.islice(remaining, _BATCH)):
+            read, images = zip(*batch, strict=True)
+            found = forward(self.model, np.stack(images, dtype="float32"), _BATCH, alone=True)
+            yield from zip(read, map(self._answer, found), strict=True)
+
+    def _answer(self, row: np.ndarray) -> Answer:
+        pairs = likeliest(row, self.model.config, self.arguments.top_k)
+        return Answer(
+            {"predictions": [{"label": label, "probability": chance} for label, chance in pairs]},
+            [f"{chance:6.1%}  {label}" for label, chance in pairs],
+            list(itertools.chain(*pairs)),
+        )
+
+
+class _Numbers(Answering):
+    def columns(self) -> list[str]:
+        return self.names if self.model.class_names or self.names[1:] else ["value"]
+
+    def _answer(self, row: np.ndarray) -> Answer:
+        pairs = list(zip(self.columns(), row, strict=True))
+        return Answer(
+            {"predictions": [{"label": name, "value": float(value)} for name, value in pairs]},
+            [f"{name}: {value:.6g}" for name, value in pairs],
+            list(row),
+        )
+
+
+class _Masks(Answering):
+    """The answer is each class's share of the pixels. The masks go into a folder."""
+
+    def columns(self) -> list[str]:
+        return self.names
+
+    def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Answer]]:
+        model, arguments = self.model, self.arguments
+        segmenter = Segmenter(model, model.config, source_size(model), 1, arguments.tiles)
+        folder = arguments.output and MaskFolder(arguments.output, self.names, arguments.images)
+        for path in paths:
             try:
-                yield path, pixels.result()
-            except (ValueError, OSError, ImportError) as error:
+                pixels = as_pixels(path, model.config.channels)
+            except _UNREADABLE as error:
                 on_error(error)
+                continue
+            [(_, mask)] = segmenter.each([pixels])
+            counts = label_maps.count_values(mask)
+            shares = [counts.get(label, 0) / mask.size for label in range(len(self.names))]
+            present = sorted(
+                ((s, n) for s, n in zip(shares, self.names, strict=True) if s), reverse=True
+            )
+            fields: dict[str, Any] = {"predictions": [{"label": n, "share": s} for s, n in present]}
+            fields |= folder.add(path, pixels, mask) if folder else {}
+            yield path, Answer(fields, [f"{s:6.1%}  {name}" for s, name in present], shares)
 
-    remaining = readable()
-    while batch := list(itertools.islice(remaining, _BATCH)):
-        read, images = zip(*batch, strict=True)
-        logits = forward(model, np.stack(images, dtype="float32"), _BATCH, alone=True)
-        yield from zip(read, (likeliest(row, model.config, top_k) for row in logits), strict=True)
+
+BY_METHOD = {"classify": Answering, "estimate": _Numbers, "segment": _Masks}
 
 
 def as_json(image: str, answer: Answer) -> str:
     """Returns one line."""
-    predictions = [{"label": label, "probability": chance} for label, chance in answer]
-    return json.dumps({"image": image, "predictions": predictions})
+    return json.dumps({"image": image, **answer.fields})
 
 
 def as_text(image: str, answer: Answer) -> str:
     """Returns the image's name above a line for each label."""
     name = image.encode(errors="backslashreplace").decode()  # A file's name may be any bytes.
-    return "\n".join([name, *(f"  {chance:6.1%}  {label}" for label, chance in answer)])
+    return "\n".join([name, *(f"  {line}" for line in answer.lines)])
 
 
 @contextlib.contextmanager
-def csv_writer(file: str, top_k: int) -> Iterator[Callable[[str, Answer], None]]:
+def csv_writer(file: str, columns: list[str]) -> Iterator[Callable[[str, Answer], None]]:
     """Yields a function that writes an image's row."""
     outputs.check([file], "holds no predictions")
-    further = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in _HEADER[1:]]
-    with outputs.table(file, [*_HEADER, *further]) as add:
-        yield lambda image, answer: add([image, *itertools.chain(*answer)])
+    with outputs.table(file, ["image", *columns]) as add:
+        yield lambda image, answer: add([image, *answer.cells])

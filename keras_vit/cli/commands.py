@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from argparse import Namespace
 from typing import Any
@@ -12,10 +13,10 @@ from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
 from keras_vit.cli import answers
-from keras_vit.config import as_table, checks, fields_of, say, warn
+from keras_vit.config import as_table, checks, fields_of, say, task_of, warn
 from keras_vit.models import ImageModel, guards, zero_shot
 from keras_vit.tasks import choose_task
-from keras_vit.training import diagnosis, folds
+from keras_vit.training import diagnosis, folds, results
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -26,6 +27,7 @@ _DATA_OPTIONS = (
     "split_column",
     "label_separator",
     "group_column",
+    "class_names",
 )
 
 
@@ -36,7 +38,7 @@ class ReportedError(Exception):
 def data(arguments: Namespace) -> None:
     """Show what is understood of a data set, without training."""
     with contextlib.redirect_stdout(sys.stderr):
-        dataset = _load(arguments)
+        dataset = _load(arguments, task=arguments.task)
     say(str(dataset))
 
 
@@ -48,7 +50,8 @@ def train(arguments: Namespace) -> None:
         overrides["architecture"] = overrides.get("architecture", {}) | savings
     _set_up_devices(arguments)
     training.get_recipe(arguments.recipe, **overrides)  # A slip shows before the scan, not after.
-    job = (arguments.preset, _load(arguments), arguments.recipe, arguments.output)
+    dataset = _load(arguments, task=arguments.task)
+    job = (arguments.preset, dataset, arguments.recipe, arguments.output)
     if arguments.folds is not None:
         found = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
         if not replicas.hosts()[0]:
@@ -57,15 +60,15 @@ def train(arguments: Namespace) -> None:
     run = training.train(*job, seed=arguments.seed, **overrides)
     if replicas.hosts()[0]:
         return
-    for split in ("validation", "test"):
-        if f"{split}_accuracy" in run.metrics:
-            print(f"{split.capitalize()} accuracy: {run.metrics[f'{split}_accuracy']:.3f}")
+    for title, value in results.headlines(run.metrics):
+        print(f"{title}: {results.figure(value)}")
     print(f"The model, its metrics and its pictures are in {run.output}")
 
 
 def predict(arguments: Namespace) -> None:
-    """Classify images, and the images in folders."""
-    top_k, others, count, faults = checks.integer("--top-k", arguments.top_k), list[str](), 0, 0
+    """Give a model's answers for images, and for the images in folders."""
+    checks.integer("--top-k", arguments.top_k)
+    others, count, faults = list[str](), 0, 0
     with contextlib.redirect_stdout(sys.stderr):
         model = _open(arguments.model, arguments.classes)
         guards.check_head(model)
@@ -76,14 +79,14 @@ def predict(arguments: Namespace) -> None:
         print(f"keras-vit: error: {error}", file=sys.stderr)
 
     paths = answers.image_paths(arguments.images, others, tell)
-    columns = min(top_k, model.num_classes)
-    table = answers.csv_writer(arguments.csv, columns) if arguments.csv else None
+    answering = answers.BY_METHOD[task_of(model.config).method](model, arguments)
+    table = answers.csv_writer(arguments.csv, answering.columns()) if arguments.csv else None
     with table or contextlib.nullcontext() as write:
-        for image, answer in answers.stream(model, paths, top_k, tell):
+        for image, answer in answering.each(paths, tell):
             count += 1
             if write:
                 write(image, answer)
-            if arguments.json or not write:
+            if arguments.json or not (write or arguments.output):
                 form = answers.as_json if arguments.json else answers.as_text
                 print(form(image, answer), flush=True)
         if others:
@@ -93,20 +96,24 @@ def predict(arguments: Namespace) -> None:
             raise ReportedError if faults else ValueError(f"There are no images in {where}.")
     if arguments.csv and not arguments.json:
         print(f"The predictions for {count:,} images are in {arguments.csv}")
+    if arguments.output and not arguments.json:
+        print(f"The masks and overlays of {count:,} images are in {arguments.output}")
     if faults:
         raise ReportedError
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Measure accuracy on the test split, or else the validation split, or else all images."""
+    """Measure a model on the test split, or else the validation split, or else all images."""
     if arguments.shots:
         _few_shot(arguments)
         return
     with contextlib.redirect_stdout(sys.stderr):
-        dataset = _load(arguments, validation_fraction=0)
+        model = None if arguments.zero_shot else _open(arguments.model, None)
+        dataset = _load(arguments, validation_fraction=0, **_options_for(model, arguments))
         name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
-        split, words = getattr(dataset, name), dataset.class_names if arguments.zero_shot else None
-        model = _open(arguments.model, words, split.multi_label)
+        split = getattr(dataset, name)
+        if model is None:
+            model = _open(arguments.model, dataset.class_names, split.multi_label)
         report = evaluation.evaluate(model, split, verbose=sys.stderr.isatty())
     if name == "train":
         warn(
@@ -115,9 +122,18 @@ def evaluate(arguments: Namespace) -> None:
         )
     images = f"{report.examples:,} {'' if name == 'train' else f'{name} '}images"
     result, text = choose_task(model.config, split).summary(report, images)
-    print(json.dumps(result) if arguments.json else text, flush=True)
+    say(json.dumps(result) if arguments.json else text)
     if arguments.output:
         report.save(arguments.output)
+
+
+def _options_for(model: Any, arguments: Namespace) -> dict[str, Any]:
+    """Returns how to read the labels that a model is to be measured against."""
+    if model is None or (task := task_of(model.config)).method == "classify":
+        return {}
+    is_table = os.path.exists(arguments.data) and not task.has_masks
+    columns = arguments.label_column or (model.class_names if is_table else None)
+    return {"task": task.name, "label_column": columns}
 
 
 def _open(name: str, words: list[str] | None, multi_label: bool = False) -> Any:
@@ -191,7 +207,7 @@ def scaling(arguments: Namespace) -> None:
 
 def _load(arguments: Namespace, **options: Any) -> datasets.Dataset:
     flags = {name: getattr(arguments, name) for name in _DATA_OPTIONS}
-    return datasets.load(arguments.data, **flags, **options)
+    return datasets.load(arguments.data, **flags | options)
 
 
 def _set_up_devices(arguments: Namespace) -> None:

@@ -80,10 +80,12 @@ class ModelConfig(Record):
         channels: Channels of the input.
         variable_size: Whether the model also takes other sizes at call time.
         num_classes: Outputs of the head. With 0 there is no head and the model returns
-            features. Defaults to the number of `class_names`, or else to 1,000.
-        class_names: One name for each output.
-        task: What the head learns: "classification", or "multi_label" where an image may have
-            any number of the classes. Each output is then a sigmoid's logit.
+            features. Defaults to the number of `class_names`, or else to 1,000, or for
+            regression to 1.
+        class_names: One name for each output: a class, or a target of regression.
+        task: What the head learns: "classification"; "multi_label" where an image may have
+            any number of the classes, and each output is a sigmoid's logit; "regression" of
+            numbers; or "segmentation", with a logit for each class at each pixel.
         multi_label: `True` is another way to say `task="multi_label"`.
         head_bias: The first value of the head's bias. A sigmoid loss wants about
             `-log(num_classes)`.
@@ -125,8 +127,10 @@ class ModelConfig(Record):
         check_field(self, "channels", checks.integer)
         check_field(self, "variable_size", checks.flag)
         check_field(self, "class_names", _names, optional=True)
+        self._check_task()
         if self.num_classes is None:
-            count = 1000 if self.class_names is None else len(self.class_names)
+            names = self.class_names
+            count = task_of(self).usual_outputs if names is None else len(names)
             object.__setattr__(self, "num_classes", count)
         check_field(self, "num_classes", checks.integer, 0)
         if self.class_names is not None and len(self.class_names) != self.num_classes:
@@ -134,13 +138,13 @@ class ModelConfig(Record):
                 f"`num_classes` is {self.num_classes}, but there are {len(self.class_names)} "
                 "`class_names`. Pass only one of the two."
             )
-        self._check_task()
         check_field(self, "head_bias", checks.number)
         check_field(self, "mean", _per_channel, self.channels, checks.number)
         check_field(self, "std", _per_channel, self.channels, checks.positive)
         check_field(self, "interpolation", checks.choice, INTERPOLATIONS)
         check_field(self, "crop_fraction", _fractions, optional=True)
         check_field(self, "stretch_before_crop", checks.flag)
+        task_of(self).check_config(self)
 
     def _check_task(self) -> None:
         task = self.task or "classification"
@@ -196,6 +200,8 @@ def keeps_shape(config: ModelConfig) -> bool:
 def headless(config: Kind) -> Kind:
     """Returns the record of the same model without its head."""
     head = {"num_classes": 0, "class_names": None, "pre_logits_dim": None, "cosine_head": False}
+    if getattr(config, "task", None) not in _OF_CLASSES:
+        head["task"] = None
     return config.replace(**{key: value for key, value in head.items() if hasattr(config, key)})
 
 

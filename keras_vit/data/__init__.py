@@ -1,6 +1,6 @@
 """Data sets, augmentation and the tf.data pipeline. TensorFlow is imported on first use."""
 
-from keras_vit.data import batched, names, pipeline
+from keras_vit.data import batched, names, pipeline, pixel_labels
 from keras_vit.data.augmentation import augmenter
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.randaugment import RandAugment
@@ -18,6 +18,7 @@ from keras_vit.data.dividing import fold_numbers, hold_out
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.sources import tfds
 from keras_vit.data.sources.listings import from_files
+from keras_vit.data.sources.marks import UNNAMED_PAIR
 from keras_vit.data.sources.opening import SAMPLE, is_sample, load
 from keras_vit.data.sources.scanning import gone_bad
 from keras_vit.data.sources.tfds import Location

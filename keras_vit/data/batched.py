@@ -1,15 +1,18 @@
 """Data that is already in batches, as Keras's `fit` takes it."""
 
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import Function, tf
+from keras_vit.backend import Function, tf, without_drawing
 from keras_vit.config import ModelConfig
 from keras_vit.images import as_array, resize, warn_if_scaled
+
+_MOST_HELD = 256
 
 
 def is_batched(source: Any) -> bool:
@@ -27,6 +30,28 @@ def class_names(source: Any) -> list[str]:
         return sorted(indices, key=indices.get)
     classes = getattr(getattr(source, "dataset", None), "classes", None)
     return list(getattr(source, "class_names", None) or classes or [])
+
+
+def first_labels(x: Any, y: Any, count: int) -> tuple[Any, list[np.ndarray]]:
+    """Returns the data of a `fit`, as whole as it was, and the labels of about `count` images."""
+    if y is not None or hasattr(x, "shape"):
+        return x, [] if y is None else [as_array(y)]
+    is_generator, source = inspect.isgenerator(x), x
+    if isinstance(x, keras.utils.PyDataset):  # From all over it, since it may be sorted.
+        order = np.random.default_rng(0).permutation(x.num_batches or count)
+        source = map(x.__getitem__, order.tolist())
+    elif is_generator:  # What is taken from it must be held until it is put back.
+        count = min(count, _MOST_HELD)
+    taken, labels = [], []
+    with without_drawing():
+        for batch in source:
+            taken += [batch] if is_generator else []
+            if (found := keras.utils.unpack_x_y_sample_weight(batch)[1]) is None:
+                break
+            labels.append(np.array(as_array(found)))
+            if (count := count - len(found)) <= 0:
+                break
+    return (batch for batch in itertools.chain(taken, x)) if is_generator else x, labels
 
 
 def each_batch(source: Any, config: ModelConfig, read_labels: Function) -> Iterator[Any]:

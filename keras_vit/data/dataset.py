@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from keras_vit.config import as_table, checks
+from keras_vit.config import as_table, checks, some
 from keras_vit.data.dividing import fold_numbers
+from keras_vit.data.pixel_labels import MaskSplit, survey
 from keras_vit.data.splits import Split, compact_labels
 
 SPLITS = ("train", "validation", "test")
@@ -18,7 +19,7 @@ class Dataset:
 
     Attributes:
         name: The source's name.
-        class_names: The name of each label, the same in every split.
+        class_names: The name of each class or numeric target, the same in every split.
         train: The images to train on.
         validation: The source's own, or else images held out of `train`.
         test: The images to report results on.
@@ -51,6 +52,12 @@ class Dataset:
         splits = (self.train, self.validation, self.test)
         return any(split is not None and split.multi_label for split in splits)
 
+    @property
+    def task(self) -> str | None:
+        """As a split's: "regression" or "segmentation", or for classes `None`."""
+        splits = (self.train, self.validation, self.test)
+        return next((split.task for split in splits if split is not None), None)
+
     def folds(self, count: int, seed: int = 0) -> list["Dataset"]:
         """Returns a data set for each fold of a cross-validation.
 
@@ -79,6 +86,10 @@ class Dataset:
     def __str__(self) -> str:
         kind = f"{self.num_classes:,} classes" if self.num_classes != 1 else "1 class"
         kind += ", several for an image" if self.multi_label else ""
+        kind = {
+            "regression": f"regression of {some(self.class_names)}, shown as mean ± deviation",
+            "segmentation": f"masks of {kind}, shown as shares of the pixels",
+        }.get(self.task or "", kind)
         lines = [f"{self.name}: {kind if self.class_names else 'no labels'}", self._counts()]
         if self.full_train is not None and self.validation is not None:
             lines.append("The validation split is held out of the training images.")
@@ -89,9 +100,9 @@ class Dataset:
     def _counts(self) -> str:
         splits = {name: split for name in SPLITS if (split := getattr(self, name)) is not None}
         rows = [["all images", *(f"{len(split):,}" for split in splits.values())]]
-        counts = [_class_counts(split, self.num_classes) for split in splits.values()]
+        cells = [_by_class(split, self.num_classes) for split in splits.values()]
         for index, name in enumerate(self.class_names[:_SHOWN]):
-            rows.append([f"  {name}", *(f"{x[index]:,}" if len(x) else "" for x in counts)])
+            rows.append([f"  {name}", *(x[index] if x else "" for x in cells)])
         if self.num_classes > _SHOWN:
             rows.append([f"  and {self.num_classes - _SHOWN:,} more", *[" "] * len(splits)])
         groups = [getattr(split, "groups", None) for split in splits.values()]
@@ -100,12 +111,17 @@ class Dataset:
         return as_table(["", *splits], rows)
 
 
-def _class_counts(split: Split, classes: int) -> np.ndarray:
-    """A stream would have to be read through, so it has counts only once that has been done."""
+def _by_class(split: Split, classes: int) -> list[str]:
+    """A stream would have to be read through, so it has figures only once that has been done."""
+    if isinstance(split, MaskSplit):
+        pixels = survey(split).pixels
+        return [f"{pixels[index] / pixels.total():.1%}" for index in range(classes)]
     if "labels" not in vars(split) and not hasattr(split, "stored_labels"):
-        return np.zeros(0, int)
-    if (labels := compact_labels(split)) is None:
-        return np.zeros(0, int)
+        return []
+    if (labels := compact_labels(split)) is None or labels.ndim > 2:
+        return []
+    if split.task:
+        return [f"{column.mean():.6g} ± {column.std():.3g}" for column in labels.T]
     if labels.ndim == 1:
-        return np.bincount(labels.astype(int), minlength=classes)
-    return labels.sum(axis=0).round().astype(int)
+        return [f"{count:,}" for count in np.bincount(labels.astype(int), minlength=classes)]
+    return [f"{count:,}" for count in labels.sum(axis=0).round().astype(int)]

@@ -1,5 +1,7 @@
 """Divides a split so that each part has its share of every class, and no group is in two."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
@@ -20,7 +22,7 @@ def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split | N
     else:
         held = _deal_groups(split, groups, np.array([1 - fraction, fraction]), seed) == 1
 
-    if (split.multi_label or groups is not None) and compact_labels(split) is not None:
+    if (split.multi_label or groups is not None) and _class_labels(split) is not None:
         present = _classes_present(split).tocsc()
         for label in np.flatnonzero((present.sum(axis=0) > 0) & (~held @ present == 0)):
             first = present.indices[present.indptr[label]]
@@ -76,6 +78,11 @@ def _deal_groups(split: Split, groups: np.ndarray, shares: np.ndarray, seed: int
     return parts[groups]
 
 
+def _class_labels(split: Split) -> Any:
+    """Numbers and masks put an image in no class."""
+    return None if split.task else compact_labels(split)
+
+
 def _classes_present(split: Split) -> sparse.csr_array:
     """Returns `(images, classes)`, with a 1 where an image has the class."""
     labels = compact_labels(split)
@@ -86,7 +93,7 @@ def _classes_present(split: Split) -> sparse.csr_array:
 
 def _strata(split: Split) -> np.ndarray:
     """Returns the class that each image is drawn from: of several labels, the rarest."""
-    labels = compact_labels(split)
+    labels = _class_labels(split)
     if labels is None or labels.ndim == 1:
         return np.zeros(len(split), int) if labels is None else labels
     if not split.multi_label:

@@ -22,6 +22,7 @@ from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.pixel_labels import read_pair
 from keras_vit.data.sources import listings
 from keras_vit.data.splits import Readable, Split
 from keras_vit.images import MOST_ELONGATED, least_side, warn_if_scaled
@@ -48,13 +49,15 @@ def prepare(
         split: A split from `data.load`; a `tf.data` set of single `(image, label)` examples,
             of dicts with those keys or of images; or arrays, `(images, labels)` or `images`.
             In place of the images may stand a list of their files, and labels may be the
-            model's class names. A third part of an example or of the arrays is the sample weight.
+            model's class names, numbers for regression, or masks or their files. A third part of
+            an example or of the arrays is the sample weight.
         model: A `ViT`, a `BiT` or any Keras image model. It sets the size and the classes.
         batch_size: Images in a batch, on all devices together.
         training: Whether to shuffle and augment, anew in each pass.
-        augment: Replaces the default for training, a mild random crop and a flip. A list of
-            steps such as `data.RandAugment()`, of their names such as "mixup", and of Keras
-            preprocessing layers. `[]` turns augmentation off.
+        augment: Replaces the default for training, which is a mild random crop and a flip for
+            classes, a flip for masks, and nothing for regression. A list of steps such as
+            `data.RandAugment()`, of their names such as "mixup", and of Keras preprocessing
+            layers. `[]` turns augmentation off. A mask moves with its image.
         image_size: Another size than the model's, for a model with `variable_size=True`.
         seed: Fixes the order and the augmentation. By default one is drawn from Python's
             `random`, which `keras.utils.set_random_seed` seeds.
@@ -84,7 +87,7 @@ def prepare(
     if not training:
         return batches(split, config, batch_size, Augmenter([]))
 
-    augment = task_of(config).augment if augment is None else augment
+    augment = task_of(config).augment_for(config.class_names) if augment is None else augment
     if seed is None:  # Hosts must agree on the order that they take their shares from.
         seed = int(replicas.gather(np.int32(random.randrange(2**31)))[0])
     checks.integer("seed", seed, 0)
@@ -130,7 +133,7 @@ def as_split(source: Any, config: ModelConfig | None = None) -> Split:
                 "A tuple must be (images, labels) or (images, labels, sample weights). Received "
                 f"one of {len(parts)} parts."
             )
-        source = listings.as_split(config.class_names if config else None, *parts)
+        source = listings.as_split(config, *parts)
     if not len(source):
         raise ValueError("The split is empty: it has no images.")
     return source
@@ -161,7 +164,9 @@ def batches(
     """
     read_labels = task_of(config).label_reader(split, config, seeds is not None, augmenter.mixes)
     assert isinstance(split, Readable)
-    split = split.for_channels(config.channels)
+    split, has_masks = split.for_channels(config.channels), split.task == "segmentation"
+    if has_masks:
+        augmenter.check_moves_masks(can_ignore=task_of(config).has_masks)
 
     keras_shards = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
     share, shares = (0, 1) if steps is None or keras_shards else replicas.share()
@@ -189,12 +194,16 @@ def batches(
     def example(seed: Tensor, position: Tensor, record: Tensor) -> dict[str, Tensor]:
         seed, crop = fold(seed, position), augmenter.crop
         box = None if crop is None else functools.partial(window_of, crop, seed=seed)
-        least = least_side(config, least_share(crop))
-        image, label = split.read(record, decoding.Window(box, least))
+        window = decoding.Window(box, least_side(config, least_share(crop)))
+        if has_masks:
+            image, mask = read_pair(split, record)
+            label = _moved(read_labels(mask[None])[0], image, window, config, augmenter, seed)
+            image = decoding.crop(image, window)
+        else:
+            image, label = split.read(record, window)
         is_integer = image.dtype == tf.uint8
-        image = _resize(
-            image, config, stretch=crop is not None, antialias=not crop or crop.antialias
-        )
+        stretch = crop is not None or has_masks
+        image = _resize(image, config, stretch, antialias=not crop or crop.antialias)
         image = augmenter.on_image(image, seed)
         if is_integer:  # A quarter of the bytes to batch, and to send to the device.
             image = tf.saturate_cast(image + 0.5, tf.uint8)
@@ -204,13 +213,13 @@ def batches(
 
     def finish(batch: dict[str, Tensor]) -> Any:
         images, labels, weights = batch["images"], batch.get("labels"), batch.get("weights")
-        labels = None if labels is None else read_labels(labels)
-        if augmenter.mixes:
+        labels = labels if labels is None or has_masks else read_labels(labels)
+        if augmenter.mixes and not has_masks:
             if labels is None or weights is not None:
                 raise ValueError("MixUp and CutMix need labels, and take no sample weights.")
             labels = tf.cast(labels, tf.float32)
         if augmenter.mixes or augmenter.layers:
-            images, labels = augmenter.on_batch(images, labels, batch["seeds"][0])
+            images, labels = augmenter.on_batch(images, labels, batch["seeds"][0], has_masks)
         if update_size and left_over:
             place = batch["positions"]
             counts = tf.where(place < len(split) - left_over, 1.0, update_size / left_over)
@@ -231,7 +240,26 @@ def batches(
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
     dataset = dataset.prefetch(tf.data.AUTOTUNE)
     dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
+    dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
     return dataset
+
+
+def _moved(
+    mask: Tensor,
+    image: Tensor,
+    window: decoding.Window,
+    config: ModelConfig,
+    augmenter: Augmenter,
+    seed: Tensor,
+) -> Tensor:
+    """Crops, resizes and augments a mask as its image will be, and mixes none of its values."""
+    planes = tf.cast(mask if mask.shape.rank == 3 else mask[..., None], tf.float32)
+    if (box := window.box) is not None:
+        planes = decoding.crop(planes, decoding.Window(lambda _: box(tf.shape(image))))
+    shape = (*config.image_size, planes.shape[-1])
+    planes = tf.ensure_shape(tf.image.resize(planes, config.image_size, "nearest"), shape)
+    planes = tf.cast(tf.ensure_shape(augmenter.on_mask(planes, seed), shape), mask.dtype)
+    return planes if mask.shape.rank == 3 else planes[..., 0]
 
 
 def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) -> Tensor:

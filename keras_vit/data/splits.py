@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -42,7 +42,10 @@ class Split(abc.ABC):
     Attributes:
         class_names: The name of each label. Empty where the images have no labels.
         labels: Each image's label as an array, or `None` without labels. With several labels
-            for each image it is `(images, classes)`, of zeros and ones.
+            for each image it is `(images, classes)`, of zeros and ones, and for regression it is
+            `(images, targets)`. Masks stay in their files, so for those it is `None`.
+        task: "regression" or "segmentation" where the labels are numbers or masks, and otherwise
+            `None`.
         paths: Each image's file, in the same order, or `None` where the images are not files.
 
     Example:
@@ -54,11 +57,14 @@ class Split(abc.ABC):
     class_names: list[str]
     labels: np.ndarray | None
     paths: list[str] | None = None
+    task: str | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     def __repr__(self) -> str:
+        if self.task:
+            return f"<Split of {len(self):,} images for {self.task}>"
         return f"<Split of {len(self):,} images in {len(self.class_names):,} classes>"
 
     @property
@@ -79,6 +85,8 @@ class Split(abc.ABC):
             >>> weights[0], weights[1]
             (2.5, 0.625)
         """
+        if self.task:
+            raise ValueError(f"Class weights count images in classes, but this is {self.task}.")
         if (labels := compact_labels(self)) is None:
             raise ValueError("Class weights need labels, and these images have none.")
         if labels.ndim == 1:
@@ -125,6 +133,12 @@ class Readable(Split):
         subset = self.at(indices)
         subset.has_several_labels = self.multi_label  # Even if each of these has just one label.
         return subset
+
+    def for_task(self, task: str | None) -> Self:
+        """Marks the labels as being for regression or segmentation, and returns the split."""
+        if task:
+            self.task, self.has_several_labels = task, False
+        return self
 
     @abc.abstractmethod
     def at(self, indices: np.ndarray) -> "Readable":
@@ -242,14 +256,14 @@ class FileSplit(_Indexed):
             labels = np.concatenate(parts)
         paths = [path for split in splits for path in split.paths]
         found = [found for split in splits for found in split.found]
-        return cls(paths, found, labels, splits[0].class_names)
+        return cls(paths, found, labels, splits[0].class_names).for_task(splits[0].task)
 
     def at(self, indices: np.ndarray) -> "FileSplit":
         paths, found = [self.paths[i] for i in indices], [self.found[i] for i in indices]
         labels, groups = (_rows(x, indices) for x in (self.stored_labels, self.groups))
         split = FileSplit(paths, found, labels, self.class_names, groups)
         split.weights = _rows(self.weights, indices)
-        return split
+        return split.for_task(self.task)
 
     def for_channels(self, channels: int) -> Readable:
         for form, path in dict(zip(self.forms, self.paths, strict=True)).items():
@@ -303,7 +317,9 @@ class ArraySplit(_Indexed):
 
     def at(self, indices: np.ndarray) -> Readable:
         labels, weights = (_rows(x, indices) for x in (self.labels, self.weights))
-        return ArraySplit(self.images[indices], labels, self.class_names, weights)
+        return ArraySplit(self.images[indices], labels, self.class_names, weights).for_task(
+            self.task
+        )
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         return decoding.crop(tf.gather(_captured(self.images), record), window), self._label(record)
@@ -321,7 +337,7 @@ def compact_labels(split: Split) -> Any:
 
 
 def each_label(labels: Any) -> Iterator[Hashable]:
-    """Yields each image's class, or the tuple of its classes, from labels in any form."""
+    """Yields each image's class, or the tuple of its classes, from class labels in any form."""
     if labels.ndim == 1:
         return iter(labels.tolist())
     rows = sparse.csr_array(labels)
@@ -334,9 +350,10 @@ def fingerprint(split: Split | None) -> str | None:
         return None
     assert isinstance(split, Readable)
     digest, labels = hashlib.sha256(split.identity()), compact_labels(split)
+    form = "<f8" if split.task == "regression" else "<i8"
     for start in range(0, 0 if labels is None else len(split), 1024):
         rows = labels[start : start + 1024]
-        digest.update((rows.toarray() if sparse.issparse(rows) else rows).astype("<i8").tobytes())
+        digest.update((rows.toarray() if sparse.issparse(rows) else rows).astype(form).tobytes())
     return f"{len(split)} images, digest {digest.hexdigest()[:12]}"
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf
 from keras_vit.data import decoding
 from keras_vit.data.splits import Readable, is_multi_hot
+from keras_vit.images import as_pixels, label_maps, pictures
 
 SHUFFLE_BYTES = 2**30  # The most that a shuffle holds in memory.
 _PROBE = 512  # Labels that are read to tell whether a stream is sorted by class.
@@ -19,7 +20,10 @@ class StreamSplit(Readable):
     """Records `{"image": ..., "label": ...}`, with images either encoded or decoded.
 
     `shuffled_files`, where the source has it, reads its files in an order set by a seed.
+    `mask_table` gives the class of each value of a mask that is still encoded.
     """
+
+    mask_table: dict[int, int] | None = None
 
     def __init__(
         self,
@@ -36,8 +40,8 @@ class StreamSplit(Readable):
 
     @functools.cached_property
     def labels(self) -> np.ndarray | None:  # type: ignore[override]
-        """Each image's label. The first use reads through the split."""
-        return _labels(self.records)
+        """Each image's label, unless that is a mask. The first use reads through the split."""
+        return None if self.task == "segmentation" else _labels(self.records)
 
     @functools.cached_property
     def has_several_labels(self) -> bool:  # type: ignore[override]
@@ -52,7 +56,7 @@ class StreamSplit(Readable):
     @functools.cached_property
     def _is_sorted(self) -> bool:
         """Whether labels come in runs and never return, as they do from class folders."""
-        labels = _labels(self.records.take(_PROBE))
+        labels = None if self.task else _labels(self.records.take(_PROBE))
         if labels is None or labels.ndim != 1:
             return False
         runs = 1 + np.count_nonzero(np.diff(labels))
@@ -64,7 +68,8 @@ class StreamSplit(Readable):
         subset = StreamSplit(_where(self.records, mask), len(indices), self.class_names)
         if self.__dict__.get("labels") is not None:
             subset.labels = self.__dict__["labels"][indices]
-        return subset
+        subset.mask_table = self.mask_table
+        return subset.for_task(self.task)
 
     def content(self) -> Any:
         """Only the first few, since to read a stream through may take an hour."""
@@ -93,12 +98,28 @@ class StreamSplit(Readable):
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         image = record["image"]
+        if image.dtype == tf.string and self.task == "segmentation":
+            return decoding.decode_bytes(image, window), self._mask_on(image, record["label"])
         if image.dtype == tf.string:
             return decoding.decode_bytes(image, window), record.get("label")
         if image.shape.rank is None:
             image = tf.reshape(image, [tf.shape(image)[0], tf.shape(image)[1], -1])
         image = image[..., None] if image.shape.rank == 2 else image
         return decoding.crop(image, window), record.get("label")
+
+    def _mask_on(self, photo: Tensor, mask: Tensor) -> Tensor:
+        """Decoding turns a photo upright, so its mask must turn too."""
+
+        def read(photo: bytes, stored: Any) -> np.ndarray:
+            found = label_maps.read(stored) if is_encoded else label_maps.LabelMap(stored)
+            plane = found._replace(values=np.atleast_3d(found.values)[..., 0])
+            values = pictures.upright(found.values, label_maps.turn_for(plane, photo))
+            return label_maps.classes_of(values, self.mask_table or {}) if is_encoded else values
+
+        is_encoded = mask.dtype == tf.string
+        dtype, shape = (tf.uint8, (None, None)) if is_encoded else (mask.dtype, mask.shape[2:])
+        upright = tf.numpy_function(read, [photo, mask], dtype, stateful=False)
+        return tf.ensure_shape(upright, shape if is_encoded else (None, None, *shape))
 
     def weight(self, record: Tensor) -> Tensor | None:
         return tf.cast(tf.reshape(record["weight"], []), tf.float32) if "weight" in record else None
@@ -158,4 +179,16 @@ def from_tf_data(dataset: TFDataset) -> StreamSplit:
         raise ValueError("The data set has no end. Remove `.repeat()`: `fit` repeats it itself.")
     if count == tf.data.UNKNOWN_CARDINALITY:
         count = int(dataset.reduce(0, graph_function(lambda total, _: total + 1)))
-    return StreamSplit(dataset.map(graph_function(as_record)), count, [])
+    records = dataset.map(graph_function(as_record))
+    return StreamSplit(records, count, []).for_task("segmentation" if _has_masks(records) else None)
+
+
+def _has_masks(records: TFDataset) -> bool:
+    """Whether the first label has a value for each pixel of its image."""
+    spec = records.element_spec.get("label")
+    if not isinstance(spec, tf.TensorSpec) or spec.shape.rank not in (2, 3):
+        return False
+    for record in records.take(1).as_numpy_iterator():
+        size = as_pixels(record["image"]).shape[:2]
+        return sorted(size) == sorted(record["label"].shape[:2])
+    return False

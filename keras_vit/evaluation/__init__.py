@@ -6,11 +6,13 @@ from keras_vit.evaluation.linear import few_shot, few_shot_table
 from keras_vit.evaluation.real import imagenet_real
 from keras_vit.evaluation.scaling import plot_scaling, scaling_study
 from keras_vit.evaluation.transfer import VTABReport, vtab
-from keras_vit.tasks import MultiLabelReport, Report
+from keras_vit.tasks import MultiLabelReport, RegressionReport, Report, SegmentationReport
 
 __all__ = [
     "MultiLabelReport",
+    "RegressionReport",
     "Report",
+    "SegmentationReport",
     "VTABReport",
     "evaluate",
     "few_shot",

@@ -9,7 +9,13 @@ import numpy as np
 from keras_vit.config import checks, config_of
 from keras_vit.data import ArraySplit, batched, pipeline
 from keras_vit.inference import outputs_for_batches
-from keras_vit.tasks import MultiLabelReport, Report, choose_task
+from keras_vit.tasks import (
+    MultiLabelReport,
+    RegressionReport,
+    Report,
+    SegmentationReport,
+    choose_task,
+)
 
 
 def evaluate(
@@ -19,14 +25,15 @@ def evaluate(
     *,
     class_names: Sequence[str] | None = None,
     verbose: bool = False,
-) -> Report | MultiLabelReport:
-    """Classifies every image of a split once. The model need not be compiled.
+) -> Report | MultiLabelReport | RegressionReport | SegmentationReport:
+    """Measures a model on every image of a split. The model need not be compiled.
 
     Classes are matched by name, and one that the model lacks is an error. A model without
     names must have as many outputs as the split has classes, in the same order.
 
     Where the data or the model has several labels for each image, each class is judged alone,
-    and the result is a `MultiLabelReport`.
+    and the result is a `MultiLabelReport`. Numbers give a `RegressionReport`, and masks a
+    `SegmentationReport`.
 
     Args:
         model: A `ViT`, a `BiT` or any Keras classifier that takes pixels from 0 to 255 and

@@ -8,12 +8,14 @@ import keras
 
 from keras_vit.config import (
     BiTConfig,
+    ModelConfig,
     ResNetConfig,
     ViTConfig,
     fields_of,
     output_dim,
     resnet_of,
     stages,
+    task_of,
     weight_channels,
 )
 from keras_vit.layers import without_memory
@@ -37,6 +39,10 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
         1.25
     """
     config = getattr(model, "config", model)
+    if isinstance(config, ModelConfig) and task_of(config).has_masks:
+        raise ValueError(
+            "A head of masks is not counted. For the rest, pass `model.reconfigure(num_classes=0)`."
+        )
     if isinstance(config, BiTConfig):
         body = resnet_of(config)
         return _resnet(body, config) + output_dim(body) * config.num_classes

@@ -95,6 +95,10 @@ def few_shot_table(
 
 
 def _labels(split: Split) -> np.ndarray:
+    if split.task:
+        raise ValueError(
+            f"Few-shot evaluation needs classes, and these labels are for {split.task}."
+        )
     if split.labels is None:
         raise ValueError("Few-shot evaluation needs labels, and these images have none.")
     if split.multi_label:

@@ -119,7 +119,9 @@ def _start(model: Any) -> Any:
 def _copy(model: ImageModel, class_names: list[str], recipe: training.Recipe) -> ImageModel:
     # A sigmoid loss needs its head's bias, whatever the architecture.
     bias = recipe.architecture.get("head_bias", 0.0)
-    return model.reconfigure(class_names=class_names, head_bias=bias, image_size=recipe.image_size)
+    return model.reconfigure(
+        class_names=class_names, task=None, head_bias=bias, image_size=recipe.image_size
+    )
 
 
 def _result(run: training.Run, dataset: data.Dataset, recipe: training.Recipe) -> Row:

@@ -1,6 +1,7 @@
 """Compares an export with the Keras model, and refuses one that is too far from it."""
 
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,11 @@ from keras_vit import data
 from keras_vit.config import ModelConfig, task_of
 from keras_vit.images import each_source
 from keras_vit.inference import ahead, outputs_for_images
+from keras_vit.layers import TargetScale
+from keras_vit.models import ImageModel
 
 MOST_IMAGES = 256
+_MOST_OUTPUTS = 2**26  # Of all the images together, which only masks come near.
 # The limits on the error. Rounding can change which tokens merge, so that is not exact.
 TOLERANCES = {"exact": 1e-3, "merged": 0.1, "int8": 0.5}
 _LEAST_AGREEMENT, _CLOSE_CALLS = 0.9, 2  # Among a few images, some are near a tie in any case.
@@ -21,6 +25,8 @@ _LEAST_AGREEMENT, _CLOSE_CALLS = 0.9, 2  # Among a few images, some are near a t
 
 def pixels_of(images: Any, config: ModelConfig) -> np.ndarray:
     """Returns an even spread of the images at the model's size, or else made-up ones."""
+    scores = math.prod(config.image_size) * config.num_classes if task_of(config).has_masks else 1
+    most = int(np.clip(_MOST_OUTPUTS // scores, 2, MOST_IMAGES))
     if images is None:  # Smooth patterns are more like photos than noise is.
         coarse = np.random.default_rng(0).integers(0, 256, (4, config.channels, 7, 7), "uint8")
         bands = [[Image.fromarray(band).resize((64, 64)) for band in image] for image in coarse]
@@ -31,21 +37,23 @@ def pixels_of(images: Any, config: ModelConfig) -> np.ndarray:
         images = images.train or images.validation or images.test
     if isinstance(images, data.Split):
         unlabelled = ModelConfig(**_input_of(config), num_classes=0)
-        batches = data.prepare(images.subset(_spread(len(images))), unlabelled).as_numpy_iterator()
+        batches = data.prepare(
+            images.subset(_spread(len(images), most)), unlabelled
+        ).as_numpy_iterator()
         return np.concatenate(
             [x[0] if isinstance(x, tuple) else x for x in batches], dtype="float32"
         )
     sources = each_source(images)
     if isinstance(sources, Sequence | np.ndarray):
-        sources = [sources[index] for index in _spread(len(sources))]
-    found = [x.result() for _, x in ahead(itertools.islice(sources, MOST_IMAGES), config, 16)]
+        sources = [sources[index] for index in _spread(len(sources), most)]
+    found = [x.result() for _, x in ahead(itertools.islice(sources, most), config, 16)]
     if not found:
         raise ValueError("`images` is empty.")
     return np.stack(found, dtype="float32")
 
 
-def _spread(count: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, MOST_IMAGES)).round().astype(int)
+def _spread(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def _input_of(config: ModelConfig) -> dict[str, Any]:
@@ -57,6 +65,15 @@ def outputs(model: Any, pixels: np.ndarray) -> np.ndarray:
     """Runs a model or an export on pixels of its own size: one image, and then batches."""
     config, parts = model.config.replace(crop_fraction=None), np.split(pixels, [1])
     return np.concatenate([x for part in parts for x in outputs_for_images(model, config, part, 8)])
+
+
+def unscaled(found: np.ndarray, model: ImageModel) -> np.ndarray:
+    """Returns numbers as z-scores. Beside a large mean, any error would look small."""
+    if not isinstance(last := model.layers[-1], TargetScale):
+        return found
+    mean, std = last.get_weights()
+    # Where the mean dwarfs the deviation, float32 itself holds only a few digits of the latter.
+    return (found - mean) / np.maximum(std, 1e-3 * np.abs(mean))
 
 
 def error(found: np.ndarray, expected: np.ndarray, kind: str) -> float:
@@ -80,6 +97,7 @@ def agreement(found: np.ndarray, expected: np.ndarray, config: ModelConfig) -> f
         return None
     if activation == "softmax":
         differs = found.argmax(axis=-1) != expected.argmax(axis=-1)
+        differs = differs.reshape(len(found), -1).mean(axis=-1)  # A mask's pixels share one vote.
     else:  # Each class is a decision of its own.
         said, meant = found > 0, expected > 0
         differs = (said != meant).sum(axis=-1) / np.maximum((said | meant).sum(axis=-1), 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_vit.export import onnx_graph
+from keras_vit.export import description, onnx_graph
 from keras_vit.export.runtimes import POOLED
 from keras_vit.models import ImageModel, feature_model
 
@@ -19,7 +19,7 @@ def convert(model: ImageModel, kind: str, path: Path, int8: bool) -> None:
     """Writes the model. An ONNX file is quantised later, which needs no TensorFlow."""
     import tensorflow as tf
 
-    outputs = {"logits" if model.num_classes else "features": model.output}
+    outputs = {description.output_name(model.config): model.output}
     if model.num_classes:
         outputs[onnx_graph.FEATURES if kind == "onnx" else POOLED] = feature_model(model).output
     with quietly(), tf.device("CPU"):

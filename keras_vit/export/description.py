@@ -8,15 +8,22 @@ import numpy as np
 
 from keras_vit.config import ModelConfig, covered_size, create, task_of, versions
 from keras_vit.export import libraries
+from keras_vit.models import ImageModel, source_size
 
 KEY = "keras_vit"  # In an ONNX file's metadata.
 
 
-def describe(config: ModelConfig, kind: str, int8: bool, **more: Any) -> dict[str, Any]:
+def output_name(config: ModelConfig) -> str:
+    """Returns the name of an export's first output."""
+    return task_of(config).output_name if config.num_classes else "features"
+
+
+def describe(model: ImageModel, kind: str, int8: bool, **more: Any) -> dict[str, Any]:
     """Returns the description as JSON values."""
+    config = model.config
     height, width = config.image_size
     first_step = "stretch" if config.stretch_before_crop else "cover"
-    described = {
+    described: dict[str, Any] = {
         "format": kind,
         "input": {
             "name": "images",
@@ -31,7 +38,7 @@ def describe(config: ModelConfig, kind: str, int8: bool, **more: Any) -> dict[st
             "antialias": True,
         },
         "output": {
-            "name": "logits" if config.num_classes else "features",
+            "name": output_name(config),
             "activation": task_of(config).activation(config) if config.num_classes else None,
         },
         "class_names": config.class_names,
@@ -39,6 +46,9 @@ def describe(config: ModelConfig, kind: str, int8: bool, **more: Any) -> dict[st
         "int8": int8,
         "merge_tokens": getattr(config, "merge_tokens", 0),
     }
+    if task_of(config).has_masks:
+        described["output"]["shape"] = list(model.output_shape)
+        more["source_size"] = list(source_size(model))
     return versions.stamped(described | more)
 
 

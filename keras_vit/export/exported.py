@@ -11,8 +11,8 @@ from keras_vit.backend import has_vnni
 from keras_vit.config import checks
 from keras_vit.export import description, libraries, runtimes
 from keras_vit.images import as_array
-from keras_vit.inference import likeliest, outputs_for_images
-from keras_vit.models import guards
+from keras_vit.inference import Segmenter, likeliest, outputs_for_images, whole_images
+from keras_vit.models import guards, source_size
 
 
 class ExportedModel:
@@ -20,6 +20,7 @@ class ExportedModel:
 
     Attributes:
         config: Its size, its resizing rule and its classes, as a `ModelConfig`.
+        source_size: For masks, the usual size of the images that it learned from.
         runtime: "openvino", "onnxruntime", "litert" or "tensorflow".
 
     Example:
@@ -32,8 +33,10 @@ class ExportedModel:
         self.runtime = _fastest_runtime(described)
         self._outputs = self._runner(described["output"]["name"])
         blank = np.zeros((1, *described["input"]["shape"][1:]), "float32")
-        classes = self._outputs(blank).shape[-1] if described["output"]["name"] == "logits" else 0
+        has_head = described["output"]["name"] != "features"
+        classes = self._outputs(blank).shape[-1] if has_head else 0
         self.config = description.as_config(described, classes)
+        self.source_size = tuple(described.get("source_size", self.image_size))
 
     @property
     def class_names(self) -> list[str] | None:
@@ -60,9 +63,33 @@ class ExportedModel:
             [[('cat', 0.98)]]
         """
         checks.integer("top_k", top_k)
-        guards.check_head(self)
+        guards.check_head(self, "classify")
         batches = outputs_for_images(self._outputs, self.config, images, batch_size)
         return [likeliest(row, self.config, top_k) for rows in batches for row in rows]
+
+    def estimate(self, images: Any, batch_size: int = 16) -> np.ndarray:
+        """As `ViT.estimate`.
+
+        Example:
+            >>> load("ages.onnx").estimate(["a.jpg", "b.jpg"]).shape  # doctest: +SKIP
+            (2, 1)
+        """
+        guards.check_head(self, "estimate")
+        batches = list(outputs_for_images(self._outputs, self.config, images, batch_size))
+        return np.concatenate(batches or [np.empty((0, self.num_classes), "float32")])
+
+    def segment(
+        self, images: Any, batch_size: int = 4, *, tiles: bool | None = None
+    ) -> list[np.ndarray]:
+        """As `ViT.segment`.
+
+        Example:
+            >>> load("roads.onnx").segment("street.jpg")[0].shape  # doctest: +SKIP
+            (720, 960)
+        """
+        guards.check_head(self, "segment")
+        segmenter = Segmenter(self, self.config, source_size(self), batch_size, tiles)
+        return [mask for _, mask in segmenter.each(whole_images(images, self.config))]
 
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """As `ViT.embed`.
@@ -75,7 +102,7 @@ class ExportedModel:
         return np.concatenate(batches) if batches else self.embed(self._blank())[:0]
 
     def predict(self, images: Any, batch_size: int = 16) -> np.ndarray:
-        """Returns the logits of a batch of the model's own size, with pixels from 0 to 255.
+        """Returns the outputs for a batch of the model's own size, with pixels from 0 to 255.
 
         Example:
             >>> load("pets.onnx").predict(np.zeros((3, 224, 224, 3))).shape  # doctest: +SKIP

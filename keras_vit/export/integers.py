@@ -15,10 +15,13 @@ from keras_vit.export import libraries, smoothing
 _IN_FLOAT = [".*/embedding/.*", ".*/merging/.*", ".*/head/.*"]
 
 
-def as_they_come(path: Path) -> None:
+def as_they_come(path: Path, keeps_head: bool) -> None:
     """Quantises in place. Each activation's range is measured when the file runs."""
     libraries.load("onnxruntime")
     options = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul"]}
+    if keeps_head:
+        nodes = libraries.load("onnx").load(path).graph.node
+        options["nodes_to_exclude"] = [node.name for node in nodes if "/head/" in node.name]
     libraries.load("onnxruntime.quantization").quantize_dynamic(path, path, **options)
 
 

@@ -11,7 +11,7 @@ from keras_vit.backend import tensorflow
 from keras_vit.export import libraries
 
 Runner = Callable[[np.ndarray], np.ndarray]
-POOLED = "pooled"  # The second output of LiteRT and SavedModel, which sorts after "logits".
+POOLED = "pooled"  # The second output of LiteRT and SavedModel, which sorts after the first.
 
 
 def onnx_runtime(path: Path, tensor: str, is_inner: bool = False) -> Runner:

@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.backend import replicas
-from keras_vit.config import ViTConfig, checks, warn
+from keras_vit.config import ViTConfig, checks, task_of, warn
 from keras_vit.export import (
     comparing,
     converters,
@@ -46,6 +46,7 @@ class Exported:
         error: The distance between the two models' outputs, relative to their length, as a
             mean over the images that were tried.
         agreement: Of your `images`, the share that get the answer of the model that you passed.
+            For masks it is the share of the pixels, and for numbers it is `None`.
 
     Example:
         >>> save(model, "pets.onnx").error  # doctest: +SKIP
@@ -96,6 +97,11 @@ def save(
     with replicas.on_host():
         original = _for_export(model)
         changed = _with_merging(original, merge_tokens)
+    if for_hub and (task := task_of(changed.config)).method != "classify":
+        raise ValueError(
+            f"A folder for {kind} cannot hold this head for {task.name}. Export ONNX, LiteRT or a "
+            "SavedModel, or just the encoder: `model.reconfigure(num_classes=0)`."
+        )
     pixels = comparing.pixels_of(images, changed.config)
     if for_hub:
         metrics = hub_folder.metrics_of(model) if changed is original else {}
@@ -115,10 +121,9 @@ def save(
         found = comparing.outputs(ExportedModel(draft, described), pixels)
         with replicas.on_host():
             expected, agreement = comparing.outputs(changed, pixels), None
-            merges = described["merge_tokens"]
-            error = comparing.error(
-                found, expected, "int8" if int8 else "merged" if merges else "exact"
-            )
+            exactness = "int8" if int8 else "merged" if described["merge_tokens"] else "exact"
+            ours, theirs = (comparing.unscaled(x, changed) for x in (found, expected))
+            error = comparing.error(ours, theirs, exactness)
             if images is not None:
                 expected = expected if changed is original else comparing.outputs(original, pixels)
                 agreement = comparing.agreement(found, expected, changed.config)
@@ -175,19 +180,19 @@ def _write(
     """Writes the file, and returns its description."""
     _convert(model, kind, draft, int8)
     if kind != "onnx":
-        return description.describe(model.config, kind, int8, features=runtimes.POOLED)
+        return description.describe(model, kind, int8, features=runtimes.POOLED)
     onnx, calibrates = libraries.load("onnx"), int8 and pixels is not None
     if calibrates and not libraries.has("nncf"):
         calibrates = False
         warn("With the `openvino` extra, these images would calibrate a faster int8 file.")
     with converters.quietly():
         if int8 and not calibrates:
-            integers.as_they_come(draft)
+            integers.as_they_come(draft, keeps_head=task_of(model.config).method != "classify")
         graph = onnx.load(draft)
         if calibrates and pixels is not None:
             graph = integers.calibrated(graph, pixels[:: -(-len(pixels) // _CALIBRATION_IMAGES)])
     more = {"calibrated": calibrates, "features": onnx_graph.FEATURES}
-    described = description.describe(model.config, kind, int8, **more)
+    described = description.describe(model, kind, int8, **more)
     graph.metadata_props.add(key=description.KEY, value=json.dumps(described))
     onnx.save(graph, draft)
     return described

@@ -8,3 +8,4 @@ from keras_vit.inference.running import (
     outputs_for_images,
     probabilities,
 )
+from keras_vit.inference.tiling import Segmenter, whole_images

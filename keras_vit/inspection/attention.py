@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import gradient
-from keras_vit.config import POOLINGS, ViTConfig, checks
+from keras_vit.config import POOLINGS, ViTConfig, checks, task_of
 from keras_vit.inspection.tracing import (
     NotApplicableError,
     model_inputs,
@@ -122,7 +122,7 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         (1, 4, 4)
     """
     config = vit_config(model)
-    if not config.num_classes:
+    if not config.num_classes or task_of(config).method != "classify":
         raise NotApplicableError(
             "A class map needs a classification head, and this model has none."
         )

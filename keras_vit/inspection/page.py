@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_vit import outputs
+from keras_vit.config import task_of
 from keras_vit.figures import Figure
 from keras_vit.images import each_image
 from keras_vit.inspection import image_plots, model_plots
@@ -76,7 +77,7 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
     for number, (name, pixels) in enumerate(zip(names, inputs, strict=True), 1):
         heading = os.fspath(name) if isinstance(name, str | os.PathLike) else f"Image {number}"
         lines.append(f"<h2>{html.escape(heading)}</h2>")
-        if model.num_classes:
+        if model.num_classes and task_of(model.config).method == "classify":
             answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(pixels, 3)[0])
             lines.append(f"<p>{html.escape(' · '.join(answers))}</p>")
         for kind, plot in _IMAGE_PLOTS.items():

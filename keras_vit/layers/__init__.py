@@ -12,11 +12,13 @@ from keras_vit.layers.common import (
     without_random_weights,
 )
 from keras_vit.layers.interpolation import interpolation_matrix
+from keras_vit.layers.mask_head import MaskHead
 from keras_vit.layers.merging import MergingBlock
 from keras_vit.layers.normalization import PixelNormalization
 from keras_vit.layers.patches import PatchEncoder, Patches, PatchGrid, first_tokens
 from keras_vit.layers.positions import PositionEmbedding
 from keras_vit.layers.readout import FeatureGrid, Pooling
 from keras_vit.layers.resnet import ResNet
+from keras_vit.layers.scale import TargetScale
 
 __all__ = ["PatchEncoder", "Patches", "TransformerBlock"]

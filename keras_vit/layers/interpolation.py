@@ -12,11 +12,28 @@ from keras import ops
 from keras_vit.backend import Tensor
 
 
-def interpolation_matrix(old: int, new: Any, method: str) -> Tensor:
-    """Returns the `(new, old)` weights that resize one axis. `new` may be a tensor."""
+def resized(maps: Tensor, rows: Any, columns: Any) -> Tensor:
+    """Resizes `(batch, rows, columns, channels)` as Pillow's bilinear filter does."""
+    _, old_rows, old_columns, _ = ops.shape(maps)
+    maps = ops.einsum("rh,bhwc->brwc", interpolation_matrix(old_rows, rows, "bilinear"), maps)
+    across = interpolation_matrix(old_columns, columns, "bilinear")
+    return ops.einsum("vw,brwc->brvc", across, maps)
+
+
+def interpolation_matrix(old: Any, new: Any, method: str) -> Tensor:
+    """Returns the `(new, old)` weights that resize one axis.
+
+    `new` may be a tensor, and for "bilinear" so may `old`.
+    """
     targets = ops.expand_dims(ops.cast(ops.arange(new), "float32"), 1)
-    sources = ops.arange(old, dtype="float32")
+    sources = ops.cast(ops.arange(old), "float32")
     new = ops.cast(new, "float32")
+
+    if method == "bilinear":
+        step = ops.cast(old, "float32") / new
+        offsets = ((targets + 0.5) * step - 0.5 - sources) / ops.maximum(step, 1.0)
+        weights = ops.relu(1 - ops.abs(offsets))
+        return weights / ops.sum(weights, axis=1, keepdims=True)
 
     if method == "bilinear_corners":  # scipy.ndimage.zoom(order=1)
         centres = targets * (old - 1) / ops.maximum(new - 1, 1.0)

@@ -18,6 +18,7 @@ Mode = dict[str, bool]  # The `training` argument of the layers, if they are to 
 class Encoded:
     """What an encoder computed. Tokens are `(batch, tokens, width)`, with the prefix first."""
 
+    pixels: Tensor  # The images, normalised.
     grid: Grid  # The rows and columns of patches.
     embeddings: Tensor  # The tokens before the first block,
     blocks: list[Tensor]  # after each block,
@@ -50,7 +51,8 @@ class Encoder:
             training: For a call inside a layer. A graph leaves it out, and is told when it runs.
         """
         mode = {} if training is None else {"training": training}
-        patches, grid = self._patches(images, mode)
+        pixels = self.layers["normalization"](images)
+        patches, grid = self._patches(pixels, mode)
         z = embeddings = self._embed(patches, grid, corrupt, mode)  # 1. z₀ = [class; xE] + E_pos
         if keep is not None:
             z = self._only(z, keep)
@@ -59,7 +61,7 @@ class Encoder:
             z, sizes = self._block(index, z, sizes, grid, every_token, mode)  # 2 and 3
             blocks.append(z)
         tokens, features = self._read_out(z, sizes)  # 4. y = LN(z⁰)
-        return Encoded(grid, embeddings, blocks, tokens, features)
+        return Encoded(pixels, grid, embeddings, blocks, tokens, features)
 
     @classmethod
     def of(cls, vit: keras.Model) -> Self:
@@ -67,9 +69,9 @@ class Encoder:
         stem = vit.config.stem
         return cls(vit.config, {"stem" if x is stem else x.name: x for x in vit.layers})
 
-    def _patches(self, images: Tensor, mode: Mode) -> tuple[Tensor, Grid]:
+    def _patches(self, pixels: Tensor, mode: Mode) -> tuple[Tensor, Grid]:
         """Returns the flattened patches of the images, or of their feature maps, and the grid."""
-        config, maps = self.config, self.layers["normalization"](images)
+        config, maps = self.config, pixels
         if config.stem is not None:
             maps = self.layers["stem"](maps, **mode)
         grid = config.grid

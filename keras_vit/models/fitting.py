@@ -57,10 +57,12 @@ class Fitting(_Model):
                 head and slower in the lower blocks. It warms up and decays over each `fit`.
             loss: Defaults to softmax cross-entropy on integer or one-hot labels, or to the
                 sigmoid one with `multi_label`. A loss given by name is applied to logits; a
-                loss object needs `from_logits=True`.
+                loss object needs `from_logits=True`. Regression defaults to the squared error in
+                standard deviations, and segmentation to cross-entropy plus Dice.
             loss_weights: As in Keras.
-            metrics: Defaults to accuracy. Keras's classification metrics are given
-                probabilities, and the labels in the form that each expects.
+            metrics: Defaults to accuracy, to the mean absolute error, or to mean IoU and pixel
+                accuracy. Keras's classification metrics are given probabilities, and the labels
+                in the form that each expects.
             weighted_metrics: Likewise, but with sample weights.
             *args: As in Keras.
             **kwargs: As in Keras.
@@ -74,6 +76,7 @@ class Fitting(_Model):
         scales = self.dtype_policy.name == "mixed_float16" and kwargs.get("auto_scale_loss", True)
         with replicas.scope(self):
             loss, *measured = self._task.objectives(self.config, loss, metrics, weighted_metrics)
+            self._task.attach(self, loss)
             optimizer = keras.optimizers.get(optimizer) or self._task.optimizer(self.config)
             is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
             if scales and replicas.strategy(self) and not is_scaled:
@@ -99,8 +102,9 @@ class Fitting(_Model):
         super().save(filepath, *args, **kwargs)
         hdf5.name_the_class(self, filepath)
 
-    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().train_on_batch(guards.checked_images(self, x), *args, **kwargs)
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        x = self._task.begin_fit(self, guards.checked_images(self, x), y)
+        return super().train_on_batch(x, y, *args, **kwargs)
 
     def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return super().test_on_batch(guards.checked_images(self, x), *args, **kwargs)
@@ -119,10 +123,10 @@ class Fitting(_Model):
         guards.check_trainable(self)
         validation = kwargs.get("validation_data")
         if isinstance(validation, list | tuple):
-            self._checked(*validation[:2])
+            kwargs["validation_data"] = (*self._checked(*validation[:2]), *validation[2:])
         elif validation is not None:
-            kwargs["validation_data"] = self._checked(validation)
-        x = self._checked(x, y)
+            kwargs["validation_data"], _ = self._checked(validation)
+        x, y = self._checked(x, y)
         replicas.check_shareable(self, x, kwargs.get("batch_size"), kwargs)
         if kwargs.get("class_weight"):
             self._task.check_class_weights()
@@ -130,11 +134,11 @@ class Fitting(_Model):
             kwargs.setdefault("shuffle", False)  # Keras would warn that its default cannot apply.
             if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
                 x = _with_class_weights(x, kwargs.pop("class_weight"))
-        given = kwargs.pop("callbacks", None)
+        x, given = self._task.begin_fit(self, x, y), kwargs.pop("callbacks", None)
         with _explaining_memory(), annealing.over_one_fit(self, given) as callbacks:
             return super().fit(x, y, callbacks=callbacks, **kwargs)
 
-    def _checked(self, x: Any, y: Any = None) -> Any:
+    def _checked(self, x: Any, y: Any = None) -> tuple[Any, Any]:
         """Checks the data of `fit` or `evaluate`. A `tf.data` set comes back checking itself."""
         if self.compiled and self.loss is None and self._task.has_labels and not self.num_classes:
             raise ValueError(
@@ -156,7 +160,7 @@ class Fitting(_Model):
         **kwargs: Any,
     ) -> Any:
         """As Keras's `evaluate`, but first checks the images and the labels."""
-        x = self._checked(x, y)
+        x, y = self._checked(x, y)
         if not replicas.is_spread(self) or not self.compiled:
             options = (batch_size, verbose, sample_weight, steps, callbacks, return_dict)
             return super().evaluate(x, y, *options, **kwargs)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import graph_function, is_tf_dataset, replicas, tf, without_drawing
-from keras_vit.config import ModelConfig, check_size, warn
+from keras_vit.config import TASKS, ModelConfig, check_size, task_of, warn
 from keras_vit.images import as_array, warn_if_scaled
 from keras_vit.models import quantization
 
@@ -121,18 +121,31 @@ def check_trainable(model: keras.Model) -> None:
         )
 
 
-def check_head(model: keras.Model) -> None:
-    """Refuses to classify without a head, and warns of one that has learned nothing."""
+def is_blank(model: keras.Model) -> bool:
+    """Whether a model's head is still all zeros."""
+    return not replicas.to_host(model.get_layer("head").kernel).any()
+
+
+def check_head(model: Any, method: str | None = None) -> None:
+    """Refuses a model without a head or with another `method`, and warns of a blank head."""
+    task = task_of(model.config)
+    if model.num_classes and method not in (None, task.method):
+        raise ValueError(
+            f'This model\'s task is "{task.name}", so it cannot `{method}`. Use `{task.method}`.'
+        )
+    if not model.num_classes and method not in (None, "classify"):
+        wanted = next(other.name for other in TASKS.values() if other.method == method)
+        raise ValueError(
+            f'This model has no head. Attach one with `task="{wanted}"` and `class_names=`, and '
+            "fine-tune it."
+        )
     if not model.num_classes:
         raise ValueError(
             "This model has no classification head. Use `embed` for its features, or attach a "
             "head with `class_names=` and fine-tune it."
         )
-    if (
-        isinstance(model, keras.Model)
-        and not replicas.to_host(model.get_layer("head").kernel).any()
-    ):
+    if isinstance(model, keras.Model) and is_blank(model):
         warn(
             "This model's head is all zeros, so every image gets the same answer. "
-            "Fine-tune it before you classify with it."
+            f"Fine-tune it before you {task.method} with it."
         )

@@ -1,4 +1,4 @@
-"""What `ViT` and `BiT` share: loading, adapting, classifying, compiling and saving."""
+"""What `ViT` and `BiT` share: loading, adapting, answering, compiling and saving."""
 
 import copy
 import os
@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit import checkpoints
-from keras_vit.backend import Tensor, fastest_precision
+from keras_vit.backend import Tensor, fastest_precision, replicas
 from keras_vit.checkpoints import Outline
 from keras_vit.config import (
     ModelConfig,
@@ -21,7 +21,7 @@ from keras_vit.config import (
     versions,
     width_of,
 )
-from keras_vit.inference import likeliest, outputs_for_images
+from keras_vit.inference import Segmenter, likeliest, outputs_for_images, whole_images
 from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import enclosing, guards, quantization, weights
 from keras_vit.models.fitting import Fitting
@@ -45,10 +45,12 @@ class ImageModel(Fitting, keras.Model):
         name: str,
         dtype: Any,
         trainable: bool,
+        **spatial: Any,
     ) -> None:
+        """`spatial` is what a head of masks reads beside the features."""
         outputs = features
         for layer in head:
-            outputs = layer(outputs)
+            outputs = layer(outputs, **spatial)
             give_place(layer.weights, 0, "head")
         super().__init__(inputs=images, outputs=outputs, name=name)
         self.config, self._head_length = config, len(head)
@@ -136,7 +138,7 @@ class ImageModel(Fitting, keras.Model):
         refreezes = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
         if load_weights and "trainable" not in options and not refreezes:
             weights.freeze(model, weights.frozen(self))
-            if any(overrides.get(key) for key in _HEAD_ARGUMENTS):
+            if checkpoints.is_head_new(old, overrides) or overrides.get("pre_logits_dim"):
                 for layer in head_of(model):
                     layer.trainable = True
         return model
@@ -175,9 +177,45 @@ class ImageModel(Fitting, keras.Model):
             [[('Egyptian cat', 0.94)]]
         """
         checks.integer("top_k", top_k)
-        guards.check_head(self)
+        guards.check_head(self, "classify")
         batches = outputs_for_images(self, self.config, images, batch_size)
         return [likeliest(row, self.config, top_k) for rows in batches for row in rows]
+
+    def estimate(self, images: Any, batch_size: int = 16) -> np.ndarray:
+        """Returns a regression model's `(images, targets)`, in the units of its labels.
+
+        Args:
+            images: As for `classify`.
+            batch_size: Images computed at once.
+
+        Example:
+            >>> model.estimate(["a.jpg", "b.jpg"])  # doctest: +SKIP
+            array([[34.2], [61.8]], dtype=float32)
+        """
+        guards.check_head(self, "estimate")
+        batches = list(outputs_for_images(self, self.config, images, batch_size))
+        return np.concatenate(batches or [np.empty((0, self.num_classes), "float32")])
+
+    def segment(
+        self, images: Any, batch_size: int = 4, *, tiles: bool | None = None
+    ) -> list[np.ndarray]:
+        """Returns each image's mask: `(height, width)` class indices, at the image's own size.
+
+        Args:
+            images: As for `classify`.
+            batch_size: Images or tiles computed at once.
+            tiles: With `True`, an image is cut into overlapping tiles of the size of the training
+                images, as suits a wider view at the same scale, such as a whole aerial scene.
+                With `False` it is shrunk, as suits the same view in more pixels. By default an
+                image is tiled if it is much larger, and the shrunk view has a say too.
+
+        Example:
+            >>> model.segment("street.jpg")[0].shape  # doctest: +SKIP
+            (720, 960)
+        """
+        guards.check_head(self, "segment")
+        segmenter = Segmenter(self, self.config, source_size(self), batch_size, tiles)
+        return [mask for _, mask in segmenter.each(whole_images(images, self.config))]
 
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """Returns `(images, width)` features: the pooled output, before any part of the head.
@@ -242,7 +280,6 @@ class ImageModel(Fitting, keras.Model):
 
 _KERAS_ARGUMENTS = ("name", "dtype", "trainable")
 _FREEZING = ("lora_rank", "frozen_blocks")
-_HEAD_ARGUMENTS = ("num_classes", "class_names", "pre_logits_dim")
 
 
 def _is_auto(dtype: Any) -> bool:
@@ -270,6 +307,14 @@ def feature_model(model: ImageModel) -> keras.Model:
 def head_of(model: ImageModel) -> list[keras.Layer]:
     """Returns the layers that follow the features."""
     return model.layers[len(model.layers) - model._head_length :]
+
+
+def source_size(model: Any) -> tuple[int, int]:
+    """Returns the usual size of the images that a model of masks, or its export, learned from."""
+    if not isinstance(model, keras.Model):
+        return model.source_size
+    height, width = replicas.to_host(model.get_layer("head").source_size).astype(int).tolist()
+    return (height, width) if height else model.image_size
 
 
 def outline(config: ModelConfig) -> dict[str, Outline]:

@@ -19,6 +19,7 @@ from keras_vit.config import (
     stored_grid,
 )
 from keras_vit.layers import (
+    MaskHead,
     MergingBlock,
     PatchEncoder,
     Patches,
@@ -34,6 +35,12 @@ def normalization_layer(config: ModelConfig, dtype: Any) -> keras.Layer:
     """Returns a model's first layer."""
     check_kernels()
     return PixelNormalization(config.mean, config.std, name="normalization", dtype=dtype)
+
+
+def mask_head(config: ModelConfig, stride: int) -> list[keras.Layer]:
+    """Returns the head of a model of masks, whose feature maps have a step of `stride` pixels."""
+    prefix = getattr(config, "num_prefix_tokens", 0)
+    return [MaskHead(config.num_classes, stride, prefix, name="head", dtype="float32")]
 
 
 class Part(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_vit.config import WrappedConfig, config_of, create, fields_of, register, task_of
-from keras_vit.layers import Pooling
+from keras_vit.layers import Pooling, TargetScale
 from keras_vit.models.image_model import ImageModel, feature_model, head_of, policy_for
 
 
@@ -32,7 +32,7 @@ def without_head(model: keras.Model) -> keras.Model:
     """
     if isinstance(model, ImageModel) and len(head_of(model)) < 2:
         return feature_model(model)
-    ending = (keras.layers.Activation, keras.layers.Softmax)
+    ending = (keras.layers.Activation, keras.layers.Softmax, TargetScale)
     last = next(layer for layer in reversed(model.layers) if not isinstance(layer, ending))
     if not isinstance(last, keras.layers.Dense):
         return model

@@ -1,9 +1,9 @@
 """Optimisers, schedules, losses and metrics."""
 
-from keras_vit.optimization import annealing, measures, objectives
+from keras_vit.optimization import annealing, measures, objectives, pixelwise
 from keras_vit.optimization.annealing import CLIP_NORM, WEIGHT_DECAY, AnnealedAdamW
 from keras_vit.optimization.measures import Accuracy, ExactMatch, Unweighted
-from keras_vit.optimization.objectives import CrossEntropy
+from keras_vit.optimization.objectives import CrossEntropy, ScaledError
 from keras_vit.optimization.optimizers import (
     AdamW,
     LayerwiseOptimizer,
@@ -11,4 +11,5 @@ from keras_vit.optimization.optimizers import (
     SharedLossScale,
     lasting_state,
 )
+from keras_vit.optimization.pixelwise import MaskLoss, MeanOverlap, PixelAccuracy
 from keras_vit.optimization.schedule import DECAYS, WarmupDecay

@@ -35,7 +35,7 @@ class ExactMatch(metrics.Mean):
         super().update_state(ops.cast(matches, self.dtype), sample_weight)
 
 
-class _Around(metrics.Metric):
+class Around(metrics.Metric):
     """Changes what a metric is fed, and is otherwise that metric."""
 
     def __init__(self, metric: metrics.Metric, name: str | None = None, dtype: Any = None) -> None:
@@ -58,12 +58,12 @@ class _Around(metrics.Metric):
         return super().get_config() | {"metric": metrics.serialize(self.metric)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "_Around":
+    def from_config(cls, config: dict[str, Any]) -> "Around":
         return cls(**config | {"metric": metrics.deserialize(config["metric"])})
 
 
 @register
-class Unweighted(_Around):
+class Unweighted(Around):
     """Counts each image once, and not at all if its weight is 0, as a batch's filling has."""
 
     def update_state(self, labels: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
@@ -72,7 +72,7 @@ class Unweighted(_Around):
 
 
 @register
-class FromLogits(_Around):
+class FromLogits(Around):
     """Gives one of Keras's metrics the labels and the predictions in the form that it reads."""
 
     def __init__(self, metric: metrics.Metric, activation: str, **options: Any) -> None:
@@ -211,6 +211,11 @@ def _as_object(metric: Any) -> Any:
 
 def _is_accuracy(metric: Any) -> bool:
     return isinstance(metric, str) and metric.lower() in ("accuracy", "acc")
+
+
+def is_of_classes(metric: Any) -> bool:
+    """Whether this is one of Keras's classification metrics, or the name of one."""
+    return type(_as_object(metric)) in (*_FORMS, *_IOU)
 
 
 def misreads_logits(saved: Any, outputs: int) -> bool:

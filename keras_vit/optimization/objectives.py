@@ -74,6 +74,20 @@ class CrossEntropy(losses.Loss):
         return super().get_config() | {name: getattr(self, name) for name in own}
 
 
+@register
+class ScaledError(losses.Loss):
+    """The mean squared error, with each target counted in its own standard deviations.
+
+    Always guessing the mean scores 1. `compile` gives it `std`, the model's own weight.
+    """
+
+    std: Any = 1.0
+
+    def call(self, targets: Tensor, estimates: Tensor) -> Tensor:
+        targets = ops.reshape(targets, (-1, estimates.shape[-1]))
+        return ops.mean(ops.square(ops.divide(estimates - targets, self.std)), axis=-1)
+
+
 @functools.cache
 def _family(name: str) -> tuple[Any, ...]:
     """Returns a Keras loss as a class and as a function, if this Keras has it."""
@@ -106,12 +120,12 @@ def _name_of(loss: Any) -> str | None:
     return None
 
 
-def _only(loss: Any) -> Any:
+def only(loss: Any) -> Any:
     """Unwraps the list or the dict that Keras allows around the loss of a single output."""
     if isinstance(loss, dict) and "class_name" in loss:
         return losses.get(loss)
     if isinstance(loss, list | tuple | dict) and len(loss) == 1:
-        return _only(next(iter(loss.values() if isinstance(loss, dict) else loss)))
+        return only(next(iter(loss.values() if isinstance(loss, dict) else loss)))
     return loss
 
 
@@ -121,7 +135,7 @@ def _picks_by_shape(loss: Any) -> bool:
 
 def check_reads_logits(loss: Any) -> None:
     """Raises a `ValueError` for a loss that would take logits for probabilities."""
-    loss = _only(loss)
+    loss = only(loss)
     name = _OF_INDICES[0] if _picks_by_shape(loss) else _name_of(loss)
     if name in _NEED_PROBABILITIES:
         raise ValueError(
@@ -138,7 +152,7 @@ def check_reads_logits(loss: Any) -> None:
 
 def for_logits(loss: Any, num_classes: int, judges_each_class: bool) -> Any:
     """Returns the loss to compile with, or raises if it would misread the logits or the head."""
-    loss = _only(loss)
+    loss = only(loss)
     if loss is None or _picks_by_shape(loss):
         if judges_each_class:
             return CrossEntropy("sigmoid")
@@ -170,6 +184,21 @@ def for_logits(loss: Any, num_classes: int, judges_each_class: bool) -> Any:
             'negative. Put `keras.layers.Activation("softplus")` after the model.'
         )
     return loss
+
+
+def is_cross_entropy(loss: Any) -> bool:
+    """Whether this is a loss of classes, by any of its names."""
+    return _picks_by_shape(loss) or activation_of(loss) is not None
+
+
+def is_of_indices(loss: Any) -> bool:
+    """Whether this is Keras's cross-entropy of class indices."""
+    return _picks_by_shape(loss) or _name_of(loss) == _OF_INDICES[0]
+
+
+def is_known(loss: Any) -> bool:
+    """Whether this is one of Keras's losses or our `CrossEntropy`, and not a user's own."""
+    return isinstance(loss, CrossEntropy) or _name_of(loss) is not None
 
 
 def activation_of(loss: Any) -> str | None:

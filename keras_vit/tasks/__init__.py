@@ -1,6 +1,9 @@
 """One file for each thing that a model can learn. Importing a file puts its task in `TASKS`."""
 
+from keras_vit.tasks import regression, segmentation
 from keras_vit.tasks.confusion import Report
 from keras_vit.tasks.masked import TARGETS, MaskedPatchModel
 from keras_vit.tasks.multi_label import MultiLabelReport
+from keras_vit.tasks.overlap import SegmentationReport
+from keras_vit.tasks.residuals import RegressionReport
 from keras_vit.tasks.task import Task, choose_task

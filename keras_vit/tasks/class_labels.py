@@ -58,7 +58,7 @@ def _explanation(num_classes: int) -> str:
     return (
         f"is outside the range of the head, which has {num_classes} classes, so labels run "
         f"from 0 to {num_classes - 1}. Build the model with the `class_names=` or `num_classes=` "
-        "of the data."
+        'of the data, or for numbers with `task="regression"`.'
     )
 
 
@@ -66,6 +66,11 @@ def check_range(labels: np.ndarray, num_classes: int) -> None:
     """Raises a `ValueError` that names the first label that the head does not have."""
     if labels.dtype.kind not in "biuf":
         raise ValueError(f"Labels must be class indices. Received values of type {labels.dtype}.")
+    if num_classes > 2 and labels.dtype.kind == "f" and (odd := labels[labels % 1 != 0]).size:
+        raise ValueError(
+            f"The label {odd[0]:g} is no class index. For numbers, build the model with "
+            '`task="regression"`.'
+        )
     outside = labels[(labels < 0) | (labels >= num_classes)]
     if outside.size:
         raise ValueError(f"The label {outside[0]} {_explanation(num_classes)}")

@@ -18,7 +18,7 @@ from keras_vit.models import ImageModel, guards
 from keras_vit.optimization import Unweighted, measures, objectives
 from keras_vit.tasks.class_labels import assert_in_range, check_range, head_indices
 from keras_vit.tasks.confusion import Report
-from keras_vit.tasks.task import Outputs, Task
+from keras_vit.tasks.task import Outputs, Task, check_task
 
 _KEPT_MISTAKES = 48
 _SEVERAL_LABELS = (
@@ -36,6 +36,7 @@ class Classification(Task):
     # The labels
 
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
+        check_task(self, dataset)
         if len(dataset.class_names) < 2:
             raise ValueError(
                 f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
@@ -61,6 +62,9 @@ class Classification(Task):
     ) -> Function:
         # A bare `ModelConfig` stands for some other Keras model, whose loss is its owner's affair.
         is_ours = config.num_classes and type(config) is not ModelConfig
+        if split.task and not is_ours:
+            return lambda labels: labels
+        check_task(self, split)
         if strict and is_ours and split.multi_label and not self.judges_each_class:
             raise ValueError(_SEVERAL_LABELS)
         outputs, classes = head_indices(split, config, strict), config.num_classes
@@ -85,21 +89,21 @@ class Classification(Task):
 
         return read
 
-    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> Any:
+    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
         """JAX and GPUs would otherwise train in silence on labels that the head does not have."""
         if is_tf_dataset(x) and isinstance(x.element_spec, tuple) and len(x.element_spec) > 1:
             shape = getattr(x.element_spec[1], "shape", None)
         else:
             shape = None if y is None else np.shape(y)
         if not model.num_classes or not _holds_indices(shape):
-            return x
+            return x, y
         classes = objectives.classes_of_indices(model.loss, model.num_classes)
         if classes and y is not None:
             check_range(as_array(y), classes)
         elif classes:
             x = x.map(graph_function(lambda a, b, *rest: (a, assert_in_range(b, classes), *rest)))
             x.pixels_checked = True  # As they were before, or `evaluate` would look again.
-        return x
+        return x, y
 
     # The head, and training
 
@@ -126,6 +130,7 @@ class Classification(Task):
     # The results
 
     def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
+        check_task(self, split)
         if isinstance(model, ImageModel):
             guards.check_head(model)
         elif not config.num_classes:

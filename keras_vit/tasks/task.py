@@ -1,7 +1,7 @@
 """What the rest of the package asks of a task."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +28,36 @@ class Task:
     name: str
     has_labels = True  # Without, it is no model's own task, and a recipe names it as its `loss`.
     augment: tuple[Any, ...] = augmenter.DEFAULT  # The default, which leaves its labels true.
+    has_masks = False  # Whether it labels each pixel. Its head is then `models.parts.mask_head`.
+    needs_whole_image = False  # If so, a new head ends the checkpoint's central crop.
+    method = "classify"  # The model's method that gives its answers.
+    output_name = "logits"  # What an export calls its output.
+    usual_outputs = 1000  # Of a head that is given neither a number nor names.
+    # The metrics that a run prints, each with its title.
+    headlines: tuple[tuple[str, str], ...] = (("accuracy", "accuracy"),)
+    monitor: str | None = "accuracy"  # The best epoch has the most of it, or else the least loss.
 
     # The labels
 
     def claims(self, data: Dataset | Split) -> bool:
         """Whether data with such labels is for this task, where the model does not say."""
-        return False
+        return data.task == self.name
 
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
         """Returns the arguments that give a new model a head for the data, or refuses the data."""
         return {"task": self.name, "class_names": tuple(dataset.class_names)}
 
+    def size_for(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+        """Returns the size for a preset on this data, where the user has chosen none."""
+        return config.image_size
+
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
         """Returns the config of a user's own model as it trains on the data, or refuses it."""
         return config
+
+    def augment_for(self, class_names: Sequence[str] | None) -> tuple[Any, ...]:
+        """Returns the default augmentation for these classes."""
+        return self.augment
 
     def label_reader(
         self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
@@ -53,14 +69,24 @@ class Task:
         """
         return lambda labels: labels
 
-    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> Any:
-        """Checks the labels that `fit` or `evaluate` got. Returns `x`, which may check itself."""
+    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
+        """Checks the labels that `fit` or `evaluate` got. The `x` it returns may check itself."""
+        return x, y
+
+    def adapt(self, model: keras.Model, split: Split) -> None:
+        """Lets a new head take what it needs from the training split, before any training."""
+
+    def begin_fit(self, model: keras.Model, x: Any, y: Any) -> Any:
+        """Likewise, from the data of a plain `fit`. Returns `x`, as whole as it was."""
         return x
 
     def check_class_weights(self) -> None:
         """Refuses `fit(class_weight=...)`, if Keras would misread this task's labels for it."""
 
     # The head
+
+    def check_config(self, config: ModelConfig) -> None:
+        """Refuses settings that this task cannot work with."""
 
     def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
         """Returns the layers that follow the pooling. The last starts at zero, in float32."""
@@ -92,6 +118,13 @@ class Task:
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         """Returns `compile`'s loss, metrics and weighted metrics, given the user's or `None`."""
         raise NotImplementedError
+
+    def attach(self, model: keras.Model, loss: Any) -> None:
+        """Gives the loss what it needs of the model that is being compiled with it."""
+
+    def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
+        """Returns the fields in which a named recipe differs for this task, unless they are set."""
+        return {}
 
     def recipe_changes(self, recipe: Any) -> dict[str, Any]:
         """Returns the fields of a recipe that this task needs otherwise, or refuses the recipe."""
@@ -136,6 +169,33 @@ def choose_task(config: ModelConfig | None, data: Dataset | Split) -> Task:
     if config is not None and task_of(config) is not usual:
         return task_of(config)
     return next((task for task in TASKS.values() if task.claims(data)), usual)
+
+
+def check_task(task: Task, data: Dataset | Split) -> None:
+    """Refuses data whose labels are of another kind than the task's."""
+    if data.task not in (None, task.name):
+        raise ValueError(
+            f'The labels are for {data.task}, but the model\'s task is "{task.name}". Build it '
+            f'with `task="{data.task}"` and the data\'s `class_names=`.'
+        )
+    if data.task is None and data.class_names and task.method != "classify":
+        raise ValueError(
+            f'The model\'s task is "{task.name}", but the labels were read as classes. Load the '
+            f'data with `task="{task.name}"` (--task).'
+        )
+
+
+def check_own_task(task: Task, config: ModelConfig, data: Dataset | Split) -> None:
+    """Refuses a model of another task than the one that was chosen for it and the data."""
+    check_task(task_of(config), data)
+    check_task(task, data)
+
+
+def refuse_settings(task: Task, recipe: Any, *names: str) -> None:
+    """Refuses a recipe that sets any of these fields, which mean nothing for the task."""
+    for name in names:
+        if getattr(recipe, name):
+            raise ValueError(f"`{name}` does not apply to {task.name}. Leave it out.")
 
 
 def write_report(

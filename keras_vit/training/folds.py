@@ -16,6 +16,7 @@ from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel
 from keras_vit.training import roster
 from keras_vit.training.options import verbosity
+from keras_vit.training.results import figure, headlines
 from keras_vit.training.runs import train
 from keras_vit.training.store import FOLDS, RunFolder
 
@@ -90,11 +91,9 @@ def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
 def summary(found: dict[str, Any], output: object) -> str:
     """Words what `train_each` returned."""
     lines = []
-    for split in ("validation", "test"):
-        if figures := found.get(f"{split}_accuracy"):
-            each = ", ".join(f"{value:.3f}" for value in figures["each"])
-            lines.append(
-                f"{split.capitalize()} accuracy: {figures['mean']:.3f} ± {figures['std']:.3f} "
-                f"over {found['folds']} folds ({each})"
-            )
+    for title, figures in headlines(found):
+        mean, std, each = figure(figures["mean"]), figure(figures["std"]), figures["each"]
+        lines.append(
+            f"{title}: {mean} ± {std} over {found['folds']} folds ({', '.join(map(figure, each))})"
+        )
     return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_ANSWERS} are in {output}"])

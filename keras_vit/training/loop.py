@@ -155,7 +155,7 @@ class Loop:
         if self.validation is None:
             score, is_best = None, progress.stopped or progress.epoch == self.epochs
         else:
-            score = entry.get("val_accuracy", -entry["val_loss"])
+            score = entry.get(f"val_{self.options.task.monitor}", -entry["val_loss"])
             is_best = progress.best_score is None or score >= progress.best_score
         if is_best:
             progress.best_epoch, progress.best_score = progress.epoch, score

@@ -8,7 +8,7 @@ import numpy as np
 from keras_vit.backend import replicas
 from keras_vit.data import ArraySplit, Split, prepare
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel, Wrapped, without_head
+from keras_vit.models import ImageModel, Wrapped, head_of, without_head
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options
@@ -25,6 +25,8 @@ def train(
     options: Options,
 ) -> Progress:
     """Trains a head by the recipe, and leaves the model with that head in the folder."""
+    if options.task.has_masks:  # Each patch's features would be too many to keep.
+        return _with_the_rest_frozen(model, split, validation, recipe, folder, options)
     options.say(f"Computing the features of {len(split) + len(validation or ()):,} images.")
     placed = options.plan.place(model)
     found = [_features(placed, part, options) for part in (split, validation) if part is not None]
@@ -38,13 +40,15 @@ def train(
     classes = {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
     pixel = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
     head = Wrapped(stem=pixel, image_size=1, channels=len(mean), dtype="float32", **classes)
+    for layer in head_of(head)[1:]:  # What follows the dense layer, such as the targets' scale.
+        layer.set_weights(model.get_layer(layer.name).get_weights())
     exact = dataclasses.replace(options, plan=options.plan.in_float32())
     with folder.part("probe") as inner:
         progress = Loop(
             head, found[0], found[1] if validation else None, recipe, inner, exact
         ).run()
         with replicas.on_host():
-            kernel, bias = ImageModel.from_preset(inner.path / MODEL).get_weights()
+            kernel, bias = ImageModel.from_preset(inner.path / MODEL).get_weights()[:2]
             result = model.reconfigure()
     kernel = kernel / std[:, None]
     result.get_layer("head").set_weights([kernel, bias - mean @ kernel])
@@ -53,7 +57,28 @@ def train(
     return progress
 
 
+def _with_the_rest_frozen(
+    model: ImageModel,
+    split: Split,
+    validation: Split | None,
+    recipe: Recipe,
+    folder: RunFolder,
+    options: Options,
+) -> Progress:
+    frozen = model.reconfigure()
+    for layer in frozen.layers:
+        layer.trainable = layer in head_of(frozen)
+    with folder.part("probe") as inner:
+        progress = Loop(frozen, split, validation, recipe, inner, options).run()
+        with replicas.on_host():
+            result = model.reconfigure()
+            result.set_weights(ImageModel.from_preset(inner.path / MODEL).get_weights())
+    folder.write(MODEL, result.save)
+    folder.discard("probe")
+    return progress
+
+
 def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
     found = outputs_for_batches(without_head(model), prepare(split, model), options.verbose == 1)
     labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
-    return ArraySplit(features[:, None, None], labels, model.class_names or [])
+    return ArraySplit(features[:, None, None], labels, model.class_names or []).for_task(split.task)

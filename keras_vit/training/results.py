@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit import figures
-from keras_vit.config import task_of
+from keras_vit.config import TASKS, task_of
 from keras_vit.data import Dataset, prepare
 from keras_vit.figures import Figure
 from keras_vit.inference import outputs_for_batches
@@ -49,6 +49,22 @@ def write_results(
     folder.write(CURVES, curves(progress.by_key()).savefig)
     folder.write_json(HISTORY, progress.by_key())
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
+
+
+def headlines(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Returns the main metrics of a run or of its folds, each with its title."""
+    titles = {name: title for task in TASKS.values() for name, title in task.headlines}
+    return [
+        (f"{split.capitalize()} {title}", metrics[f"{split}_{name}"])
+        for split in ("validation", "test")
+        for name, title in titles.items()
+        if f"{split}_{name}" in metrics
+    ]
+
+
+def figure(value: float) -> str:
+    """Writes a metric, which may be a share or be in a label's own units."""
+    return f"{value:.3g}" if 0 < value < 0.001 else f"{value:,.3f}"
 
 
 def predictions(model: ImageModel, split: Any) -> Figure:

@@ -49,7 +49,8 @@ def as_begun(folder: RunFolder, dataset: Dataset) -> Dataset | None:
     if not bad:
         return None
 
-    whole = FileSplit.joined([splits[name] for name in SPLITS if name in splits])
+    parts = [splits[name] for name in SPLITS if name in splits]
+    whole = parts[0].joined(parts)
     present = _keys(whole)[:, 1].tolist()
     places = defaultdict(list)  # Copies of an image may have one name too.
     for place, key in reversed(list(enumerate(present))):
@@ -124,7 +125,7 @@ def _of_files(dataset: Dataset) -> Mapping[str, FileSplit]:
 def _keys(split: FileSplit) -> np.ndarray:
     """Returns a row for each image, with hashes of its name, of all about it, and of its label."""
     labels = compact_labels(split)
-    each = [None] * len(split) if labels is None else each_label(labels)
+    each = [None] * len(split) if labels is None or split.task else each_label(labels)
     rows = [
         (_hash(stem), _hash((stem, found.digest, label)), _hash(label))
         for stem, found, label in zip(map(_stem, split.paths), split.found, each, strict=True)

@@ -12,7 +12,7 @@ import keras
 
 from keras_vit import data
 from keras_vit.backend import Plan, replicas, tf
-from keras_vit.config import checks
+from keras_vit.config import checks, task_of
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.training import probe, roster, sweep
@@ -107,7 +107,9 @@ def train(
     folder = None if output is None else RunFolder(output)
 
     # Resolve the settings.
-    dataset = dataset if isinstance(dataset, data.Dataset) else data.load(dataset)
+    if not isinstance(dataset, data.Dataset):
+        own = task_of(model.config) if isinstance(model, ImageModel) else None
+        dataset = data.load(dataset, task=own.name if own and own.method != "classify" else None)
     recipe, task = resolve(model, dataset, recipe, overrides)
     options = Options(
         task,

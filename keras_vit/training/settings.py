@@ -30,13 +30,19 @@ def resolve(
     """Returns the recipe for this model and this data, and what it is to learn."""
     if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
         recipe = get_recipe(recipe, **_QUICK)
-    recipe = get_recipe(recipe, **overrides)
+    name, recipe = recipe, get_recipe(recipe, **overrides)
     if isinstance(start, ImageModel):
         recipe = for_preset(recipe, start.config.source)
     else:
         recipe = for_preset(recipe, recipe.preset if start is None else str(start))
     task = run_task(start, dataset, recipe)
-    return recipe.replace(**task.recipe_changes(recipe)), task
+    usual = task.recipe_defaults(name, dataset) if isinstance(name, str) else {}
+    given = {*overrides, *(["epochs"] if "steps" in overrides else [])}
+    recipe = recipe.replace(**{key: value for key, value in usual.items() if key not in given})
+    changes = task.recipe_changes(recipe)
+    if isinstance(overrides.get("augment"), list | tuple) and "augment" in usual:
+        changes.pop("augment", None)  # Even if it is spelled as the default for classes is.
+    return recipe.replace(**changes), task
 
 
 def settle(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
 from keras_vit.checkpoints import PRESETS
@@ -31,10 +32,12 @@ def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel
         _warn_if_built_otherwise(model, recipe)
     elif start is None or isinstance(start, str | os.PathLike):
         preset = recipe.preset if start is None else start
-        model = _build(preset, recipe, task.settings_for(dataset))
+        head = task.settings_for(dataset)
+        model = _build(preset, recipe, head, lambda config: task.size_for(config, dataset))
     else:
         raise TypeError(f"`model` must be a ViT, a BiT, a preset or None. Received {start!r}.")
     guards.check_trainable(model)
+    task.adapt(model, dataset.train)
     if recipe.rematerialize and not isinstance(model, ViT):
         raise ValueError("Only a ViT can be rematerialised. Lower `device_batch_size` instead.")
     model.config.replace(**training_changes(recipe))
@@ -73,14 +76,22 @@ def _settings(recipe: Recipe, config: Any) -> dict[str, Any]:
 
 def adapted_copy(model: ImageModel, class_names: list[str], recipe: Recipe) -> ImageModel:
     """Returns a copy of a model with the recipe's settings and a new head."""
-    return model.reconfigure(class_names=class_names, **_settings(recipe, model.config))
+    settings = {"task": None} | _settings(recipe, model.config)
+    return model.reconfigure(class_names=class_names, **settings)
 
 
-def _build(preset: Any, recipe: Recipe, head: dict[str, Any]) -> ImageModel:
+def _build(
+    preset: Any, recipe: Recipe, head: dict[str, Any], size_for: Callable[[Any], tuple[int, int]]
+) -> ImageModel:
+    def resizing(config: Any) -> dict[str, Any]:
+        size = config.image_size if recipe.image_size else size_for(config)
+        return {} if size == config.image_size else {"image_size": size}
+
     if preset is None:
         return ViT(**_settings(recipe, None) | head)
     if preset in PRESETS:
-        settings = _settings(recipe, PRESETS[preset].config())
+        config = PRESETS[preset].config()
+        settings = resizing(config) | _settings(recipe, config)
         return ImageModel.from_preset(preset, recipe.load_weights, **settings | head)
     load_weights = recipe.load_weights or "load_weights" in recipe.checkpoint_decides
     saved = ImageModel.from_preset(preset, load_weights)
@@ -88,7 +99,7 @@ def _build(preset: Any, recipe: Recipe, head: dict[str, Any]) -> ImageModel:
     fits = all(getattr(saved.config, key, None) == value for key, value in head.items())
     if fits and not is_for_pre_training:  # A head that fits the data is kept.
         head = {}
-    settings = _settings(recipe, saved.config) | head
+    settings = (resizing(saved.config) if head else {}) | _settings(recipe, saved.config) | head
     return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
 
 

@@ -10,9 +10,11 @@ import tensorflow_datasets as tfds
 
 from keras_vit import data, evaluation, training
 from keras_vit.data import streams
+from keras_vit.data.sources import tfds_labels
 from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
-from tests.colour_patches import ColourPatches
+from tests.colour_patches import ColourPatches, Trimaps
 from tests.helpers import COLOURS, tiny
+from tests.scenes import PAINTS
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +22,7 @@ def data_dir(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
     config = tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False)
     ColourPatches(data_dir=folder).download_and_prepare(download_config=config)
+    Trimaps(data_dir=folder).download_and_prepare(download_config=config)
     return folder
 
 
@@ -52,6 +55,31 @@ class TestLoading:
         colours = data.load("colour_patches", data_dir=data_dir)
         run = training.train(tiny(), colours, epochs=3, learning_rate=2e-3, verbose=0)
         assert run.metrics["test_accuracy"] == 1
+
+    def test_masks(self, data_dir, monkeypatch, blank_pictures):
+        monkeypatch.setitem(
+            tfds_labels._CLASSES, "trimaps", tfds_labels._CLASSES["oxford_iiit_pet"]
+        )
+        pets = data.load("trimaps", data_dir=data_dir, task="segmentation")
+        assert pets.class_names == ["pet", "background", "border"]
+        model = tiny(task="segmentation", class_names=pets.class_names, interpolation="nearest")
+        images, masks = next(iter(data.prepare(pets.train, model, training=True)))
+        assert np.array_equal(images, PAINTS[masks]) and len(masks) == 11
+        run = training.train(model, pets, epochs=4, learning_rate=3e-3, verbose=0)
+        assert evaluation.evaluate(run.model, pets.test).pixel_accuracy > 0.5
+
+    def test_numbers(self, data_dir):
+        with pytest.raises(ValueError, match=r"suit regression are \['label', 'weight', 'pose'\]"):
+            data.load("trimaps", data_dir=data_dir, task="regression")
+        found = data.load(
+            "trimaps", data_dir=data_dir, task="regression", label_column=["weight", "pose"]
+        )
+        assert found.class_names == ["weight", "pose_0", "pose_1"]
+        assert sorted(found.test.labels.tolist()) == [[0, 0, 0], [0.5, 1, -1], [1, 2, -2]]
+        model = tiny(task="regression", class_names=found.class_names)
+        model.compile()
+        model.fit(data.prepare(found.train, model, training=True), verbose=0)
+        assert model.get_weights()[-2] == pytest.approx(found.train.labels.mean(axis=0))
 
     def test_a_misspelt_name_gets_the_nearest(self, data_dir):
         with pytest.raises(ValueError, match="Did you mean 'oxford_iiit_pet'"):

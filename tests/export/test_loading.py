@@ -11,6 +11,7 @@ from keras_vit import export
 from keras_vit.cli import main
 from keras_vit.export import libraries
 from tests.helpers import COLOURS, close, colour_folder, photo, pixels, python, tiny, trained
+from tests.scenes import shades
 
 pytestmark = pytest.mark.skipif(
     keras.config.backend() != "tensorflow", reason="Other backends hand the work to TensorFlow"
@@ -84,3 +85,29 @@ def test_the_package_that_sends_telemetry_is_never_imported(tmp_path):
         "libraries.load('nncf'); print(libraries.load('openvino').Core().available_devices)"
     )
     assert "CPU" in python(code, backend="jax", PYTHONPATH=str(tmp_path)).stdout
+
+
+@pytest.mark.parametrize("name", ["a.onnx", "a.tflite", "a"])
+def test_numbers_and_masks_come_back_with_a_true_description(tmp_path, name):
+    images, targets = shades(4)
+    numbers = trained(tiny(task="regression", class_names=["price", "share"], num_layers=1))
+    numbers.get_layer("target_scale").adapt(targets)
+    done = export.save(numbers, tmp_path / "numbers" / name, images=images)
+    assert json.loads(done.description.read_text())["output"] == {
+        "name": "estimates",
+        "activation": None,
+    }
+    assert export.load(done.path).estimate(images) == pytest.approx(numbers.estimate(images), 1e-4)
+
+    masks = trained(tiny(task="segmentation", image_size=(16, 24), num_layers=1))
+    masks.get_layer("head").source_size.assign([20, 30])
+    done = export.save(masks, tmp_path / "masks" / name, images=images)
+    assert json.loads(done.description.read_text())["output"]["shape"] == [None, 16, 24, 3]
+    loaded, photos = export.load(done.path), [photo(45, 70), photo(60, 99)]
+    for found, expected in zip(loaded.segment(photos), masks.segment(photos), strict=True):
+        assert (found == expected).mean() > 0.999
+    close(loaded.embed(photos), masks.embed(photos), 1e-4)
+    with pytest.raises(ValueError, match="Use `segment`"):
+        loaded.classify(photos)
+    with pytest.raises(ValueError, match="cannot hold this head"):
+        export.save(numbers, tmp_path / "hub", format="transformers")

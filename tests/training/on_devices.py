@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -13,6 +14,7 @@ from keras_vit import data, training
 from keras_vit.backend import replicas
 from keras_vit.data.splits import ArraySplit
 from tests.helpers import pixels, tiny, trained
+from tests.scenes import scenes
 
 NAMES = ["a", "b", "c"]
 
@@ -63,6 +65,21 @@ def run(output, **options):
     return {"weights": flat(done.model), "metrics": losses}
 
 
+def other_tasks():
+    """A run on numbers and one on masks, each with short last batches."""
+    images, masks = scenes(16, (8, 8))
+    found = {}
+    for task, labels in (("regression", images[:, 0, 0] * 1.0), ("segmentation", masks)):
+        parts = (ArraySplit(images[cut], labels[cut], NAMES) for cut in (slice(11), slice(11, 16)))
+        dataset = data.Dataset("made up", NAMES, *(part.for_task(task) for part in parts))
+        settings = {"epochs": 1, "batch_size": 8, "optimizer": "sgd", "learning_rate": 0.01}
+        with warnings.catch_warnings(action="ignore"):
+            done = training.train(new_model(task=task), dataset, verbose=0, **settings)
+        figures = [values[0] for name, values in sorted(done.history.items()) if name != "seconds"]
+        found[task] = [*flat(done.model), *figures]
+    return found
+
+
 def largest_share():
     """The most that one device holds of a model's weights and optimiser state."""
     model = new_model(hidden_dim=128, mlp_dim=512)
@@ -82,6 +99,7 @@ def refusal(action):
 
 def eight_jax_devices(folder):
     found = {"default": run(folder, device_batch_size=1, steps_per_execution=4)}
+    found["tasks"] = other_tasks()
     found["left"] = keras.distribution.distribution()
     for layout in ("data", "sharded", "tensor"):
         found[layout] = {"said": str(training.setup_devices(layout, verbose=False)), **fit()}
@@ -98,7 +116,7 @@ def eight_jax_devices(folder):
 
 
 def two_tensorflow_devices(folder):
-    found = {"default": run(folder, device_batch_size=4)}
+    found = {"default": run(folder, device_batch_size=4), "tasks": other_tasks()}
     found["left"] = replicas.strategy()
     found["data"] = {"said": str(training.setup_devices(verbose=False)), **fit()}
 

@@ -46,6 +46,7 @@ def test_each_layout_on_eight_devices_gives_one_devices_results(one_device, tmp_
     python(MAIN, "eight_jax_devices", tmp_path, JAX_NUM_CPU_DEVICES="8")
     found = result(tmp_path)
     same(found["default"], one_device["run"])
+    same(found["tasks"], on_devices.other_tasks())
     assert found["left"] is None
     for layout in ("data", "sharded", "tensor"):
         same(found[layout], one_device["fit"])
@@ -61,6 +62,7 @@ def test_two_tensorflow_devices_give_one_devices_results(one_device, tmp_path):
     python(MAIN, "two_tensorflow_devices", tmp_path)
     found = result(tmp_path)
     same(found["default"], one_device["run"])
+    same(found["tasks"], on_devices.other_tasks())
     same(found["data"], one_device["fit"])
     assert found["left"] is None and found["overflow_skipped"]
     assert found["data"]["said"] == "2 × CPU (data-parallel) in float32"

@@ -1,6 +1,7 @@
 """Reads `augment=`: names, steps and Keras layers, sorted by where in the pipeline each runs."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,13 @@ NAMED: dict[str, type] = {
     "cutmix": steps.CutMix,
 }
 DEFAULT = (steps.RandomCrop(min_area=0.7), steps.Flip())
+# Keras's layers that leave each pixel in its place. Its others would smooth a mask, or lose it.
+_IN_PLACE = (
+    *("AutoContrast", "Equalization", "GaussianNoise", "RandomBrightness", "RandomContrast"),
+    *("RandomColorDegeneration", "RandomColorJitter", "RandomGaussianBlur", "RandomGrayscale"),
+    *("RandomHue", "RandomInvert", "RandomPosterization", "RandomSaturation", "RandomSharpness"),
+    "Solarization",
+)
 
 
 def parse(augment: Any) -> tuple[Any, ...]:
@@ -90,8 +98,32 @@ class Augmenter:
             image = step(image, fold(seed, index))
         return image
 
-    def on_batch(self, images: Tensor, labels: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
-        """Augments a batch. Labels must be one-hot if `mixes`."""
+    def check_moves_masks(self, can_ignore: bool) -> None:
+        """Refuses a step that masks cannot follow. Some leave pixels that a loss must ignore."""
+        refused: list[Any] = [x for x in self.layers if type(x).__name__ not in _IN_PLACE]
+        refused += [x for x in self.mixings if not isinstance(x, steps.CutMix)]
+        allowed = "RandomCrop, FixedCrop, Flip, CutMix"
+        if can_ignore:
+            allowed += ", PadCrop, RandAugment, RandomErasing"
+        else:
+            refused += [x for x in self.image_steps if not isinstance(x, steps.Flip)]
+        if refused:
+            raise ValueError(
+                f"{type(refused[0]).__name__} cannot move a mask with its image. With masks, "
+                f"`augment` takes this package's {allowed}, and those of Keras's layers that only "
+                "change colours."
+            )
+
+    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+        """Moves a float mask of the model's size as `on_image` moves its image."""
+        for index, step in enumerate(self.image_steps, 1):
+            mask = step.on_mask(mask, fold(seed, index))
+        return mask
+
+    def on_batch(
+        self, images: Tensor, labels: Tensor, seed: Tensor, are_masks: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Augments a batch. Labels must be masks or one-hot if `mixes`."""
         images = tf.cast(images, tf.float32)
         for layer in self.layers:
             if _mixes_labels(layer):
@@ -102,6 +134,10 @@ class Augmenter:
             images = tf.cast(images, tf.float32)
         if not self.mixings:
             return images, labels
+        if are_masks:  # The same seed pastes the same rectangle.
+            paste = functools.partial(self.mixings[0].blended, seed=fold(seed, -2))
+            masks, _ = paste(labels if labels.shape.rank == 4 else labels[..., None])
+            return paste(images)[0], masks if labels.shape.rank == 4 else masks[..., 0]
         # With both MixUp and CutMix, each batch gets one of them.
         pick = tf.random.stateless_uniform([], fold(seed, -1), 0, len(self.mixings), tf.int32)
         return tf.switch_case(

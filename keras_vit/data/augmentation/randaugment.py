@@ -9,8 +9,10 @@ from keras_vit.backend import Tensor, fold, tf
 from keras_vit.config import checks
 from keras_vit.data.augmentation.steps import ImageStep, rectangle
 from keras_vit.data.decoding import with_channels
+from keras_vit.images import IGNORED
 
 _FILL = 128.0
+Operations = dict[str, Callable[[Tensor], Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,31 +37,28 @@ class RandAugment(ImageStep):
         checks.number("magnitude", self.magnitude, 0, 20)
 
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        return self._apply(operations, image, seed)
+
+    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+        return self._apply(_for_masks, mask, seed)
+
+    def _apply(self, table: Callable[..., Operations], image: Tensor, seed: Tensor) -> Tensor:
         shape = image.shape
         for index in range(self.num_ops):
             pick, sign, *centre = tf.unstack(tf.random.stateless_uniform([4], fold(seed, index)))
-            options = operations(self.magnitude / 10, tf.where(sign < 0.5, -1.0, 1.0), centre)
+            options = table(self.magnitude / 10, tf.where(sign < 0.5, -1.0, 1.0), centre)
             branches = [functools.partial(operation, image) for operation in options.values()]
             image = tf.switch_case(tf.cast(pick * len(branches), tf.int32), branches)
             image = tf.ensure_shape(image, shape)
         return image
 
 
-def operations(level: float, sign: Tensor, centre: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
+def operations(level: float, sign: Tensor, centre: Tensor) -> Operations:
     """Returns each operation at a strength, where 1 is a magnitude of 10."""
     factor, step = 0.1 + 1.8 * level, 2.0 ** (8 - int(4 * level))
 
     def away_from(base: Tensor, image: Tensor) -> Tensor:
         return tf.clip_by_value(base + factor * (image - base), 0, 255)
-
-    def shear() -> Tensor:
-        return sign * 0.3 * level
-
-    def shift(side: int) -> Tensor:
-        return sign * float(round(side * level * 100 / 224))
-
-    def cutout(image: Tensor) -> Tensor:
-        return tf.where(rectangle(image.shape[:2], centre, [level * 80 / 224] * 2), _FILL, image)
 
     return {
         "autocontrast": _autocontrast,
@@ -72,13 +71,35 @@ def operations(level: float, sign: Tensor, centre: Tensor) -> dict[str, Callable
         "contrast": lambda x: away_from(tf.reduce_mean(_grey(x)), x),
         "brightness": lambda x: away_from(0.0, x),
         "sharpness": lambda x: away_from(_smoothed(x), x),
-        "rotate": lambda x: _rotate(x, sign * math.radians(30 * level)),
-        "shear_x": lambda x: _warp(x, 1, shear(), 0, 0, 1, 0),
-        "shear_y": lambda x: _warp(x, 1, 0, 0, shear(), 1, 0),
-        "translate_x": lambda x: _warp(x, 1, 0, shift(x.shape[1]), 0, 1, 0),
-        "translate_y": lambda x: _warp(x, 1, 0, 0, 0, 1, shift(x.shape[0])),
+        **_moving(level, sign, centre, _FILL),
+    }
+
+
+def _moving(level: float, sign: Tensor, centre: Tensor, fill: float) -> Operations:
+    """The operations that move or cover pixels, and leave `fill` where those were."""
+
+    def shear() -> Tensor:
+        return sign * 0.3 * level
+
+    def shift(side: int) -> Tensor:
+        return sign * float(round(side * level * 100 / 224))
+
+    def cutout(image: Tensor) -> Tensor:
+        return tf.where(rectangle(image.shape[:2], centre, [level * 80 / 224] * 2), fill, image)
+
+    return {
+        "rotate": lambda x: _rotate(x, fill, sign * math.radians(30 * level)),
+        "shear_x": lambda x: _warp(x, fill, 1, shear(), 0, 0, 1, 0),
+        "shear_y": lambda x: _warp(x, fill, 1, 0, 0, shear(), 1, 0),
+        "translate_x": lambda x: _warp(x, fill, 1, 0, shift(x.shape[1]), 0, 1, 0),
+        "translate_y": lambda x: _warp(x, fill, 1, 0, 0, 0, 1, shift(x.shape[0])),
         "cutout": cutout,
     }
+
+
+def _for_masks(level: float, sign: Tensor, centre: Tensor) -> Operations:
+    unchanged: Operations = dict.fromkeys(operations(level, sign, centre), tf.identity)
+    return unchanged | _moving(level, sign, centre, float(IGNORED))
 
 
 def _grey(image: Tensor) -> Tensor:
@@ -114,18 +135,18 @@ def _smoothed(image: Tensor) -> Tensor:
     return image + tf.pad(smooth - centre, ((1, 1), (1, 1), (0, 0)))
 
 
-def _rotate(image: Tensor, angle: Tensor) -> Tensor:
+def _rotate(image: Tensor, fill: float, angle: Tensor) -> Tensor:
     y, x = ((side - 1) / 2 for side in image.shape[:2])
     cos, sin = tf.cos(angle), tf.sin(angle)
-    return _warp(image, cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
+    return _warp(image, fill, cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
 
 
-def _warp(image: Tensor, *affine: Tensor) -> Tensor:
+def _warp(image: Tensor, fill: float, *affine: Tensor) -> Tensor:
     """With `affine = a, b, c, d, e, f`, pixel (x, y) comes from (ax + by + c, dx + ey + f)."""
     return tf.raw_ops.ImageProjectiveTransformV3(
         images=image[None],
         transforms=[[tf.cast(value, tf.float32) for value in (*affine, 0, 0)]],
         output_shape=image.shape[:2],
-        fill_value=_FILL,
+        fill_value=fill,
         interpolation="NEAREST",
     )[0]

@@ -6,15 +6,24 @@ Keras's layers for the same jobs keep a private random state, which only a repla
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from keras_vit.backend import Tensor, fold, tf
 from keras_vit.config import checks
+from keras_vit.images import IGNORED
 
 
 class ImageStep:
     """Changes one float image of the model's size, with pixels from 0 to 255."""
 
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+        """Moves a `(height, width, 1)` float mask as that seed moves the image.
+
+        Where the image no longer shows the scene, the mask is `IGNORED`.
+        """
         raise NotImplementedError
 
 
@@ -117,8 +126,14 @@ class PadCrop(ImageStep):
         checks.rate("fraction", self.fraction)
 
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        return self._shifted(image, seed, fill=0)
+
+    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+        return self._shifted(mask, seed, fill=IGNORED)
+
+    def _shifted(self, image: Tensor, seed: Tensor, fill: int) -> Tensor:
         rows, columns = (round(side * self.fraction) for side in image.shape[:2])
-        padded = tf.pad(image, ((rows, rows), (columns, columns), (0, 0)))
+        padded = tf.pad(image, ((rows, rows), (columns, columns), (0, 0)), constant_values=fill)
         draws = tf.random.stateless_uniform([3], seed) * (2 * rows + 1, 2 * columns + 1, 0)
         return tf.slice(padded, tf.cast(draws, tf.int32), image.shape)
 
@@ -135,6 +150,9 @@ class Flip(ImageStep):
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
         mirrors = tf.random.stateless_uniform([], seed) < 0.5
         return tf.reverse(image, tf.ones([tf.cast(mirrors, tf.int32)], tf.int32))  # Axis 1 or none.
+
+    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+        return self(mask, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,14 +173,22 @@ class RandomErasing(ImageStep):
         checks.number("probability", self.probability, 0, 1)
 
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
+        def noise() -> Tensor:
+            return tf.floor(tf.random.stateless_uniform(image.shape, fold(seed, 1), maxval=256))
+
+        return self._erased(image, seed, noise)
+
+    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+        return self._erased(mask, seed, lambda: float(IGNORED))
+
+    def _erased(self, image: Tensor, seed: Tensor, fill: Callable[[], Tensor]) -> Tensor:
         chance, area, aspect, *place = tf.unstack(tf.random.stateless_uniform([5], seed))
 
         def erase() -> Tensor:
             stretch = 3.0 ** (aspect - 0.5)  # The aspect ratio is from 1/3 to 3.
             sides = tf.sqrt(0.02 + area * (1 / 3 - 0.02)) * tf.stack([stretch, 1 / stretch])
             centre = sides / 2 + tf.stack(place) * (1 - sides)
-            noise = tf.floor(tf.random.stateless_uniform(image.shape, fold(seed, 1), maxval=256))
-            return tf.where(rectangle(image.shape[:2], centre, sides), noise, image)
+            return tf.where(rectangle(image.shape[:2], centre, sides), fill(), image)
 
         return tf.cond(chance < self.probability, erase, lambda: image)
 
@@ -186,11 +212,15 @@ class Mixing:
         checks.positive("alpha", self.alpha)
 
     def __call__(self, images: Tensor, labels: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
+        images, share = self.blended(images, seed)
+        return images, share * labels + (1 - share) * tf.roll(labels, 1, axis=0)
+
+    def blended(self, images: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+        """Returns a batch mixed with itself, and the share of each image that is its own."""
         # Two gamma draws make a beta draw. In float32 both can underflow to zero.
         draws = tf.random.stateless_gamma([2], seed, float(self.alpha), dtype=tf.float64)
         share = tf.cast(draws[0] / tf.reduce_sum(draws), tf.float32)
-        images, share = self._blend(images, tf.roll(images, 1, axis=0), share, fold(seed, 1))
-        return images, share * labels + (1 - share) * tf.roll(labels, 1, axis=0)
+        return self._blend(images, tf.roll(images, 1, axis=0), share, fold(seed, 1))
 
     def _blend(self, own: Tensor, other: Tensor, share: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
         """Returns the mixed images, and the share of them that is their own."""

@@ -9,12 +9,12 @@ from pathlib import Path
 from keras_vit.config import some, warn
 from keras_vit.data import names
 
-_PICTURES = "(?:jpe?g|png|rgb|leftimg)?(?:images?|imgs?|photos?|pictures?|frames?)"
-_MARKINGS = (
+PICTURES = "(?:jpe?g|png|rgb|leftimg)?(?:images?|imgs?|photos?|pictures?|frames?)"
+MARKINGS = (
     "(?:masks?|annotations?|annot|anns?|labels?|trimaps?|segs?|segmentations?(?:class|object)?"
     "|gt|groundtruths?)"
 )
-_PART = re.compile(rf".*{_PICTURES}(?:part)?\d+|(?:.*part|batch|chunk|shard)\d+|images?|imgs?")
+_PART = re.compile(rf".*{PICTURES}(?:part)?\d+|(?:.*part|batch|chunk|shard)\d+|images?|imgs?")
 _SUBJECT = re.compile(r"(?:patient|subject|case|study|video|clip|seq|sequence|fold|scan)\d+")
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:train(?:ing|val)?|test(?:ing)?|val(?:id|idation)?|eval(?:uation)?|holdout"
@@ -26,20 +26,21 @@ _WAY_OUT = (
 )
 
 
-def _squeezed(name: str) -> str:
+def squeezed(name: str) -> str:
+    """Returns a name's letters and digits, in lower case."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def are_parts(folders: Iterable[str]) -> bool:
     """Whether all these folders are named as the pieces of a download are."""
-    return all(_PART.fullmatch(_squeezed(name)) for name in folders)
+    return all(_PART.fullmatch(squeezed(name)) for name in folders)
 
 
 def markings(folders: Collection[str]) -> list[str]:
     """Returns the folders of masks or annotations, where one of images lies beside them."""
-    if not any(re.fullmatch("(?:jpeg)?(?:images?|imgs?)", _squeezed(name)) for name in folders):
+    if not any(re.fullmatch("(?:jpeg)?(?:images?|imgs?)", squeezed(name)) for name in folders):
         return []
-    return [name for name in folders if re.fullmatch(_MARKINGS, _squeezed(name))]
+    return [name for name in folders if re.fullmatch(MARKINGS, squeezed(name))]
 
 
 def of_folders(root: Path, classes: dict[str, list[str]]) -> None:
@@ -49,10 +50,10 @@ def of_folders(root: Path, classes: dict[str, list[str]]) -> None:
     start = f"The folders {some(list(classes))} of {root} are taken as the classes, but"
     spaced = [re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold() for name in classes]
     inner = Counter(_subfolders(root, name, paths) for name, paths in classes.items())
-    squeezed = [_squeezed(name) for name in classes]
+    plain = [squeezed(name) for name in classes]
     if sum(bool(_SPLIT_WORD.search(name)) for name in spaced) > 1:
         warn(f"{start} they are named like splits. Call splits train, validation and test.")
-    elif any(map(_PART.fullmatch, squeezed)) or all(map(_SUBJECT.fullmatch, squeezed)):
+    elif any(map(_PART.fullmatch, plain)) or all(map(_SUBJECT.fullmatch, plain)):
         warn(f"{start} they are named like parts of a download, or like subjects. {_WAY_OUT}")
     elif shared := next((x for x, count in inner.items() if len(x) > 1 and count > 1), None):
         warn(
@@ -75,20 +76,21 @@ def of_counts(classes: int, images: int, subject: str) -> None:
     if classes > max(20, images / 2):
         warn(
             f"{subject} give {classes:,} classes for {images:,} images, so they may be names or "
-            f"measurements, and not classes. {_WAY_OUT}"
+            f"measurements, and not classes. {_WAY_OUT} For numbers, "
+            'pass `task="regression"` (--task).'
         )
 
 
 def of_masks(paths: list[str]) -> None:
     """Warns of files that are named as another image's mask: 1_mask.png, or a_masks/1.png."""
     stems = {os.path.splitext(path)[0].casefold(): path for path in paths}
-    ending = re.compile(rf"[ _.-]+{_MARKINGS}(?:[ _-]?\d+)?(?=$|[/\\][^/\\]*$)")
+    ending = re.compile(rf"[ _.-]+{MARKINGS}(?:[ _-]?\d+)?(?=$|[/\\][^/\\]*$)")
     without = {stem: ending.sub("", stem) for stem in stems}
     masks = [stems[stem] for stem, photo in without.items() if photo != stem and photo in stems]
     if masks:
         warn(
             f"{len(masks):,} images are named as the masks of others, such as {masks[0]}, and are "
-            "taken as photos. If they are masks, move them, or list the photos in a DataFrame."
+            'taken as photos. If they are masks, move them, or pass `task="segmentation"` (--task).'
         )
 
 

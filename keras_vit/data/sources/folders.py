@@ -146,7 +146,8 @@ def _classes(folder: Path) -> Classes:
     if masks:
         warn(
             "Folders of masks or annotations lie beside those of the images and are left out, "
-            f"such as {folder.joinpath(*min(masks))}."
+            f'such as {folder.joinpath(*min(masks))}. To learn masks, pass `task="segmentation"` '
+            "(--task)."
         )
     return classes
 

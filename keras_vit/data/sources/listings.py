@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.config import listed, some
+from keras_vit.config import ModelConfig, listed, some, task_of
+from keras_vit.data.pixel_labels import MaskSplit
+from keras_vit.data.sources import legend, pairs
 from keras_vit.data.sources.scanning import scan
 from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
 from keras_vit.images import as_array, warn_if_scaled
 
 
 def as_split(
-    class_names: Sequence[str] | None, images: Any, labels: Any = None, weights: Any = None
+    config: ModelConfig | None, images: Any, labels: Any = None, weights: Any = None
 ) -> ArraySplit | FileSplit:
-    """Returns the split. Labels that are text must be among a model's `class_names`."""
-    given = as_array(images)
+    """Returns the split. Labels that are text must be a model's class names, or masks' files."""
+    given, class_names = as_array(images), config.class_names if config else None
+    takes_masks = config is not None and task_of(config).has_masks
     is_files = given.ndim == 1 and all(isinstance(x, str | os.PathLike) for x in given)
     if not is_files and (given.ndim not in (3, 4) or given.dtype.kind not in "uif"):
         raise ValueError(
@@ -29,7 +32,8 @@ def as_split(
         labels = _column(labels)
         if labels.shape[:1] != given.shape[:1]:
             raise ValueError(f"There are {len(given)} images, but labels of shape {labels.shape}.")
-        labels = _as_numbers(labels, class_names)
+        if not (takes_masks and is_files):
+            labels = _as_numbers(labels, class_names)
     if weights is not None:
         weights = _column(weights)
         if weights.shape != given.shape[:1] or weights.dtype.kind not in "buif":
@@ -38,11 +42,28 @@ def as_split(
                 f"Received {weights.dtype} of shape {weights.shape}."
             )
     if is_files:
-        split = from_files([os.path.abspath(os.path.expanduser(x)) for x in given], labels)
+        split = from_files(_absolute(given), None if takes_masks else labels)
+        if config is not None and takes_masks and labels is not None:
+            split = _with_masks(split, labels, config)
         split.weights = weights
         return split
     warn_if_scaled(given[:16])
-    return ArraySplit(given if given.ndim == 4 else given[..., None], labels, [], weights)
+    has_masks = labels is not None and labels.shape[1:3] == given.shape[1:3]
+    arrays = ArraySplit(given if given.ndim == 4 else given[..., None], labels, [], weights)
+    return arrays.for_task("segmentation" if has_masks else None)
+
+
+def _absolute(paths: Any) -> list[str]:
+    return [os.path.abspath(os.path.expanduser(path)) for path in paths]
+
+
+def _with_masks(split: FileSplit, masks: np.ndarray, config: ModelConfig) -> FileSplit:
+    if masks.ndim != 1 or not all(isinstance(x, str | os.PathLike) for x in masks):
+        raise ValueError("Where the images are files, their masks must be a list of files too.")
+    named = legend.given(config.class_names or list(map(str, range(config.num_classes))))
+    listed_pairs = list(zip(split.paths, _absolute(masks), strict=True))
+    found, names, _ = pairs.read_masks(listed_pairs, named, skip_corrupt=False)
+    return MaskSplit(split.paths, split.found, [found[pair] for pair in listed_pairs], names)
 
 
 def from_files(paths: list[str], labels: np.ndarray | None) -> FileSplit:

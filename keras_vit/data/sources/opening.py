@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from keras_vit.config import checks, noting, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.dividing import hold_out
-from keras_vit.data.sources import archives, folders, tfds
+from keras_vit.data.sources import archives, folders, legend, pairs, tfds
 from keras_vit.data.sources.label_files import discovery, examples, sheets
 from keras_vit.data.sources.label_files.headings import Layout
-from keras_vit.data.splits import ArraySplit
+from keras_vit.data.sources.legend import Legend
+from keras_vit.data.splits import ArraySplit, FileSplit, Readable
 from keras_vit.images import may_be_image
 
 SAMPLE = "sample"
+_OF_CLASSES = ("classification", "multi_label")
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.=,+-]+)?(:[\d.*]+)?")
 _FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
 
@@ -38,6 +41,8 @@ def load(
     split_column: str | None = None,
     label_separator: str | None = None,
     group_column: str | None = None,
+    task: str | None = None,
+    class_names: Any = None,
 ) -> Dataset:
     """Opens a data set. Printing it shows what was understood. Images stay on disk.
 
@@ -55,13 +60,19 @@ def load(
         images: The folder or archive with a label file's images. By default, the file's folder.
             A DataFrame needs none if it holds paths.
         file_column: The heading of a label file's file names, if it is not a usual one.
-        label_column: The same for its labels, or the headings of a 0/1 column for each class.
-            With "", the images have no labels.
+        label_column: The same for its labels or its masks, or the headings of a 0/1 column for
+            each class, or those of the numbers to predict. With "", the images have no labels.
+            For regression and segmentation it may also name a TFDS data set's features.
         split_column: The same for its splits. With "", a column called "split" is ignored.
         label_separator: What stands between the labels of an image that has several, such as
             " ". Its rows are then merged too. With "", each cell is one label.
         group_column: The heading of a patient, a video or such. A group's images stay on one
             side of the validation split, and of every fold.
+        task: "regression" reads the labels as numbers. "segmentation" reads masks, from a folder
+            of masks beside one of images, or from a column. By default the labels are classes,
+            and the data says whether that is "classification" or "multi_label".
+        class_names: The classes of masks, in place of a classes.txt: such a file's path, a list
+            of names, or a dict of each name's value or colour.
 
     Example:
         >>> sample = load("sample")
@@ -71,9 +82,21 @@ def load(
     checks.rate("validation_fraction", validation_fraction)
     checks.integer("seed", seed, 0)
     checks.flag("skip_corrupt", skip_corrupt)
-    layout = Layout(file_column, label_column, split_column, label_separator, group_column)
+    if task is not None:
+        checks.choice("task", task, (*_OF_CLASSES, "regression", "segmentation"))
+    if class_names is not None and task != "segmentation":
+        raise ValueError(
+            '`class_names` names the classes of masks, so it needs `task="segmentation"`.'
+        )
+    columns = (file_column, label_column, split_column, label_separator, group_column)
+    layout = Layout(*columns, task=None if task in _OF_CLASSES else task)
+    if layout.task and (label_separator or label_column == ""):
+        raise ValueError(f"For {task}, each image has one cell in each column of labels.")
     with noting() as notes:
-        dataset = _open(source, images, layout, skip_corrupt, data_dir)
+        named = None if class_names is None else legend.given(class_names)
+        dataset = _open(source, images, layout, skip_corrupt, data_dir, named)
+        if task in _OF_CLASSES:
+            _settle_labels(dataset, several=task == "multi_label")
         if dataset.train is not None and dataset.validation is None:
             train, validation = hold_out(dataset.train, validation_fraction, seed)
             dataset = dataclasses.replace(
@@ -82,13 +105,35 @@ def load(
     return dataclasses.replace(dataset, notes=tuple(notes))
 
 
+def _settle_labels(dataset: Dataset, several: bool) -> None:
+    """Holds the data to one class for each image, or lets it have several though none has yet."""
+    if dataset.multi_label and not several:
+        raise ValueError(
+            f'{dataset.name} has several labels for an image. Use `task="multi_label"`.'
+        )
+    if dataset.multi_label or not several or not dataset.class_names:
+        return
+    for split in (dataset.train, dataset.validation, dataset.test):
+        if isinstance(split, FileSplit | ArraySplit):
+            split.stored_labels = sparse.eye_array(
+                dataset.num_classes, dtype="float32", format="csr"
+            )[split.labels]
+        if isinstance(split, Readable):
+            split.has_several_labels = True
+
+
 def _open(
-    source: Any, images: tfds.Location, layout: Layout, skip_corrupt: bool, data_dir: tfds.Location
+    source: Any,
+    images: tfds.Location,
+    layout: Layout,
+    skip_corrupt: bool,
+    data_dir: tfds.Location,
+    named: Legend | None,
 ) -> Dataset:
     if sheets.is_frame(source):
         root = None if images is None else _folder(images)
         table = [(sheets.from_frame(source), "train")]
-        dataset = examples.load(table, root, layout, skip_corrupt, may_leave=True)
+        dataset = examples.load(table, root, layout, skip_corrupt, may_leave=True, named=named)
         return dataclasses.replace(dataset, name="DataFrame")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -98,23 +143,31 @@ def _open(
         )
     path = Path(source).expanduser()
     if source != SAMPLE and source and path.exists():
-        return _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt)
+        return _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt, named)
     if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
         raise FileNotFoundError(f"There is no folder or file at {os.fspath(source)!r}.")
-    if images is not None or layout.is_given:
+    of_tables = dataclasses.replace(layout, label_column=None) if layout.task else layout
+    if images is not None or of_tables.is_given:
         raise ValueError(f"{_FOR_LABEL_FILES}, and there is none at {source!r}.")
     if source != SAMPLE:
-        return tfds.load(source, data_dir)
+        return tfds.load(source, data_dir, layout.task, layout.label_columns, named)
+    if layout.task:
+        raise ValueError(
+            f'"sample" has classes, and no labels for {layout.task}. Pass your own data.'
+        )
     if path.is_dir():
         warn('"sample" is the built-in data. For your folder, pass "./sample".')
     return _sample()
 
 
-def _from_disk(path: Path, images: tfds.Location, layout: Layout, skip_corrupt: bool) -> Dataset:
+def _from_disk(
+    path: Path, images: tfds.Location, layout: Layout, skip_corrupt: bool, named: Legend | None
+) -> Dataset:
     is_wanted = images is not None or layout.is_given
     if path.is_dir() or archives.is_archive(path):
         root = _folder(path)
-        tables = discovery.tables(root, layout, is_wanted)
+        is_paired = layout.task == "segmentation" and not is_wanted and pairs.has_masks(root)
+        tables = {} if is_paired else discovery.tables(root, layout, is_wanted)
     elif may_be_image(str(path)):
         is_array = path.suffix.lower() == ".npy"
         raise ValueError(
@@ -128,9 +181,13 @@ def _from_disk(path: Path, images: tfds.Location, layout: Layout, skip_corrupt: 
         root = root if images is None else _folder(images)
         read = [(sheets.from_file(file, layout.score), split) for file, split in tables.items()]
         # Only a file that the user named may point outside the images' folder.
-        dataset = examples.load(read, root, layout, skip_corrupt, may_leave=path in tables)
+        dataset = examples.load(read, root, layout, skip_corrupt, path in tables, named)
     elif is_wanted:
         raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
+    elif layout.task == "segmentation":
+        dataset = pairs.from_folder(root, named, skip_corrupt)
+    elif layout.task:
+        raise ValueError(f"{path} has no table with each image's file and its numbers.")
     else:
         dataset = folders.load(root, skip_corrupt)
     return dataclasses.replace(dataset, name=path.name)

@@ -5,12 +5,14 @@ import importlib.util
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras_vit.backend import Tensor, TFDataset, graph_function, tensorflow, tf
 from keras_vit.config import checks
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.sources import tfds_labels
+from keras_vit.data.sources.legend import Legend
 from keras_vit.data.splits import Split
 from keras_vit.data.streams import StreamSplit
 
@@ -71,41 +73,67 @@ def fetch(builder: Any) -> None:
 
 
 def read(builder: Any, split: str, image: str, others: Iterable[str]) -> TFDataset:
-    """Returns some features of a split, in their stored order and with the image still encoded.
+    """Returns some features of a split, in their stored order and with images still encoded.
 
     Encoded images are smaller to shuffle, and `prepare` decodes them in parallel.
     """
     tfds, features = library(), builder.info.features
+    wanted = {key: features[key] for key in (image, *others)}
+    images = [key for key in wanted if key == image or isinstance(wanted[key], tfds.features.Image)]
     return builder.as_dataset(
         split=split,
         decoders=tfds.decode.PartialDecoding(
-            {key: features[key] for key in (image, *others)},
-            decoders={image: tfds.decode.SkipDecoding()},
+            wanted, decoders={key: tfds.decode.SkipDecoding() for key in images}
         ),
         read_config=tfds.ReadConfig(try_autocache=False, skip_prefetch=True),
     )
 
 
-def load(name: str, data_dir: Location) -> Dataset:
-    """Downloads and prepares a data set if need be, and opens its splits."""
+def load(
+    name: str,
+    data_dir: Location,
+    task: str | None = None,
+    columns: Sequence[str] = (),
+    named: Legend | None = None,
+) -> Dataset:
+    """Downloads and prepares a data set if need be, and opens its splits.
+
+    For regression or segmentation, `columns` may name the features that are the labels.
+    """
     builder = find(name, data_dir)
     image, label = _keys(library(), name, builder.info)
+    keys = [label] if label else []
+    if task:
+        keys = tfds_labels.choose(library(), name, builder.info, image, task, columns)
     fetch(builder)
-    class_names = list(builder.info.features[label].names) if label else []
-    keys = {"image": image, **({"label": label} if label else {})}
 
     def records(split: str) -> TFDataset:
-        dataset = read(builder, split, image, [label] if label else [])
-        return dataset.map(graph_function(lambda x: {ours: x[key] for ours, key in keys.items()}))
+        def as_record(x: dict[str, Tensor]) -> dict[str, Tensor]:
+            if task == "regression":
+                return {"image": x[image], "label": tfds_labels.numbers([x[key] for key in keys])}
+            return {"image": x[image]} | ({"label": x[keys[0]]} if keys else {})
+
+        return read(builder, split, image, keys).map(graph_function(as_record))
+
+    features, mask_table = builder.info.features, None
+    if task == "segmentation":
+        first = records("train" if "train" in builder.info.splits else min(builder.info.splits))
+        class_names, mask_table = tfds_labels.mask_classes(builder, keys[0], first, named)
+    elif task:
+        class_names = tfds_labels.target_names(features, keys)
+    else:
+        class_names = list(features[label].names) if label else []
 
     def open_split(names: tuple[str, ...]) -> Split | None:
         found = next((split for split in names if split in builder.info.splits), None)
         if found is None:
             return None
         whole, info = records(found), builder.info.splits[found]
-        if label and int(next(iter(whole))["label"]) < 0:  # A competition's secret labels.
+        if label and not task and int(next(iter(whole))["label"]) < 0:  # Secret labels.
             return None
-        return StreamSplit(whole, info.num_examples, class_names, _in_parts(records, found, info))
+        split = StreamSplit(whole, info.num_examples, class_names, _in_parts(records, found, info))
+        split.mask_table = mask_table
+        return split.for_task(task)
 
     splits = {ours: open_split(names) for ours, names in _SPLITS.items()}
     if not any(splits.values()):

@@ -47,8 +47,9 @@ def _refuse_measurements(cells: set[str], tables: list[Table]) -> None:
     if is_many and sum(map(bool, map(_NUMBER.fullmatch, cells))) > 0.9 * len(cells):
         raise ValueError(
             f"The labels of {tables[0].sheet.name} are {len(cells):,} different decimals, such as "
-            f"{some(sorted(cells)[:3])}, so they look like measurements and not classes. Name "
-            f"another column with {headings.option('label')}, or put them into ranges. To make "
+            f"{some(sorted(cells)[:3])}, so they look like measurements and not classes. To "
+            'predict them, pass `task="regression"` (--task). Or name another column with '
+            f"{headings.option('label')}, or put them into ranges. To make "
             'each value a class, pass `label_separator=""` (--label-separator).'
         )
 

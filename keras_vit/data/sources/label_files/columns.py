@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from keras_vit.config import note, some, warn
-from keras_vit.data.sources.label_files import flags, headings, partition
+from keras_vit.data.sources.label_files import flags, headings, partition, quantities
 from keras_vit.data.sources.label_files.headings import ColumnError, Layout, key
 from keras_vit.data.sources.label_files.sheets import Sheet
 
@@ -13,7 +13,7 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
-    """`labels` is a cell's text, or the headings of the 0/1 columns that are set."""
+    """`labels` is a cell's text, the headings of the 0/1 columns that are set, or several cells."""
 
     number: int
     file: str
@@ -44,11 +44,15 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
 
     group = headings.find(sheet, "group", layout.group_column or None)
     wanted: Sequence[str | None] = layout.label_columns or [None]
-    found = [headings.find(sheet, "label", x, headings.LABEL) for x in wanted if x != ""]
+    usual = headings.LABELS[layout.task]
+    found = [headings.find(sheet, "label", x, usual) for x in wanted if x != ""]
     labels = list(dict.fromkeys(index for index in found if index is not None))
     split = partition.find(sheet, layout.split_column, taken={file, group, *labels})
-    if layout.label_column is None:
-        labels = _guess_labels(sheet, labels, taken={file, group, split, *labels})
+    taken = {file, group, split, *labels}
+    if layout.task:
+        labels = _labels_for(layout.task, sheet, labels, _others(sheet, taken))
+    elif layout.label_column is None:
+        labels = _guess_labels(sheet, labels, _others(sheet, taken))
     _check_cells(sheet, file, labels, group)
     named = [sheet.header[index] for index in labels]
     note(
@@ -58,7 +62,12 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
     )
 
     nothing = [None] * len(sheet.records)
-    stated = sheet.column(labels[0]) if len(labels) == 1 else flags.read(sheet, labels)
+    stated: Sequence[str | tuple[str, ...]]
+    if layout.task:
+        read = quantities.read if layout.task == "regression" else Sheet.column
+        stated = list(zip(*(read(sheet, index) for index in labels), strict=True))
+    else:
+        stated = sheet.column(labels[0]) if len(labels) == 1 else flags.read(sheet, labels)
     splits = nothing if split is None else partition.read(sheet, split, bool(layout.split_column))
     groups = nothing if group is None else sheet.column(group)
     numbers = [number for number, _ in sheet.records]
@@ -66,14 +75,35 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
     return Table(sheet._replace(records=[]), rows, named)
 
 
-def _guess_labels(sheet: Sheet, usual: list[int], taken: set[int | None]) -> list[int]:
-    """Returns the columns of labels, where the user has not named them."""
-    others = [
+def _others(sheet: Sheet, taken: set[int | None]) -> list[int]:
+    return [
         index
         for index, heading in enumerate(sheet.header)
         if heading and index not in taken and key(heading) not in headings.FILE
         if not partition.is_about_splits(heading)
     ]
+
+
+def _labels_for(task: str, sheet: Sheet, found: list[int], others: list[int]) -> list[int]:
+    """Returns the columns of numbers, or the one of masks. A lone numeric one needs no name."""
+    if task == "segmentation":
+        if len(found) != 1:
+            raise ColumnError(headings.lacking(sheet, "label", "mask"))
+        return found
+    found_or_numeric = found or [index for index in others if quantities.is_numeric(sheet, index)]
+    if not found_or_numeric:
+        raise ColumnError(headings.lacking(sheet, "label", "target"))
+    if not found and found_or_numeric[1:]:
+        raise ValueError(
+            f"{sheet.name} has several columns of numbers: "
+            f"{some([sheet.header[index] for index in found_or_numeric], 12)}. Name those to "
+            f"predict with {headings.option('label')}."
+        )
+    return found_or_numeric
+
+
+def _guess_labels(sheet: Sheet, usual: list[int], others: list[int]) -> list[int]:
+    """Returns the columns of classes, where the user has not named them."""
     labels = flags.around(sheet, usual[0], others) if usual else flags.guess(sheet, others)
     if others and not labels:
         message = headings.lacking(sheet, "label", "label, class or category")

@@ -23,10 +23,11 @@ _SCAN_LIMIT = 100_000  # Characters of a line that may be a header.
 Row = tuple[int, list[str]]  # Its number as a spreadsheet shows it, and its cells.
 
 
-def read(path: Path, score: Callable[[list[str]], int]) -> tuple[list[str], Iterator[Row]]:
-    """Returns the header, and the rows below it that are not empty, each as long as the header.
+def read(path: Path, score: Callable[[list[str]], int]) -> tuple[list[str], Iterator[Row], str]:
+    """Returns the header, the rows below it that are not empty, and the delimiter.
 
-    The header is the first line, under any delimiter, that gets the highest `score`.
+    The header is the first line, under any delimiter, that gets the highest `score`. Each row is
+    as long as the header.
     """
     text = io.StringIO(text_of(path), newline=None)
     best: tuple[tuple[int, int], int, int, str, list[str]] = ((-1, 0), 0, 0, ",", [])
@@ -42,7 +43,7 @@ def read(path: Path, score: Callable[[list[str]], int]) -> tuple[list[str], Iter
     if not any(header):
         raise ValueError(f"{path} is empty.")
     text.seek(start)
-    return header, _rows(path, _records(text, delimiter), header, number)
+    return header, _rows(path, _records(text, delimiter), header, number), delimiter
 
 
 def _records(lines: io.StringIO | list[str], delimiter: str) -> Iterator[list[str]]:

@@ -21,6 +21,7 @@ def tables(root: Path, layout: Layout, is_wanted: bool) -> dict[Path, str]:
 
     They lie at the top of the folder, or else one lies in each split's folder.
     """
+    is_wanted = is_wanted or layout.task is not None
     if not is_wanted and folders.has_classes(root):
         _warn_of_tables(root)
         return {}

@@ -10,12 +10,13 @@ from scipy import sparse
 from keras_vit.config import note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.sources import doubts
+from keras_vit.data.sources import doubts, legend, pairs
 from keras_vit.data.sources.label_files import cells, columns, joining
 from keras_vit.data.sources.label_files.cells import Labels
 from keras_vit.data.sources.label_files.columns import Table
-from keras_vit.data.sources.label_files.headings import Layout, refuse
+from keras_vit.data.sources.label_files.headings import Layout, key, refuse
 from keras_vit.data.sources.label_files.sheets import Sheet
+from keras_vit.data.sources.legend import Legend
 from keras_vit.data.sources.scanning import Scan, scan
 from keras_vit.data.splits import FileSplit
 from keras_vit.images import is_named_as_image
@@ -52,6 +53,8 @@ class _Join:
             found = files.outside(row.file, base) if may_leave else []
             found = found or files.find(row.file, (row.split or own_split, *labels[:1]))
             found = found or files.moved(row.file, self.classes)
+            if found[1:] and self.layout.task == "segmentation":
+                found = [x for x in found if not pairs.is_mask(files.parts[x])] or found
             if not found:
                 missing[row.number] = row.file
             elif len(found) > 1:
@@ -99,25 +102,31 @@ def load(
     layout: Layout,
     skip_corrupt: bool,
     may_leave: bool,
+    named: Legend | None = None,
 ) -> Dataset:
-    """Joins tables, each with its split, to the images under `root`. Each must decode."""
+    """Joins tables, each with its split, to the images under `root`. Each must decode.
+
+    `named` gives the classes of masks.
+    """
     files, first = joining.Files(root), sheets[0][0]
     tables = [columns.read(sheet, layout, lambda x: files.find(x, ())) for sheet, _ in sheets]
-    by_cell, multi_label = cells.parse(tables, layout.label_separator)
+    by_cell, multi_label = (
+        ({}, False) if layout.task else cells.parse(tables, layout.label_separator)
+    )
     join = _Join(files, layout, by_cell)
     for table, (_, split) in zip(tables, sheets, strict=True):
         join.add(table, split, may_leave, may_skip=skip_corrupt)
-    examples = join.examples
-    if unused := [path for path in files.parts if path not in examples and is_named_as_image(path)]:
+    examples = _filled(join.examples, tables) if layout.task else join.examples
+    masks = _masks(examples, files, sheets, may_leave) if layout.task == "segmentation" else {}
+    used = {*join.examples, *masks.values()}
+    if unused := [path for path in files.parts if path not in used and is_named_as_image(path)]:
         (warn if first.path else note)(  # A DataFrame is often a part of the data by design.
             f"{len(unused):,} images have no row in {first.path.name if first.path else 'it'} and "
             f"are left out, such as {unused[0]}."
         )
-    class_names = _class_names(tables, examples)
-    multi_label = bool(class_names) and (
-        multi_label or any(len(example.labels) > 1 for example in examples.values())
-    )
-    if class_names:
+    class_names = tables[0].headings if layout.task else _class_names(tables, examples)
+    if not layout.task and class_names:
+        multi_label = multi_label or any(len(example.labels) > 1 for example in examples.values())
         examples = _labelled(examples, multi_label)
     if layout.split_column is None and len(tables) == 1 and not tables[0].rows[0].split:
         _warn_of_split_folders(first.name, [files.parts.get(path, ()) for path in examples])
@@ -127,6 +136,10 @@ def load(
     if first.path:  # So that sorting a file's rows changes nothing, not even what is held out.
         order.sort(key=lambda path: files.parts.get(path) or (path,))
     place = root or Path(os.path.commonpath(order))
+    if masks:
+        paired = {x: pairs.Example(masks[x], examples[x].split, examples[x].group) for x in order}
+        named = named or legend.beside(*([first.path.parent] if first.path else []), place)
+        return pairs.load(first.path or place, paired, join.absent, named, skip_corrupt)
     scanned = scan(order, first.path or place)
     scanned.unreadable |= dict.fromkeys(scanned.others, "it is not an image in a known format")
     scanned.unreadable |= join.absent
@@ -134,10 +147,11 @@ def load(
     scanned.report(place, skip_corrupt)
     if not scanned.images:
         raise ValueError(f"{first.name} has no labelled image that can be read.")
-    if not multi_label:
+    multi_label = multi_label and bool(class_names)
+    if not multi_label and not layout.task:
         doubts.of_counts(len(class_names), len(order), f"The labels of {first.name}")
-    splits = (_split(name, examples, scanned, class_names, multi_label) for name in SPLITS)
-    train, validation, test = splits
+    task = "multi_label" if multi_label else layout.task
+    train, validation, test = (_split(x, examples, scanned, class_names, task) for x in SPLITS)
     return Dataset(first.name, class_names, train, validation, test, skipped=scanned.unreadable)
 
 
@@ -147,12 +161,58 @@ def _stated(example: _Example, table: str) -> str:
     return f"row {example.row}{where} says {labels} ({', '.join(map(str, place))})"
 
 
+def _without_secret_tests(examples: Examples) -> Examples:
+    tests = [example for example in examples.values() if example.split == "test"]
+    if not tests or any(any(example.labels) for example in tests):
+        return examples
+    warn(f"The test rows of {tests[0].table} have no labels and are left out.")
+    return {path: example for path, example in examples.items() if example.split != "test"}
+
+
+def _filled(examples: Examples, tables: list[Table]) -> Examples:
+    """Refuses a blank cell of numbers or masks, and tables that differ in those columns."""
+    examples, wanted = _without_secret_tests(examples), tables[0].headings
+    for table in tables:
+        if list(map(key, table.headings)) != list(map(key, wanted)):
+            raise ValueError(
+                f"{tables[0].sheet.name} has its labels in {some(wanted)}, but {table.sheet.name} "
+                f"in {some(table.headings)}."
+            )
+        blank = [x for x in examples.values() if x.table == table.sheet.name and "" in x.labels]
+        rows = [f"row {x.row} has no {wanted[x.labels.index('')]!r}" for x in blank]
+        refuse(table.sheet.name, "blank cells", rows, ". Fill them in, or remove their rows")
+    return examples
+
+
+def _masks(
+    examples: Examples, files: joining.Files, sheets: list[tuple[Sheet, str]], may_leave: bool
+) -> dict[str, str]:
+    """Returns the file of each image's mask. A missing one keeps the name that it was given."""
+    bases = {sheet.name: sheet.path.parent if sheet.path else files.root for sheet, _ in sheets}
+    masks = {}
+    for path, example in examples.items():
+        cell, base = example.labels[0], bases[example.table] or Path.cwd()
+        found = [
+            x for x in files.find(cell, (example.split,)) or files.moved(cell, ()) if x != path
+        ]
+        found = [x for x in found if pairs.is_mask(files.parts[x])] or found
+        if may_leave:
+            found = files.outside(cell, base) or found
+        if found[1:]:
+            raise ValueError(
+                f"The mask {cell!r} in row {example.row} of {example.table} fits {some(found, 2)}. "
+                "Write more of its path."
+            )
+        beside = os.path.normpath(base / (cell if may_leave else os.path.basename(cell)))
+        masks[path] = found[0] if found else beside
+        if masks[path] == path:
+            raise ValueError(f"Row {example.row} of {example.table} has its image as its mask.")
+    return masks
+
+
 def _labelled(examples: Examples, multi_label: bool) -> Examples:
     """Leaves out a test split whose labels are secret. Elsewhere a blank must mean "none"."""
-    tests = [example for example in examples.values() if example.split == "test"]
-    if tests and not any(example.labels for example in tests):
-        warn(f"The test rows of {tests[0].table} have no labels and are left out.")
-        examples = {path: example for path, example in examples.items() if example.split != "test"}
+    examples = _without_secret_tests(examples)
     if not multi_label and (blank := [x for x in examples.values() if not x.labels]):
         rows = [f"row {example.row}" for example in blank if example.table == blank[0].table]
         advice = '. Fill them in or remove them. If they mean "none", pass `label_separator="|"`'
@@ -203,20 +263,23 @@ def _check_groups(name: str, examples: Examples) -> None:
 
 
 def _split(
-    name: str, examples: Examples, scanned: Scan, class_names: list[str], multi_label: bool
+    name: str, examples: Examples, scanned: Scan, class_names: list[str], task: str | None
 ) -> FileSplit | None:
     paths = [path for path in scanned.images if examples[path].split == name]
     if not paths:
         return None
-    own = [examples[path] for path in paths]
-    index = {name: label for label, name in enumerate(class_names)}
-    classes = [sorted(index[label] for label in example.labels) for example in own]
-    labels = np.array([label for row in classes for label in row], int) if class_names else None
-    if labels is not None and multi_label:
-        starts = np.cumsum([0, *map(len, classes)])
-        ones = np.ones(len(labels), "float32")
-        labels = sparse.csr_array((ones, labels, starts), (len(paths), len(index)))
+    own, found = [examples[path] for path in paths], [scanned.images[path] for path in paths]
     groups = None
     if own[0].group is not None:
         groups = np.unique([str(example.group) for example in own], return_inverse=True)[1]
-    return FileSplit(paths, [scanned.images[path] for path in paths], labels, class_names, groups)
+    if task == "regression":
+        targets = np.array([example.labels for example in own], "float64")
+        return FileSplit(paths, found, targets, class_names, groups).for_task(task)
+    index = {name: label for label, name in enumerate(class_names)}
+    classes = [sorted(index[label] for label in example.labels) for example in own]
+    labels = np.array([label for row in classes for label in row], int) if class_names else None
+    if labels is not None and task == "multi_label":
+        starts = np.cumsum([0, *map(len, classes)])
+        ones = np.ones(len(labels), "float32")
+        labels = sparse.csr_array((ones, labels, starts), (len(paths), len(index)))
+    return FileSplit(paths, found, labels, class_names, groups)

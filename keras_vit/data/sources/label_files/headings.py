@@ -17,6 +17,15 @@ FILE = (
 )
 PLURAL = ("labels", "classes", "categories", "tags")
 LABEL = ("label", "class", "category", "classname", "labelname", "target", "tag", *PLURAL)
+_OF_MASKS = ("mask", "segmentation", "segmentationmask", "annotation", "label", "seg", "gt")
+# The usual headings of each task's labels.
+LABELS = {
+    None: LABEL,
+    "regression": ("label", "target", "value", "y"),
+    "segmentation": tuple(
+        name + ending for name in _OF_MASKS for ending in ("", "s", "path", "file", "filename")
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +37,7 @@ class Layout:
     split_column: str | None = None
     label_separator: str | None = None
     group_column: str | None = None
+    task: str | None = None  # Set where the labels are numbers or masks.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -45,14 +55,14 @@ class Layout:
 
     @property
     def is_given(self) -> bool:
-        """Whether the user has said anything."""
-        return any(value is not None for value in vars(self).values())
+        """Whether the user has said anything of the table."""
+        return any(value is not None for name, value in vars(self).items() if name != "task")
 
     def score(self, cells: list[str]) -> int:
         """Rates a line as the header. A title has one cell, or lacks the columns."""
         keys = {key(cell) for cell in cells} - {""}
         has_file = bool(keys & ({key(self.file_column)} if self.file_column else set(FILE)))
-        has_label = bool(keys & set(map(key, self.label_columns or LABEL)))
+        has_label = bool(keys & set(map(key, self.label_columns or LABELS[self.task])))
         return 4 * has_file + 2 * has_label if len(keys) > 1 else int(has_file)
 
 

@@ -21,6 +21,7 @@ class Sheet(NamedTuple):
     path: Path | None
     header: list[str]
     records: list[delimited.Row]
+    delimiter: str | None = None
 
     def column(self, index: int) -> list[str]:
         """Returns a column's cells."""
@@ -30,8 +31,8 @@ class Sheet(NamedTuple):
 def from_file(path: Path, score: Callable[[list[str]], int]) -> Sheet:
     """Reads a file. `score` rates a line of delimited text as the header."""
     if path.suffix.lower() != ".jsonl":
-        header, records = delimited.read(path, score)
-        return Sheet(str(path), path, header, list(records))
+        header, records, delimiter = delimited.read(path, score)
+        return Sheet(str(path), path, header, list(records), delimiter)
     objects = {}
     for number, line in enumerate(delimited.text_of(path).split("\n"), 1):
         try:

@@ -1,0 +1,58 @@
+"""The folder that `predict --output` fills with masks and overlays."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from keras_vit import figures, outputs
+from keras_vit.data import names
+from keras_vit.images import label_maps
+
+_SHOWN_SIDE = 1600  # The most pixels of a photo's side that an overlay needs.
+
+
+class MaskFolder:
+    """For NAME.jpg it gets NAME.png, a palette PNG of class indices, and NAME_overlay.png.
+
+    The images in a folder keep their subfolders. `classes.txt` names the indices.
+    """
+
+    def __init__(self, path: str, class_names: Sequence[str], sources: Sequence[str]) -> None:
+        self.path, self.class_names = Path(path).expanduser(), class_names
+        self.folders = [x for x in map(os.path.expanduser, sources) if os.path.isdir(x)]
+        self.taken: set[str] = set()
+        lines = (" ".join(name.split()) + "\n" for name in class_names)
+        outputs.write_text(self.path / "classes.txt", "".join(lines))
+
+    def add(self, image: str, pixels: np.ndarray, mask: np.ndarray) -> dict[str, str]:
+        """Writes an image's two files, and returns their paths."""
+        files = self._files_for(image)
+        outputs.check(files.values())
+        picture = Image.fromarray(mask)
+        picture.putpalette(figures.palette(self.class_names).tobytes())
+        outputs.write(files["mask"], picture.save)
+
+        height, width = 8 * np.divide(mask.shape, max(mask.shape))
+        figure = figures.new_figure(width + 2, max(height, 2))
+        step = -(-max(mask.shape) // _SHOWN_SIDE)
+        figures.show_mask(
+            figure.add_subplot(), pixels[::step, ::step], mask, self.class_names, None
+        )
+        figures.add_legend(figure, self.class_names, label_maps.count_values(mask))
+        outputs.write(files["overlay"], figure.savefig)
+        return {kind: str(file) for kind, file in files.items()}
+
+    def _files_for(self, image: str) -> dict[str, Path]:
+        """Two images of one name, such as 1.jpg and 1.png, must not share a mask."""
+        inside = (Path(image).relative_to(x) for x in self.folders if Path(image).is_relative_to(x))
+        stem = str(next(inside, Path(Path(image).name)).with_suffix(""))
+        for name in itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2))):
+            files = {"mask": f"{name}.png", "overlay": f"{name}_overlay.png"}
+            if self.taken.isdisjoint(spelled := set(map(names.loose, files.values()))):
+                self.taken |= spelled
+                break
+        return {kind: self.path / file for kind, file in files.items()}

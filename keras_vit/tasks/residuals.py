@@ -1,0 +1,131 @@
+"""The report of a regression model."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_vit import figures
+from keras_vit.figures import Figure
+from keras_vit.tasks.task import write_report
+
+_MOST_PLOTTED = 12  # Targets.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RegressionReport:
+    """What `evaluate` found of a regression model. Every figure is in the labels' units.
+
+    Attributes:
+        class_names: The name of each target.
+        labels: `(images, targets)`, the true numbers.
+        predictions: The model's, in the same shape.
+        worst: The images with the largest errors, by their indices, the worst first.
+        paths: Each image's file, if the images are files.
+
+    Example:
+        >>> report = RegressionReport(["age"], np.array([[20], [40]]), np.array([[25], [35]]))
+        >>> report.mae, report.r2, report.per_target[0]["baseline_mae"]
+        (5.0, 0.75, 10.0)
+    """
+
+    class_names: list[str]
+    labels: np.ndarray
+    predictions: np.ndarray
+    worst: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    paths: list[str] | None = None
+
+    def __repr__(self) -> str:
+        return f"<RegressionReport: MAE {self.mae:.5g} on {self.examples:,} images>"
+
+    @property
+    def examples(self) -> int:
+        """The number of images."""
+        return len(self.labels)
+
+    @property
+    def per_target(self) -> list[dict[str, Any]]:
+        """Each target's `name`, `mae`, `rmse` and `r2`, and those figures of a baseline.
+
+        The baseline always guesses the mean of these labels, so its R² is 0. Its figures are
+        `baseline_mae`, `baseline_rmse` and `baseline_r2`. Where all labels are equal, R² is `None`.
+        """
+        rows = []
+        for name, truth, said in zip(
+            self.class_names, self.labels.T, self.predictions.T, strict=True
+        ):
+            row: dict[str, Any] = {"name": name}
+            for start, errors in (("", said - truth), ("baseline_", truth.mean() - truth)):
+                squared = np.square(errors).mean()
+                row[f"{start}mae"] = float(np.abs(errors).mean())
+                row[f"{start}rmse"] = float(np.sqrt(squared))
+                row[f"{start}r2"] = float(1 - squared / truth.var()) if np.ptp(truth) else None
+            rows.append(row)
+        return rows
+
+    @property
+    def mae(self) -> float:
+        """The mean absolute error, averaged over the targets."""
+        return float(np.mean([row["mae"] for row in self.per_target]))
+
+    @property
+    def rmse(self) -> float:
+        """The root of the mean squared error, averaged over the targets."""
+        return float(np.mean([row["rmse"] for row in self.per_target]))
+
+    @property
+    def r2(self) -> float | None:
+        """The share of the labels' variance that is explained, averaged over the targets."""
+        values = [row["r2"] for row in self.per_target if row["r2"] is not None]
+        return float(np.mean(values)) if values else None
+
+    def plot_predictions(self) -> Figure:
+        """Draws predicted against true, with a panel for each of the first twelve targets."""
+        rows = self.per_target[:_MOST_PLOTTED]
+        figure, axes = figures.panels(len(rows), 3, 4.2, 4.2)
+        for ax, row, truth, said in zip(
+            axes, rows, self.labels.T, self.predictions.T, strict=False
+        ):
+            ends = [min(truth.min(), said.min()), max(truth.max(), said.max())]
+            ax.plot(ends, ends, color="grey", linewidth=1)
+            ax.scatter(truth, said, 12, alpha=np.clip(300 / len(truth), 0.1, 0.7), linewidths=0)
+            explained = "" if row["r2"] is None else f", R² {row['r2']:.3f}"
+            title = f"{figures.short(row['name'])}: MAE {_number(row['mae'])}{explained}"
+            ax.set_title(title, fontsize=10, parse_math=False)
+            ax.set(xlabel="true", ylabel="predicted")
+            ax.locator_params(nbins=5)
+            ax.grid(alpha=0.3)
+        return figure
+
+    def plot_worst(self) -> Figure:
+        """Draws the images with the largest errors."""
+        if not self.worst:
+            raise ValueError("This report has no images.")
+        lines = min(len(self.class_names), 3)
+        figure, axes = figures.panels(len(self.worst), 6, 2.0, 2.3 + 0.3 * lines)
+        for ax, (index, image) in zip(axes, self.worst.items(), strict=True):
+            name = figures.short(os.path.basename(self.paths[index])) if self.paths else index
+            text = caption(self.class_names, self.labels[index], self.predictions[index])
+            figures.show(ax, image, f"{name}\n{text}", fontsize=8)
+        return figure
+
+    def save(self, output: str | os.PathLike[str]) -> None:
+        """Writes `evaluation.json`, `scatter.png` and `worst.png` into a folder."""
+        plots = {"scatter.png": self.plot_predictions}
+        plots |= {"worst.png": self.plot_worst} if self.worst else {}
+        write_report(self, ("mae", "rmse", "r2", "examples", "per_target"), output, plots)
+
+
+def caption(names: Sequence[str], labels: np.ndarray, estimates: np.ndarray) -> str:
+    """Words the model's answer and the truth, for the first three targets."""
+    rows = zip(names[:3], labels, estimates, strict=False)
+    return "\n".join(
+        f"{figures.short(name, 14)} {_number(said)}\ntruly {_number(truth)}"
+        for name, truth, said in rows
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"

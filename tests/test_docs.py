@@ -14,11 +14,13 @@ import keras_vit
 from keras_vit.backend.tf_data import tf
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
 from tests.models.test_words import with_words
+from tests.scenes import scene_folder
 
 pytestmark = pytest.mark.any_backend
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
     '"vit_b16"': '"tiny.keras"',
+    '"dinov2_s14"': '"tiny.keras"',
     '"vit_r50_b16"': '"vit_r_ti16", load_weights=False',
     '"bit_r152x4"': '"bit_r50x1", depths=[1], width=32',
     '"oxford_iiit_pet"': '"photos"',
@@ -53,6 +55,8 @@ def a_users_folder(tmp_path, monkeypatch, blank_pictures):
     (tmp_path / "labels.csv").write_text(f"file,label,Foto,Art\n{table}")
     table = "".join(f"{name},{label},{at // 2}\n" for at, (name, label) in enumerate(rows))
     (tmp_path / "lesions.csv").write_text(f"file,label,patient\n{table}")
+    table = "".join(f"{name},{10 * len(label)}\n" for name, label in rows)
+    (tmp_path / "ages.csv").write_text(f"file,age\n{table}")
     table = "".join(f"{name},{label} bright\n" for name, label in rows)
     (tmp_path / "tags.csv").write_text(f"file,label\n{table}")
 
@@ -64,6 +68,8 @@ def test_a_pages_examples_run(page, a_users_folder):
         "model": keras_vit.ViT.from_preset("tiny.keras"),
         "pets": names["data"].load("photos"),
     }
+    if "camvid" in "".join(examples(page)):
+        scene_folder(Path("camvid"), 6)
     if "siglip_b16" in "".join(examples(page)):
         with_words("siglip", Path("words"))
     for source in examples(page):

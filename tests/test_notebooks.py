@@ -13,6 +13,7 @@ import pytest
 from keras_vit.backend import devices
 from tests.files import put
 from tests.helpers import ROOT, colour_folder, tiny, trained
+from tests.scenes import scene_folder
 
 NOTEBOOKS = sorted((ROOT / "examples").glob("*.ipynb"))
 
@@ -35,6 +36,9 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     colour_folder(tmp_path / "photos" / "train", 9)
     colour_folder(tmp_path / "photos" / "test", 1)
     small = {"PRESET": "tiny.keras", "DATA": "photos", "EPOCHS": 1, "IMAGE_SIZE": 16, "TPU": False}
+    if path.stem == "segment_pets":
+        scene_folder(tmp_path / "scenes", 8)
+        small["DATA"] = "scenes"
     names = {}
     for source, tags in cells(path):
         if "check" not in tags or path.stem == "own_photos":  # It is the same in all of them.

@@ -14,7 +14,7 @@ from keras_vit.inference.running import forward
 
 MUCH_LARGER = 2.5  # An image is tiled where a side is this many times that of the training images.
 _OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
-_WHOLE_VIEW = 0.4  # The say of the shrunk image, beside that of its tiles.
+_WHOLE_VIEW = 0.48  # The say of the shrunk image. Where both are sure, the tiles just win.
 _BAND_VALUES = 2**23  # The most scores that are enlarged at once.
 
 

@@ -113,6 +113,7 @@ class OnClasses(Around):
         weights = ops.sum(truth, axis=-1)
         if sample_weight is not None:
             weights = weights * ops.cast(ops.reshape(sample_weight, (-1, 1)), "float32")
+        weights = ops.cast(weights, self.metric.dtype)  # Keras counts in integers by default.
         self.metric.update_state(ops.argmax(truth, -1), ops.argmax(_flat(logits), -1), weights)
 
 

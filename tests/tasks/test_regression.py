@@ -13,7 +13,7 @@ from keras_vit import BiT, ViT, data, evaluation, training
 from tests.helpers import TINY, close, tiny, trained
 from tests.scenes import shade_table, shades
 from tests.test_cli import call
-from tests.training.test_survival import at, interrupt, same
+from tests.training.test_survival import at, interrupt, same_weights
 
 TARGETS = ["price", "share"]
 
@@ -75,7 +75,7 @@ class TestOnOneBackend:
             training.train(
                 None, dataset, output=tmp_path / "a", callbacks=at(0, 2, interrupt), **options
             )
-        same(training.train(None, dataset, output=tmp_path / "a", **options), whole)
+        same_weights(training.train(None, dataset, output=tmp_path / "a", **options), whole)
 
         trained(tiny()).save(start := tmp_path / "start.keras")
         for recipe, rate in (("linear_probe", 0.03), ("finetune_lora", 0.01)):

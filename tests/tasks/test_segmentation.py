@@ -18,7 +18,7 @@ from keras_vit.optimization import MaskLoss
 from tests.helpers import TINY, close, numpy, pixels, tiny, trained
 from tests.scenes import NAMES, PAINTS, save, scene_folder, scenes
 from tests.test_cli import call
-from tests.training.test_survival import at, interrupt, same
+from tests.training.test_survival import at, interrupt, same_weights
 
 
 def new_model(**settings):
@@ -196,7 +196,7 @@ class TestOnOneBackend:
 
         with pytest.raises(KeyboardInterrupt):
             run(output=tmp_path / "a", callbacks=at(1, 1, interrupt))
-        same(run(output=tmp_path / "a"), run())
+        same_weights(run(output=tmp_path / "a"), run())
         save(tmp_path / "scenes/masks/03.png", masks[4])
         with pytest.raises(ValueError, match="pictures"):
             run(output=tmp_path / "a")

@@ -64,10 +64,15 @@ def interrupt(_):
     raise KeyboardInterrupt
 
 
-def same(run, expected):
+def same_weights(run, expected):
     for weight, other in zip(run.model.get_weights(), expected.model.get_weights(), strict=True):
         close(weight, other)
     assert run.metrics["best_epoch"] == expected.metrics["best_epoch"]
+    close(run.history["val_loss"], expected.history["val_loss"])
+
+
+def same(run, expected):
+    same_weights(run, expected)
     for key in expected.history.keys() - {"seconds"}:
         close(run.history[key], expected.history[key])
 

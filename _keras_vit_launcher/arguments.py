@@ -15,6 +15,7 @@ FORMATS = ("onnx", "litert", "saved_model", "transformers", "timm")
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
 _MERGING = 'tokens that each block merges: a count, one for each block as in 0,8,8, or "gentle"'
 _TASK = "regression reads the labels as numbers, and segmentation as masks (default: classes)"
+_VIEWS = "average this many views of each image: 2 adds its mirror, and up to 12 add crops"
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'
 
 
@@ -45,6 +46,8 @@ def parser() -> argparse.ArgumentParser:
     add("--recipe", metavar="R", default="finetune", help="see `keras-vit recipes`")
     add("--task", choices=TASKS, help=_TASK)
     add("--folds", metavar="K", type=int, help="cross-validate: train a model for each of K folds")
+    add("--learning-rate", metavar="X", type=float, help="the peak rate (default: the recipe's)")
+    add("--monitor", metavar="METRIC", help="what picks the best epoch, such as balanced_accuracy")
     add("--lora-rank", metavar="N", type=int, help="train only adapters of this rank, and the head")
     add("--frozen-blocks", metavar="N", type=int, help="leave the lowest blocks as they are")
     add("--merge-tokens", metavar="R", type=_merging, help=_MERGING)
@@ -52,12 +55,21 @@ def parser() -> argparse.ArgumentParser:
     _add_run_arguments(add)
 
     add = command("predict", "Give a model's answers for images, and for the images in folders.")
-    add("model", metavar="MODEL", help=f"{_MODEL}; or an export")
-    add("images", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
+    add("model", metavar="MODEL", help=f"{_MODEL}; or an export, or a run of folds")
+    add(
+        "images", metavar="IMAGE", nargs="+", help="an image, a folder, or a table such as test.csv"
+    )
+    add("--views", metavar="N", type=int, default=1, help=_VIEWS)
     add("--classes", metavar="NAME", nargs="+", help="classify by these words: SigLIP or CLIP")
     add("--top-k", metavar="N", type=int, default=5)
     add("--csv", metavar="FILE", help="write a row for each image")
     add("--json", action="store_true", help="print a line of JSON for each image")
+    add(
+        "--images", dest="image_folder", metavar="DIR", help="a table's images (default: beside it)"
+    )
+    add("--file-column", metavar="NAME", help="a table's column of file names")
+    add("--sample", metavar="FILE", help="a sample submission (default: one beside the table)")
+    add("--probabilities", action="store_true", help="for a table, write these in place of labels")
     add("--output", metavar="DIR", help="write a segmentation model's masks and overlays")
     add(
         "--tiles",
@@ -69,17 +81,34 @@ def parser() -> argparse.ArgumentParser:
         "evaluate",
         "Measure a model on the test split, or else the validation split, or else all images.",
     )
-    add("model", metavar="MODEL", help=f"{_MODEL}; or an export")
+    add("model", metavar="MODEL", help=f"{_MODEL}; or an export, or a run of folds")
     add("data", metavar="DATA", help=_DATA)
+    add("--views", metavar="N", type=int, default=1, help=_VIEWS)
     add("--shots", metavar="N", type=int, nargs="+", help="few-shot accuracy instead")
     add("--zero-shot", action="store_true", help="classify by the classes' names: SigLIP or CLIP")
     add(
         "--output",
         metavar="DIR",
-        help="write each class's or target's result, and pictures of the worst answers",
+        help="write each image's answers, each class's result, and pictures of the worst",
     )
     add("--json", action="store_true", help="print JSON")
     _add_data_arguments(add)
+
+    add = command("audit", "Find likely wrong labels, and copies, without training.")
+    add("data", metavar="DATA", help=_DATA)
+    add("--output", metavar="DIR", required=True, help="the folder for the tables and the page")
+    add("--preset", metavar="P", help=f"the model that embeds the images: {_MODEL}")
+    add("--task", choices=TASKS, help=_TASK)
+    add("--json", action="store_true", help="print JSON")
+    _add_data_arguments(add)
+
+    add = command("search", "Find photos in a folder by an example, or by words.")
+    add("folder", metavar="FOLDER")
+    add("--like", metavar="IMAGE", help="an example")
+    add("--text", metavar="WORDS", help='or words, such as "a dog on a beach"')
+    add("--preset", metavar="P", help="default: dinov2_s14 for an example, siglip_b16 for words")
+    add("--top-k", metavar="N", type=int, default=10)
+    add("--json", action="store_true", help="print a line of JSON for each photo")
 
     add = command("inspect", "Draw what a ViT does with images, on one HTML page.")
     add("model", metavar="MODEL", help=_MODEL)

@@ -3,7 +3,8 @@
 from keras_vit import data, evaluation, export, inspection, layers, training
 from keras_vit.checkpoints import list_presets
 from keras_vit.config import BiTConfig, ModelConfig, ResNetConfig, ViTConfig
-from keras_vit.models import BiT, ViT, zero_shot
+from keras_vit.evaluation import search
+from keras_vit.models import BiT, Ensemble, ViT, zero_shot
 from keras_vit.tasks import MaskedPatchModel
 
 __version__ = "0.1.0"
@@ -11,6 +12,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BiT",
     "BiTConfig",
+    "Ensemble",
     "MaskedPatchModel",
     "ModelConfig",
     "ResNetConfig",
@@ -22,6 +24,7 @@ __all__ = [
     "inspection",
     "layers",
     "list_presets",
+    "search",
     "training",
     "zero_shot",
 ]

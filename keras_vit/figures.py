@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from keras_vit import fonts
 from keras_vit.images import to_uint8
 
 Figure: TypeAlias = Any
@@ -60,12 +61,18 @@ def show(ax: Axes, pixels: np.ndarray, title: str | None = None, **text: Any) ->
     visible = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
     ax.imshow(to_uint8(visible), "gray", vmin=0, vmax=255)
     ax.set_axis_off()
-    if title:  # Names are plain text: a pair of dollar signs is no formula.
-        ax.set_title(title, **{"fontsize": 10, "parse_math": False, **text})
+    if title:
+        ax.set_title(title, **{"fontsize": 10, **as_text(title), **text})
+
+
+def as_text(*texts: str) -> dict[str, Any]:
+    """Returns the options that draw users' names: as no formula, and in fonts that have them."""
+    return {"parse_math": False, "fontfamily": fonts.families_for("".join(texts))}
 
 
 def short(name: str, limit: int = 22) -> str:
     """Shortens a name to fit above a picture."""
+    name = name.encode(errors="replace").decode()  # A file's name may be any bytes.
     return name if len(name) <= limit else name[: limit - 1] + "…"
 
 
@@ -134,4 +141,4 @@ def add_legend(figure: Figure, class_names: Sequence[str], present: Iterable[int
         frameon=False,
     )
     for text in legend.get_texts():
-        text.set_parse_math(False)
+        text.set(**as_text(text.get_text()))

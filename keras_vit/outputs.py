@@ -140,18 +140,28 @@ def write_json(path: Location, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def table(path: Location, header: Sequence[str]) -> Iterator[Callable[[Iterable[Any]], None]]:
-    """Yields a function that adds a row to a CSV file. Text stays text in a spreadsheet."""
+def table(
+    path: Location, header: Sequence[str], for_programs: bool = False
+) -> Iterator[Callable[[Iterable[Any]], None]]:
+    """Yields a function that adds a row to a CSV file. Text stays text in a spreadsheet.
+
+    A file `for_programs` has no byte-order mark, and leaves a harmless word such as -1 as it is.
+    """
     # Without the byte-order mark, Excel garbles every name that is not ASCII.
-    options: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "backslashreplace", "newline": ""}
+    encoding = "utf-8" if for_programs else "utf-8-sig"
+    options: dict[str, Any] = {"encoding": encoding, "errors": "backslashreplace", "newline": ""}
     with writing(path) as draft, draft.open("w", **options) as file:
         writer = csv.writer(file)
 
         def add(row: Iterable[Any]) -> None:
-            writer.writerow(map(_cell, row))
+            writer.writerow(x if for_programs and _is_word(x) else _cell(x) for x in row)
 
         add(header)
         yield add
+
+
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[\w.-]+", value))
 
 
 def _cell(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_vit.checkpoints import classes
 from keras_vit.checkpoints.checkpoint import Checkpoint, LazyArray
 from keras_vit.config import (
     POOLINGS,
@@ -42,9 +43,16 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     old, has_weights = checkpoint.config, checkpoint.weights is not None
     unset = ("image_size", "num_classes", "class_names")  # `None` asks for no change to these.
     asked = {k: v for k, v in overrides.items() if v is not None or k not in unset}
+    if (new_names := asked.pop("rename_classes", None)) is not None:
+        old = classes.renamed(old, new_names)
+    keeps_classes = checks.flag("keep_classes", asked.pop("keep_classes", False))
     changes = {**checkpoint.defaults, **asked}
 
     new_head = is_head_new(old, asked)
+    if keeps_classes and is_head_new(old, {"task": asked.get("task", old.task)}):
+        raise ValueError(f"A head for {old.task} has no classes that another task could keep.")
+    if keeps_classes and new_head:
+        changes, new_head = {"num_classes": None, "class_names": None} | changes, False
     if new_head:
         changes = _for_a_new_head(old, changes, asked)
     if changes.get("channels", old.channels) != old.channels:
@@ -65,6 +73,8 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     weights, roles = dict(checkpoint.weights), checkpoint.roles
     if new_head or getattr(old, "pre_logits_dim", None) != getattr(new, "pre_logits_dim", None):
         weights = {name: read for name, read in weights.items() if roles[name] != "head"}
+    elif keeps_classes:
+        weights = classes.with_classes_kept(weights, old, new)
     if isinstance(old, ViTConfig) and isinstance(new, ViTConfig):
         weights = _with_pooling(weights, old, new, keeps_head=new.num_classes > 0 and not new_head)
         weights = _with_patch_bias(weights, old, new)

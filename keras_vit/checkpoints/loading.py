@@ -37,6 +37,11 @@ def keras_file(preset: Source) -> Path | None:
     return path if path and path.suffix in (".keras", ".h5", ".hdf5") and path.is_file() else None
 
 
+def _but_names(overrides: dict[str, Any]) -> dict[str, Any]:
+    """A preset's class names are known only once its files are read."""
+    return {k: v for k, v in overrides.items() if k not in ("keep_classes", "rename_classes")}
+
+
 def wrong_family(preset: object, config_class: type[ModelConfig]) -> ValueError:
     """Returns the error for a checkpoint that another model class loads."""
     family = config_class.__name__.removesuffix("Config")
@@ -70,7 +75,9 @@ def read(
                     f"{name} has no public weights that this package reads. Pass "
                     "`load_weights=False` to build it with random ones."
                 )
-            adapt(dataclasses.replace(checkpoint, weights={}), overrides)  # Before the download.
+            adapt(
+                dataclasses.replace(checkpoint, weights={}), _but_names(overrides)
+            )  # Before the download.
             checkpoint = _translated(_read_files(_repository(row.address), load_weights), outline)
     else:
         checkpoint = _translated(_read_files(_repository(name), load_weights), outline)

@@ -1,7 +1,9 @@
 """The `keras-vit` command. It parses arguments, calls the library and prints."""
 
+import contextvars
 import io
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,10 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file's code page may lack "±", or a name.
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser().parse_args(argv)
+    arguments.typed = shlex.join(["keras-vit", *(sys.argv[1:] if argv is None else argv)])
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         try:
-            getattr(commands, arguments.command)(arguments)
+            contextvars.copy_context().run(getattr(commands, arguments.command), arguments)
         except commands.ReportedError:
             return 1
         except BrokenPipeError:  # The reader has had enough, as `head` soon has.

@@ -15,7 +15,7 @@ from keras_vit.cli.mask_folder import MaskFolder
 from keras_vit.config import task_of
 from keras_vit.data import names
 from keras_vit.images import as_pixels, label_maps, may_be_image
-from keras_vit.inference import Segmenter, ahead, forward, likeliest
+from keras_vit.inference import Segmenter, ahead, forward, likeliest, with_views
 from keras_vit.models import source_size
 
 OnError = Callable[[Exception], None]
@@ -44,11 +44,12 @@ def image_paths(arguments: Iterable[str], others: list[str], on_error: OnError) 
                 others.append(path)
 
 
-class Answering:
+class Answerer:
     """Makes a model's answers of one kind. Here those are its likeliest classes."""
 
     def __init__(self, model: Any, arguments: Namespace) -> None:
         self.model, self.arguments = model, arguments
+        self.run = with_views(model, model.config, arguments.views, _BATCH, alone=True)
         self.names = model.class_names or list(map(str, range(model.num_classes)))
         if not task_of(model.config).has_masks and (
             arguments.output or arguments.tiles is not None
@@ -65,7 +66,11 @@ class Answering:
         return [*first, *(f"{name}_{rank}" for rank in ranks for name in first)]
 
     def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Answer]]:
-        """Yields each readable image's answer, a batch at a time."""
+        """Yields each readable image's answer."""
+        return ((path, self._answer(row)) for path, row in self.outputs(paths, on_error))
+
+    def outputs(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields the model's outputs for each readable image, a batch at a time."""
 
         def readable() -> Iterator[tuple[str, np.ndarray]]:
             for path, pixels in ahead(paths, self.model.config, _BATCH):
@@ -77,8 +82,8 @@ class Answering:
         remaining = readable()
         while batch := list(itertools.islice(remaining, _BATCH)):
             read, images = zip(*batch, strict=True)
-            found = forward(self.model, np.stack(images, dtype="float32"), _BATCH, alone=True)
-            yield from zip(read, map(self._answer, found), strict=True)
+            found = forward(self.run, np.stack(images, dtype="float32"), _BATCH, alone=True)
+            yield from zip(read, found, strict=True)
 
     def _answer(self, row: np.ndarray) -> Answer:
         pairs = likeliest(row, self.model.config, self.arguments.top_k)
@@ -89,7 +94,7 @@ class Answering:
         )
 
 
-class _Numbers(Answering):
+class _Numbers(Answerer):
     def columns(self) -> list[str]:
         return self.names if self.model.class_names or self.names[1:] else ["value"]
 
@@ -102,7 +107,7 @@ class _Numbers(Answering):
         )
 
 
-class _Masks(Answering):
+class _Masks(Answerer):
     """The answer is each class's share of the pixels. The masks go into a folder."""
 
     def columns(self) -> list[str]:
@@ -110,7 +115,7 @@ class _Masks(Answering):
 
     def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Answer]]:
         model, arguments = self.model, self.arguments
-        segmenter = Segmenter(model, model.config, source_size(model), 1, arguments.tiles)
+        segmenter = Segmenter(self.run, model.config, source_size(model), 1, arguments.tiles)
         folder = arguments.output and MaskFolder(arguments.output, self.names, arguments.images)
         for path in paths:
             try:
@@ -129,7 +134,7 @@ class _Masks(Answering):
             yield path, Answer(fields, [f"{s:6.1%}  {name}" for s, name in present], shares)
 
 
-BY_METHOD = {"classify": Answering, "estimate": _Numbers, "segment": _Masks}
+BY_METHOD = {"classify": Answerer, "estimate": _Numbers, "segment": _Masks}
 
 
 def as_json(image: str, answer: Answer) -> str:

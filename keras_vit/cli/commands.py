@@ -8,15 +8,17 @@ from argparse import Namespace
 from typing import Any
 
 from keras_vit import data as datasets
-from keras_vit import evaluation, inspection, training
+from keras_vit import evaluation, inspection, outputs, training
 from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
 from keras_vit.cli import answers
+from keras_vit.cli.submission import Submission
 from keras_vit.config import as_table, checks, fields_of, say, task_of, warn
-from keras_vit.models import ImageModel, guards, zero_shot
+from keras_vit.inference import with_progress
+from keras_vit.models import Ensemble, ImageModel, guards, is_run_of_folds, zero_shot
 from keras_vit.tasks import choose_task
-from keras_vit.training import diagnosis, folds, results
+from keras_vit.training import diagnosis, folds, overview, results
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -45,30 +47,34 @@ def data(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     """Train by a recipe, or resume a run."""
     overrides = _overrides(arguments)
+    chosen = {name: getattr(arguments, name) for name in ("learning_rate", "monitor")}
+    overrides |= {name: value for name, value in chosen.items() if value is not None}
     savings = {name: getattr(arguments, name) for name in _SAVINGS}
     if savings := {name: value for name, value in savings.items() if value is not None}:
         overrides["architecture"] = overrides.get("architecture", {}) | savings
     _set_up_devices(arguments)
-    training.get_recipe(arguments.recipe, **overrides)  # A slip shows before the scan, not after.
+    monitor = training.get_recipe(arguments.recipe, **overrides).monitor  # Before a long scan.
+    overview.typed_command.set(arguments.typed)
     dataset = _load(arguments, task=arguments.task)
     job = (arguments.preset, dataset, arguments.recipe, arguments.output)
     if arguments.folds is not None:
         found = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
         if not replicas.hosts()[0]:
-            say(folds.summary(found, arguments.output))
+            say(folds.summary(found, arguments.output, monitor))
         return
     run = training.train(*job, seed=arguments.seed, **overrides)
     if replicas.hosts()[0]:
         return
-    for title, value in results.headlines(run.metrics):
+    for title, value in results.headlines(run.metrics, monitor):
         print(f"{title}: {results.figure(value)}")
-    print(f"The model, its metrics and its pictures are in {run.output}")
+    print(f"The model, its metrics and its report.html are in {run.output}")
 
 
 def predict(arguments: Namespace) -> None:
     """Give a model's answers for images, and for the images in folders."""
     checks.integer("--top-k", arguments.top_k)
     others, count, faults = list[str](), 0, 0
+    requests = _requests(arguments)
     with contextlib.redirect_stdout(sys.stderr):
         model = _open(arguments.model, arguments.classes)
         guards.check_head(model)
@@ -80,6 +86,9 @@ def predict(arguments: Namespace) -> None:
 
     paths = answers.image_paths(arguments.images, others, tell)
     answering = answers.BY_METHOD[task_of(model.config).method](model, arguments)
+    if requests:
+        _hand_in(requests, answering, arguments)
+        return
     table = answers.csv_writer(arguments.csv, answering.columns()) if arguments.csv else None
     with table or contextlib.nullcontext() as write:
         for image, answer in answering.each(paths, tell):
@@ -102,6 +111,55 @@ def predict(arguments: Namespace) -> None:
         raise ReportedError
 
 
+def _requests(arguments: Namespace) -> datasets.Requests | None:
+    """Returns the table that `predict` was given in place of images, if it was."""
+    tables = [x for x in arguments.images if x.lower().endswith((".csv", ".tsv", ".jsonl"))]
+    options = (
+        arguments.image_folder,
+        arguments.file_column,
+        arguments.sample,
+        arguments.probabilities,
+    )
+    if not tables and any(options):
+        raise ValueError(
+            "--images, --file-column, --sample and --probabilities are for a table of images, such "
+            "as test.csv."
+        )
+    if tables and arguments.images[1:]:
+        raise ValueError(
+            "Pass a table alone. If its images are elsewhere, name their folder with --images."
+        )
+    return (
+        datasets.read_requests(tables[0], arguments.image_folder, arguments.file_column)
+        if tables
+        else None
+    )
+
+
+def _hand_in(
+    requests: datasets.Requests, answering: answers.Answerer, arguments: Namespace
+) -> None:
+    """Writes a row for each of a table's rows, or nothing: a part would only be rejected later."""
+    config = answering.model.config
+    if task_of(config).has_masks or not arguments.csv or arguments.json:
+        raise ValueError(
+            "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
+            "masks or for --json, pass the folder of the images."
+        )
+    form = Submission(requests, config, arguments.sample, arguments.probabilities)
+    outputs.check([arguments.csv], "holds no predictions")
+
+    def stop(error: Exception) -> None:
+        raise error
+
+    found = answering.outputs(with_progress(requests.paths), stop)
+    with outputs.table(arguments.csv, form.header, for_programs=True) as add:
+        for name, (_, row) in zip(form.ids, found, strict=True):
+            add([name, *form.cells(row)])
+    asked = f", as {form.sample.name} asks" if form.sample else ""
+    say(f"{arguments.csv} has {form.meaning} for {len(form.ids):,} rows{asked}.")
+
+
 def evaluate(arguments: Namespace) -> None:
     """Measure a model on the test split, or else the validation split, or else all images."""
     if arguments.shots:
@@ -114,7 +172,9 @@ def evaluate(arguments: Namespace) -> None:
         split = getattr(dataset, name)
         if model is None:
             model = _open(arguments.model, dataset.class_names, split.multi_label)
-        report = evaluation.evaluate(model, split, verbose=sys.stderr.isatty())
+        report = evaluation.evaluate(
+            model, split, verbose=sys.stderr.isatty(), views=arguments.views
+        )
     if name == "train":
         warn(
             f"{dataset.name} has no test or validation split, so all its images were measured. "
@@ -139,10 +199,14 @@ def _options_for(model: Any, arguments: Namespace) -> dict[str, Any]:
 def _open(name: str, words: list[str] | None, multi_label: bool = False) -> Any:
     if words is not None:
         return zero_shot(name, words, multi_label=multi_label)
+    if is_run_of_folds(name):
+        return Ensemble.from_folds(name)
     return exporting.load(name) if exporting.is_export(name) else ImageModel.from_preset(name)
 
 
 def _few_shot(arguments: Namespace) -> None:
+    if arguments.views != 1:
+        raise ValueError("--views does not go with --shots, which measures features.")
     if arguments.zero_shot:
         raise ValueError("--zero-shot and --shots are two measures. Ask for one at a time.")
     if exporting.is_export(arguments.model):
@@ -161,6 +225,30 @@ def _few_shot(arguments: Namespace) -> None:
         result = {"accuracy": accuracies.mean(), "examples": len(test or ()), "shots": shots}
         text = f"{shots}-shot accuracy: {accuracies.mean():.4f} ± {accuracies.std():.4f}"
         print(json.dumps(result) if arguments.json else f"{text} over {len(accuracies)} seeds")
+
+
+def audit(arguments: Namespace) -> None:
+    """Find likely wrong labels, and copies, without training."""
+    with contextlib.redirect_stdout(sys.stderr):
+        dataset = _load(arguments, task=arguments.task, validation_fraction=0)
+        found = evaluation.audit(dataset, arguments.preset, arguments.output)
+    if arguments.json:
+        print(json.dumps({"suspects": found.suspects, "duplicates": found.duplicates}))
+    else:
+        say(f"{found}\nOpen {os.path.join(arguments.output, 'audit.html')}")
+
+
+def search(arguments: Namespace) -> None:
+    """Find photos in a folder by an example, or by words."""
+    options = {name: getattr(arguments, name) for name in ("like", "text", "preset", "top_k")}
+    with contextlib.redirect_stdout(sys.stderr):
+        hits = evaluation.search(arguments.folder, **options)
+    for image, score in hits:
+        say(
+            json.dumps({"image": image, "score": score})
+            if arguments.json
+            else f"{score:6.3f}  {image}"
+        )
 
 
 def inspect(arguments: Namespace) -> None:

@@ -14,13 +14,14 @@ from keras_vit.data.augmentation.steps import (
     RandomErasing,
 )
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.dividing import fold_numbers, hold_out
+from keras_vit.data.dividing import copy_numbers, drawn_by, fold_numbers, hold_out
 from keras_vit.data.pipeline import prepare
-from keras_vit.data.sources import tfds
-from keras_vit.data.sources.listings import from_files
+from keras_vit.data.sources import cache, tfds
+from keras_vit.data.sources.label_files.requests import Requests, read_requests, read_sheet
+from keras_vit.data.sources.listings import from_files, image_sources
 from keras_vit.data.sources.marks import UNNAMED_PAIR
 from keras_vit.data.sources.opening import SAMPLE, is_sample, load
-from keras_vit.data.sources.scanning import gone_bad
+from keras_vit.data.sources.scanning import gone_bad, stamp_of
 from keras_vit.data.sources.tfds import Location
 from keras_vit.data.splits import (
     ArraySplit,

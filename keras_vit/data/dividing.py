@@ -1,24 +1,38 @@
 """Divides a split so that each part has its share of every class, and no group is in two."""
 
+import weakref
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
 from keras_vit.config import warn
-from keras_vit.data.splits import Split, compact_labels
+from keras_vit.data.splits import FileSplit, Split, compact_labels
+
+# The fraction and the seed with which `data.load` divided each split.
+drawn_by: weakref.WeakKeyDictionary[Split, tuple[float, int]] = weakref.WeakKeyDictionary()
 
 
-def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
-    """Returns the rest and a seeded share of each class. No class loses its last image."""
+def hold_out(
+    split: Split, fraction: float, seed: int, by_content: bool = False
+) -> tuple[Split, Split | None]:
+    """Returns the rest and a seeded share of each class. No class loses its last image.
+
+    With `by_content`, files that are copies of each other stay on one side.
+    """
     if not fraction:
         return split, None
-    groups, held = getattr(split, "groups", None), np.zeros(len(split), bool)
+    groups, held = _groups(split, by_content), np.zeros(len(split), bool)
+    copies = copy_numbers(split) if by_content else None
     if groups is None:
         strata = _strata(split)
         order = _shuffled_by_class(strata, seed)
         for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
             held[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
+        if copies is not None:
+            held = _with_copies_together(held, copies, strata, order)
     else:
         held = _deal_groups(split, groups, np.array([1 - fraction, fraction]), seed) == 1
 
@@ -26,20 +40,63 @@ def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split | N
         present = _classes_present(split).tocsc()
         for label in np.flatnonzero((present.sum(axis=0) > 0) & (~held @ present == 0)):
             first = present.indices[present.indptr[label]]
-            held[first if groups is None else groups == groups[first]] = False
+            units = copies if groups is None else groups
+            held[first if units is None else units == units[first]] = False
     if held.any() and not held.all():
         return split.subset(~held), split.subset(held)
     if groups is not None:
         warn("There are too few groups to hold one out, so there is no validation split.")
+    elif copies is not None:
+        warn("The images are copies of too few others to hold any out as a validation split.")
     return split, None
+
+
+def copy_numbers(split: Split) -> np.ndarray | None:
+    """Returns a number for each file that only its exact copies share, if any file has one."""
+    if not isinstance(split, FileSplit):
+        return None
+    digests = np.array([found.digest for found in split.found], "uint64")
+    distinct, numbers = np.unique(digests, return_inverse=True)
+    return numbers if len(distinct) < len(split) else None
+
+
+def _groups(split: Split, by_content: bool) -> np.ndarray | None:
+    """Returns the split's groups, of which any two that share a file's content count as one."""
+    groups = getattr(split, "groups", None)
+    if groups is None or not by_content or (copies := copy_numbers(split)) is None:
+        return groups
+    size = groups.max() + copies.max() + 2
+    links = sparse.coo_array(
+        (np.ones(len(split)), (groups, groups.max() + 1 + copies)), (size, size)
+    )
+    return csgraph.connected_components(links, directed=False)[1][groups]
+
+
+def _with_copies_together(
+    held: np.ndarray, copies: np.ndarray, strata: np.ndarray, order: np.ndarray
+) -> np.ndarray:
+    """Draws as many of each class again, in the same order, but each image with its copies."""
+    wanted, left = Counter(strata[held].tolist()), Counter(strata.tolist())
+    members = defaultdict(list)
+    for index in order.tolist():
+        members[copies[index]].append(index)
+    held = np.zeros(len(held), bool)
+    for indices in members.values():
+        counts = Counter(strata[indices].tolist())
+        if wanted[strata[indices[0]]] > 0 and all(left[c] > count for c, count in counts.items()):
+            held[indices] = True
+            wanted.subtract(counts)
+            left.subtract(counts)
+    return held
 
 
 def fold_numbers(split: Split, count: int, seed: int) -> np.ndarray:
     """Returns the fold, from 0, in which each image is for validation."""
-    groups = getattr(split, "groups", None)
+    groups = _groups(split, by_content=True)
+    groups = copy_numbers(split) if groups is None else groups
     units = len(split) if groups is None else len(np.unique(groups))
     if units < count:
-        kind = "images" if groups is None else "groups"
+        kind = "different images" if getattr(split, "groups", None) is None else "groups"
         raise ValueError(f"{count} folds need at least {count} {kind}, but there are {units}.")
     if groups is not None:
         return _deal_groups(split, groups, np.full(count, 1 / count), seed)

@@ -1,19 +1,23 @@
 """The paper's measures, for a `ViT`, a `BiT` or any Keras image classifier."""
 
 from keras_vit.evaluation.accuracy import evaluate
+from keras_vit.evaluation.auditing import Audit, audit
 from keras_vit.evaluation.compute import multiply_adds
 from keras_vit.evaluation.linear import few_shot, few_shot_table
 from keras_vit.evaluation.real import imagenet_real
 from keras_vit.evaluation.scaling import plot_scaling, scaling_study
+from keras_vit.evaluation.searching import search
 from keras_vit.evaluation.transfer import VTABReport, vtab
 from keras_vit.tasks import MultiLabelReport, RegressionReport, Report, SegmentationReport
 
 __all__ = [
+    "Audit",
     "MultiLabelReport",
     "RegressionReport",
     "Report",
     "SegmentationReport",
     "VTABReport",
+    "audit",
     "evaluate",
     "few_shot",
     "few_shot_table",

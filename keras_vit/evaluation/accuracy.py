@@ -8,8 +8,10 @@ import numpy as np
 
 from keras_vit.config import checks, config_of
 from keras_vit.data import ArraySplit, batched, pipeline
-from keras_vit.inference import outputs_for_batches
+from keras_vit.inference import outputs_for_batches, with_views
+from keras_vit.models import Answering
 from keras_vit.tasks import (
+    Answered,
     MultiLabelReport,
     RegressionReport,
     Report,
@@ -25,6 +27,7 @@ def evaluate(
     *,
     class_names: Sequence[str] | None = None,
     verbose: bool = False,
+    views: int = 1,
 ) -> Report | MultiLabelReport | RegressionReport | SegmentationReport:
     """Measures a model on every image of a split. The model need not be compiled.
 
@@ -36,12 +39,13 @@ def evaluate(
     `SegmentationReport`.
 
     Args:
-        model: A `ViT`, a `BiT` or any Keras classifier that takes pixels from 0 to 255 and
-            returns logits or probabilities.
+        model: A `ViT`, a `BiT`, an `Ensemble`, a loaded export, or any Keras classifier that takes
+            pixels from 0 to 255 and returns logits or probabilities.
         split: Anything that `data.prepare` takes, with labels; or batches, as `fit` takes them.
         batch_size: Images computed at once, unless they come in batches.
         class_names: The name of each output, for a model that does not carry them.
         verbose: Whether to show a progress bar.
+        views: As for `classify`.
 
     Example:
         >>> model = keras.Sequential(
@@ -62,4 +66,11 @@ def evaluate(
         batches = batched.each_batch(source, config, task.label_reader(split, config, strict=True))
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
-    return task.report(model, config, split, outputs_for_batches(model, batches, verbose))
+    if views != 1 and not isinstance(model, Answering):  # The data says what its task is.
+        if split.task:
+            raise ValueError("`views` needs one of this package's models, or else a classifier.")
+        config = config.replace(task=task.name)
+    run = with_views(model, config, views, batch_size, alone=False)
+    return task.report(
+        model, config, split, Answered(outputs_for_batches(run, batches, verbose), run)
+    )

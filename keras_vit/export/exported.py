@@ -11,11 +11,11 @@ from keras_vit.backend import has_vnni
 from keras_vit.config import checks
 from keras_vit.export import description, libraries, runtimes
 from keras_vit.images import as_array
-from keras_vit.inference import Segmenter, likeliest, outputs_for_images, whole_images
-from keras_vit.models import guards, source_size
+from keras_vit.inference import outputs_for_images
+from keras_vit.models import Answering, outputs_of
 
 
-class ExportedModel:
+class ExportedModel(Answering):
     """What `export.load` returns. It prepares images just as the Keras model does.
 
     Attributes:
@@ -38,59 +38,6 @@ class ExportedModel:
         self.config = description.as_config(described, classes)
         self.source_size = tuple(described.get("source_size", self.image_size))
 
-    @property
-    def class_names(self) -> list[str] | None:
-        """The name of each output, if the model has them."""
-        return None if self.config.class_names is None else list(self.config.class_names)
-
-    @property
-    def image_size(self) -> tuple[int, int]:
-        """The height and width that images are resized to."""
-        return self.config.image_size
-
-    @property
-    def num_classes(self) -> int:
-        """The outputs of the head, or 0 without one."""
-        return self.config.num_classes
-
-    def classify(
-        self, images: Any, top_k: int = 5, batch_size: int = 16
-    ) -> list[list[tuple[str, float]]]:
-        """As `ViT.classify`.
-
-        Example:
-            >>> load("pets.onnx").classify("cat.jpg", top_k=1)  # doctest: +SKIP
-            [[('cat', 0.98)]]
-        """
-        checks.integer("top_k", top_k)
-        guards.check_head(self, "classify")
-        batches = outputs_for_images(self._outputs, self.config, images, batch_size)
-        return [likeliest(row, self.config, top_k) for rows in batches for row in rows]
-
-    def estimate(self, images: Any, batch_size: int = 16) -> np.ndarray:
-        """As `ViT.estimate`.
-
-        Example:
-            >>> load("ages.onnx").estimate(["a.jpg", "b.jpg"]).shape  # doctest: +SKIP
-            (2, 1)
-        """
-        guards.check_head(self, "estimate")
-        batches = list(outputs_for_images(self._outputs, self.config, images, batch_size))
-        return np.concatenate(batches or [np.empty((0, self.num_classes), "float32")])
-
-    def segment(
-        self, images: Any, batch_size: int = 4, *, tiles: bool | None = None
-    ) -> list[np.ndarray]:
-        """As `ViT.segment`.
-
-        Example:
-            >>> load("roads.onnx").segment("street.jpg")[0].shape  # doctest: +SKIP
-            (720, 960)
-        """
-        guards.check_head(self, "segment")
-        segmenter = Segmenter(self, self.config, source_size(self), batch_size, tiles)
-        return [mask for _, mask in segmenter.each(whole_images(images, self.config))]
-
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """As `ViT.embed`.
 
@@ -98,7 +45,7 @@ class ExportedModel:
             >>> load("pets.onnx").embed(["a.jpg", "b.jpg"]).shape  # doctest: +SKIP
             (2, 768)
         """
-        batches = list(outputs_for_images(self._features, self.config, images, batch_size))
+        batches = list(outputs_of(self._features, self.config, images, batch_size))
         return np.concatenate(batches) if batches else self.embed(self._blank())[:0]
 
     def predict(self, images: Any, batch_size: int = 16) -> np.ndarray:

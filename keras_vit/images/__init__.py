@@ -11,5 +11,5 @@ from keras_vit.images.pixels import (
     warn_if_scaled,
 )
 from keras_vit.images.reading import as_pixels, each_image, each_source, read_image
-from keras_vit.images.resizing import MOST_ELONGATED, least_side, resize
+from keras_vit.images.resizing import MOST_ELONGATED, least_side, resize, seen_part
 from keras_vit.images.signatures import is_named_as_image, may_be_image

@@ -20,6 +20,13 @@ def least_side(config: ModelConfig, share: float = 1.0) -> int:
     return math.ceil(1.5 * max(covered_size(config)) / share)
 
 
+def seen_part(size: tuple[int, int], config: ModelConfig) -> tuple[float, ...]:
+    """Returns the top, left, height and width of what `resize` keeps of an image of this size."""
+    scales = np.divide(covered_size(config), size)
+    kept = np.divide(config.image_size, scales.max() if keeps_shape(config) else scales)
+    return (*((size - kept) / 2).tolist(), *kept.tolist())
+
+
 def resize(pixels: np.ndarray, config: ModelConfig) -> np.ndarray:
     """Brings `(height, width, channels)` to a model's size, by its checkpoint's rule."""
     height, width = covered_size(config)

@@ -1,6 +1,7 @@
 """From a user's images to a model's outputs, a batch at a time."""
 
 from keras_vit.inference.feeding import ahead
+from keras_vit.inference.progress import with_progress
 from keras_vit.inference.running import (
     forward,
     likeliest,
@@ -9,3 +10,4 @@ from keras_vit.inference.running import (
     probabilities,
 )
 from keras_vit.inference.tiling import Segmenter, whole_images
+from keras_vit.inference.views import MOST_VIEWS, averaged, gives_probabilities, with_views

@@ -102,10 +102,8 @@ def attention_distance(model: ViT, images: Any) -> np.ndarray:
 def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.ndarray:
     """Returns `(images, rows, columns)`: each patch's relevance to one class, unscaled.
 
-    Relevance is how much the class's logit would rise if the last block attended more to that
-    patch: the gradient by its attention weights, averaged over heads, with negatives set to 0.
-    The weights themselves are left out, because late blocks spend most of theirs on a few
-    background tokens whatever the class. Attention pooling takes the last block's part.
+    This is a rollout in which each attention weight counts by how much it raises the class's
+    logit, and not at all if it lowers it (Chefer, Gur and Wolf, arXiv 2103.15679).
 
     Args:
         model: A `ViT` with a head.
@@ -128,19 +126,34 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         )
     guards.check_head(model)
     chosen = None if label is None else class_index(config, label)
-    patches, attends = math.prod(config.grid), POOLINGS[config.pooling].has_weights
-    shape = (1, patches) if attends else (config.num_prefix_tokens + patches,) * 2
+    return np.array([_relevance(model, x, chosen) for x in model_inputs(model, images)], "float32")
 
-    def relevance(pixels: np.ndarray) -> np.ndarray:
-        def logit(nudge: Any) -> Any:
-            logits = trace(model, pixels, nudge).outputs[0]
-            return keras.ops.max(logits) if chosen is None else logits[chosen]
 
-        slopes = stacked([gradient(logit, keras.ops.zeros((1, config.num_heads, *shape)))])
-        mean = slopes[0].mean(axis=0)
-        return np.maximum(_on_grid(mean[0], config) if attends else read_by_head(mean, config), 0)
+def _relevance(model: ViT, pixels: np.ndarray, chosen: int | None) -> np.ndarray:
+    config, plain = model.config, trace(model, pixels)
+    weights = [stacked([layer]) for layer in plain.attention]
+    chosen = int(stacked([plain.outputs]).argmax()) if chosen is None else chosen
+    ends = np.cumsum([layer.size for layer in weights])[:-1].tolist()
 
-    return np.array([relevance(pixels) for pixels in model_inputs(model, images)], "float32")
+    def logit(flat: Any) -> Any:
+        parts = zip(keras.ops.split(flat, ends) if ends else [flat], weights, strict=True)
+        nudges = [keras.ops.reshape(part, layer.shape) for part, layer in parts]
+        logits = trace(model, pixels, nudges).outputs[0]
+        # A softmax ignores whatever raises all its logits alike.
+        is_softmax = task_of(config).activation(config) == "softmax"
+        return logits[chosen] - keras.ops.mean(logits) if is_softmax else logits[chosen]
+
+    slopes = stacked([gradient(logit, keras.ops.zeros((sum(layer.size for layer in weights),)))])
+    layers = [
+        np.maximum(layer * slope.reshape(layer.shape), 0)[0].mean(axis=0, dtype="float64")
+        for layer, slope in zip(weights, np.split(slopes, ends), strict=True)
+    ]
+    reach = identity = np.eye(len(layers[0]))
+    for layer in layers[: config.num_layers]:
+        reach = reach + layer @ reach
+    if pooling := layers[config.num_layers :]:
+        return _on_grid(pooling[0][0] @ reach[config.num_prefix_tokens :], config)
+    return read_by_head(reach - identity, config)
 
 
 def class_index(config: ViTConfig, label: int | str) -> int:

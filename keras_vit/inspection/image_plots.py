@@ -3,15 +3,19 @@
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
+from scipy import ndimage
 
 from keras_vit import figures
 from keras_vit.backend import replicas
+from keras_vit.config import ViTConfig
 from keras_vit.figures import Axes, Figure, unit_range
-from keras_vit.images import to_uint8
+from keras_vit.images import seen_part
 from keras_vit.inspection import attention, embeddings
 from keras_vit.inspection.tracing import one_image
 from keras_vit.models import ViT
+
+_LARGEST = 2048  # The most pixels of a photo's side that are drawn.
 
 
 def plot_patches(model: ViT, image: Any, ax: Axes = None) -> Figure:
@@ -55,17 +59,28 @@ def plot_attention_maps(model: ViT, image: Any, ax: Axes = None) -> Figure:
     return ax.figure
 
 
-def _overlay(ax: Axes, pixels: np.ndarray, grid: np.ndarray, title: str) -> None:
-    """Darkens the image where the map is low, after smoothing it as the paper's authors did."""
-    height, width, _ = pixels.shape
-    coarse = Image.fromarray(to_uint8(255 * grid / max(float(grid.max()), 1e-30)))
-    fine = coarse.resize((width, height), Image.Resampling.LANCZOS)
-    mask = np.asarray(fine.filter(ImageFilter.GaussianBlur(height / len(grid))), "float32")
-    figures.show(ax, pixels * unit_range(mask)[..., None], title)
+def _overlay(ax: Axes, photo: np.ndarray, config: ViTConfig, grid: np.ndarray, title: str) -> None:
+    """Colours the photo where the map is high, over the part of it that the model saw."""
+    step = -(-max(photo.shape[:2]) // _LARGEST)
+    height, width = photo.shape[:2]
+    figures.show(ax, photo[::step, ::step], title)
+    ax.images[-1].set_extent((0, width, height, 0))
+
+    coarse = Image.fromarray(unit_range(grid).astype("float32"))
+    fine = np.asarray(
+        coarse.resize(tuple(16 * n for n in grid.shape[::-1]), Image.Resampling.BICUBIC)
+    )
+    fine = unit_range(ndimage.gaussian_filter(fine, 5))
+    top, left, rows, columns = seen_part((height, width), config)
+    frame = (left, left + columns, top + rows, top)
+    shown = ax.imshow(fine, "turbo", vmin=0, vmax=1, alpha=0.15 + 0.5 * fine, extent=frame)
+    ax.set(xlim=(0, width), ylim=(height, 0))
+    scale = ax.figure.colorbar(shown, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+    scale.set_ticks([0, 1], labels=["least", "most"], fontsize=8)
 
 
 def plot_attention_rollout(model: ViT, image: Any, ax: Axes = None) -> Figure:
-    """Draws the image, bright where `attention_rollout` is high.
+    """Draws the photo under `attention_rollout`, in colours from blue to red.
 
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2)
@@ -73,18 +88,20 @@ def plot_attention_rollout(model: ViT, image: Any, ax: Axes = None) -> Figure:
         >>> plot_attention_rollout(model, photo).axes[0].get_title()
         'Attention rollout'
     """
-    (image, pixels), ax = one_image(model, image), figures.axes_or_new(ax, 3.6, 3.8)
+    (image, _), ax = one_image(model, image), figures.axes_or_new(ax, 4.6, 3.8)
     grid = attention.attention_rollout(model, image)[0]
     # In SigLIP and DINOv2 a few patches draw 20 to 40 times the usual, which would hide the rest.
     low, high = np.percentile(grid, [25, 75])
-    _overlay(ax, pixels, np.minimum(grid, high + 3 * (high - low)), "Attention rollout")
+    _overlay(
+        ax, image, model.config, np.minimum(grid, high + 3 * (high - low)), "Attention rollout"
+    )
     return ax.figure
 
 
 def plot_class_map(
     model: ViT, image: Any, label: int | str | None = None, ax: Axes = None
 ) -> Figure:
-    """Draws the image, bright where `class_map` is high.
+    """Draws the photo under `class_map`, in colours from blue to red.
 
     Example:
         >>> model = keras_vit.ViT(image_size=32, patch_size=8, hidden_dim=24, num_layers=2,
@@ -98,8 +115,14 @@ def plot_class_map(
     grid = attention.class_map(model, image, label)[0]
     if label is None:
         label = int(np.argmax(replicas.forward(model, pixels[None], 1, alone=True)))
-    index, ax = attention.class_index(model.config, label), figures.axes_or_new(ax, 3.6, 3.8)
-    _overlay(ax, pixels, grid, figures.short(names[index], 40) if names else f"class {index}")
+    index, ax = attention.class_index(model.config, label), figures.axes_or_new(ax, 4.6, 3.8)
+    _overlay(
+        ax,
+        image,
+        model.config,
+        grid,
+        figures.short(names[index], 40) if names else f"class {index}",
+    )
     return ax.figure
 
 

@@ -1,6 +1,5 @@
 """Every inspection plot of a model and some images, on one HTML page."""
 
-import html
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,22 +7,13 @@ from typing import Any
 
 from keras_vit import outputs
 from keras_vit.config import task_of
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import each_image
 from keras_vit.inspection import image_plots, model_plots
 from keras_vit.inspection.tracing import NotApplicableError, vit_config
 from keras_vit.models import ViT
 
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<style>
-body { font-family: system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
-figure { display: inline-table; vertical-align: top; margin: 0.3rem }
-figcaption { display: table-caption; caption-side: bottom; color: #555; font-size: 0.9rem }
-img { max-width: 100% }
-</style>"""
 _IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
     "patches": image_plots.plot_patches,
     "rollout": image_plots.plot_attention_rollout,
@@ -33,9 +23,8 @@ _IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
 }
 _CAPTIONS = {
     "patches": "The image as the model receives it, cut into patches.",
-    "rollout": "Brighter where the output draws on the image, through all blocks.",
-    "class_map": "Brighter where more attention would raise the likeliest class. It is diffuse "
-    "when one object fills the picture, or when there are few patches.",
+    "rollout": "Redder where the output draws on the image, through all blocks.",
+    "class_map": "Redder where the image speaks for the likeliest class.",
     "attention": "What each head of each block attends to.",
     "passage": "The patches after each block. Those of one colour are alike to the model.",
     "filters": "The main patterns that the first layer looks for in a patch.",
@@ -63,30 +52,27 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
     plots = [*numbered, *(_CAPTIONS.keys() - _IMAGE_PLOTS.keys())]
     outputs.check([folder / "index.html", *(folder / f"{name}.png" for name in plots)])
 
-    def picture(kind: str, plot: Callable[..., Figure], *arguments: Any, suffix: str = "") -> str:
-        name = kind + suffix
-        try:
-            outputs.write(folder / f"{name}.png", plot(model, *arguments).savefig)
-        except NotApplicableError as error:
-            return f"<p>{html.escape(str(error))}</p>"
-        image = f'<img src="{name}.png" alt="{name.replace("_", " ")}">'
-        return f"<figure>{image}<figcaption>{_CAPTIONS[kind]}</figcaption></figure>"
+    page = Document(f"Inside a ViT from {source}" if source else f"Inside {model.name}")
 
-    title = html.escape(f"Inside a ViT from {source}" if source else f"Inside {model.name}")
-    lines = [_HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>"]
+    def picture(kind: str, plot: Callable[..., Figure], *arguments: Any, suffix: str = "") -> None:
+        path = folder / f"{kind}{suffix}.png"
+        try:
+            outputs.write(path, plot(model, *arguments).savefig)
+        except NotApplicableError as error:
+            page.text(str(error))
+        else:
+            page.figure(path.name, path.stem.replace("_", " "), _CAPTIONS[kind])
+
     for number, (name, pixels) in enumerate(zip(names, inputs, strict=True), 1):
-        heading = os.fspath(name) if isinstance(name, str | os.PathLike) else f"Image {number}"
-        lines.append(f"<h2>{html.escape(heading)}</h2>")
+        page.heading(os.fspath(name) if isinstance(name, str | os.PathLike) else f"Image {number}")
         if model.num_classes and task_of(model.config).method == "classify":
             answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(pixels, 3)[0])
-            lines.append(f"<p>{html.escape(' · '.join(answers))}</p>")
+            page.text(" · ".join(answers))
         for kind, plot in _IMAGE_PLOTS.items():
-            lines.append(picture(kind, plot, pixels, suffix=f"_{number}"))
-    lines += [
-        "<h2>The model</h2>",
-        picture("filters", model_plots.plot_filter_components),
-        picture("position_similarity", model_plots.plot_position_similarity),
-        picture("attention_distance", model_plots.plot_attention_distance, inputs),
-    ]
-    outputs.write_text(folder / "index.html", "\n".join(lines) + "\n")
+            picture(kind, plot, pixels, suffix=f"_{number}")
+    page.heading("The model")
+    picture("filters", model_plots.plot_filter_components)
+    picture("position_similarity", model_plots.plot_position_similarity)
+    picture("attention_distance", model_plots.plot_attention_distance, inputs)
+    outputs.write_text(folder / "index.html", str(page))
     return folder / "index.html"

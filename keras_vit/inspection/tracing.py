@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import Tensor
-from keras_vit.config import POOLINGS, ViTConfig, check_unmerged, task_of
+from keras_vit.config import ViTConfig, check_unmerged, task_of
 from keras_vit.images import each_image, resize, warn_if_scaled
 from keras_vit.layers import watching_attention
 from keras_vit.models import Encoder, ViT, head_of
@@ -57,15 +57,14 @@ class Trace:
     outputs: Tensor
 
 
-def trace(model: ViT, pixels: np.ndarray, nudge: Tensor | None = None) -> Trace:
-    """Runs one image. `nudge` is added to the last attention weights."""
+def trace(model: ViT, pixels: np.ndarray, nudges: Sequence[Tensor] = ()) -> Trace:
+    """Runs one image. Any `nudges` are added to the attention weights, one to each layer's."""
     check_unmerged(model.config, "Inspection")
     attention: list[Tensor] = []
-    last = model.config.num_layers - 1 + POOLINGS[model.config.pooling].has_weights
 
     def watch(weights: Tensor) -> Tensor:
-        if nudge is not None and len(attention) == last:
-            weights = weights + keras.ops.cast(nudge, weights.dtype)
+        if nudges:
+            weights = weights + keras.ops.cast(nudges[len(attention)], weights.dtype)
         attention.append(weights)
         return weights
 

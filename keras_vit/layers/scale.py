@@ -28,14 +28,14 @@ class TargetScale(keras.layers.Layer):
         return input_shape
 
     @property
-    def is_adapted(self) -> bool:
-        """Whether it has been given a scale."""
-        return bool(replicas.to_host(self.mean).any() or (replicas.to_host(self.std) != 1).any())
+    def is_unset(self) -> np.ndarray:
+        """Whether each target has yet to be given a scale."""
+        return (replicas.to_host(self.mean) == 0) & (replicas.to_host(self.std) == 1)
 
-    def adapt(self, targets: Any) -> None:
-        """Takes the scale of these labels, `(images,)` or `(images, targets)`."""
+    def adapt(self, targets: Any, where: Any = True) -> None:
+        """Takes the scale of these labels, `(images,)` or `(images, targets)`, where asked."""
         targets = np.asarray(targets, "float64").reshape(len(targets), -1)
         mean, std = targets.mean(axis=0), targets.std(axis=0)
         is_constant = np.ptp(targets.astype("float32"), axis=0) == 0
-        self.mean.assign(mean.astype("float32"))
-        self.std.assign(np.where(is_constant, 1, std).astype("float32"))
+        for weight, value in ((self.mean, mean), (self.std, np.where(is_constant, 1, std))):
+            weight.assign(np.where(where, value, replicas.to_host(weight)).astype("float32"))

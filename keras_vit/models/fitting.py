@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import keras
@@ -177,10 +177,7 @@ class Fitting(_Model):
             callbacks.on_test_batch_end(step, logs)
             if self.stop_evaluating:
                 break
-        if replicas.adds_up_metrics() and replicas.hosts()[0]:
-            self.reset_metrics()  # Each host has seen all the images.
-        logs = {name: _plain(value) for name, value in self.get_metrics_result().items()}
-        logs = {"loss": logs.pop("loss"), **logs}
+        logs = _results(self)
         callbacks.on_test_end(logs)
         return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
 
@@ -228,6 +225,22 @@ class Fitting(_Model):
             return callbacks
         options = {"verbose": verbose, "epochs": 1, "steps": steps}
         return keras.callbacks.CallbackList(callbacks, False, verbose != 0, self, **options)
+
+
+def measuring(model: Any, found: Iterable[Any], logs: dict[str, Any]) -> Iterator[Any]:
+    """Yields batches with their outputs, and then fills `logs` as `evaluate` would have."""
+    model.reset_metrics()
+    for images, labels, outputs in found:
+        model._measure(images, outputs, labels, None)
+        yield images, labels, outputs
+    logs.update(_results(model))
+
+
+def _results(model: Any) -> dict[str, Any]:
+    if replicas.adds_up_metrics() and replicas.hosts()[0]:
+        model.reset_metrics()  # Each host has seen all the images.
+    logs = {name: _plain(value) for name, value in model.get_metrics_result().items()}
+    return {"loss": logs.pop("loss"), **logs}
 
 
 def _plain(value: Any) -> Any:

@@ -121,11 +121,6 @@ def check_trainable(model: keras.Model) -> None:
         )
 
 
-def is_blank(model: keras.Model) -> bool:
-    """Whether a model's head is still all zeros."""
-    return not replicas.to_host(model.get_layer("head").kernel).any()
-
-
 def check_head(model: Any, method: str | None = None) -> None:
     """Refuses a model without a head or with another `method`, and warns of a blank head."""
     task = task_of(model.config)
@@ -144,7 +139,8 @@ def check_head(model: Any, method: str | None = None) -> None:
             "This model has no classification head. Use `embed` for its features, or attach a "
             "head with `class_names=` and fine-tune it."
         )
-    if isinstance(model, keras.Model) and is_blank(model):
+    head = model.get_layer("head") if isinstance(model, keras.Model) else None
+    if head is not None and not replicas.to_host(head.kernel).any():
         warn(
             "This model's head is all zeros, so every image gets the same answer. "
             f"Fine-tune it before you {task.method} with it."

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit import checkpoints
-from keras_vit.backend import Tensor, fastest_precision, replicas
+from keras_vit.backend import Tensor, fastest_precision
 from keras_vit.checkpoints import Outline
 from keras_vit.config import (
     ModelConfig,
@@ -21,16 +21,16 @@ from keras_vit.config import (
     versions,
     width_of,
 )
-from keras_vit.inference import Segmenter, likeliest, outputs_for_images, whole_images
 from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import enclosing, guards, quantization, weights
+from keras_vit.models.answering import Answering, outputs_of
 from keras_vit.models.fitting import Fitting
 
 # Kept outside the models, where Keras would take them for layers and save them.
 _feature_models: weakref.WeakKeyDictionary[keras.Model, keras.Model] = weakref.WeakKeyDictionary()
 
 
-class ImageModel(Fitting, keras.Model):
+class ImageModel(Fitting, Answering, keras.Model):
     """A functional model of images that is described by its `config`."""
 
     _config_class: ClassVar[type[ModelConfig]] = ModelConfig
@@ -60,21 +60,6 @@ class ImageModel(Fitting, keras.Model):
         if not trainable:  # Setting it to true would thaw a frozen stem.
             self.trainable = False
 
-    @property
-    def class_names(self) -> list[str] | None:
-        """The name of each output, if the model has them."""
-        return None if self.config.class_names is None else list(self.config.class_names)
-
-    @property
-    def image_size(self) -> tuple[int, int]:
-        """The height and width that images are resized to."""
-        return self.config.image_size
-
-    @property
-    def num_classes(self) -> int:
-        """The outputs of the head, or 0 without one."""
-        return self.config.num_classes
-
     @classmethod
     def from_preset(
         cls, preset: str | os.PathLike[str], load_weights: bool = True, **overrides: Any
@@ -88,6 +73,8 @@ class ImageModel(Fitting, keras.Model):
             load_weights: With `False`, only the architecture is taken.
             **overrides: Constructor arguments to change. `num_classes` or `class_names`
                 attaches a new zero-initialised head, and `num_classes=0` removes the head.
+                With `keep_classes=True`, the new head keeps what the old one knew of classes of
+                the same names. `rename_classes={"old": "new"}` changes only names.
                 `image_size` interpolates the positions and `channels` adapts the first
                 weights.
 
@@ -96,6 +83,11 @@ class ImageModel(Fitting, keras.Model):
             ...                                   image_size=384)  # doctest: +SKIP
         """
         checks.flag("load_weights", load_weights)
+        if is_run_of_folds(preset):
+            raise ValueError(
+                f"{preset} holds a model for each fold. Open one, such as its fold_1, or all with "
+                "`keras_vit.Ensemble.from_folds`."
+            )
         if file := checkpoints.keras_file(preset):
             saved = weights.load_keras_file(file)
             if not isinstance(saved, ImageModel):
@@ -161,62 +153,6 @@ class ImageModel(Fitting, keras.Model):
                 return candidate
         raise checkpoints.wrong_family(preset, type(config))
 
-    def classify(
-        self, images: Any, top_k: int = 5, batch_size: int = 16
-    ) -> list[list[tuple[str, float]]]:
-        """Returns a list for each image of its likeliest `(name, probability)` pairs.
-
-        Args:
-            images: A path, a Pillow image or an array of pixels from 0 to 255; or a list,
-                a generator or a 4-D batch of them. Each is resized as the checkpoint expects.
-            top_k: Pairs for each image. Classes without names are named by their index.
-            batch_size: Images computed at once.
-
-        Example:
-            >>> model.classify("cat.jpg", top_k=1)  # doctest: +SKIP
-            [[('Egyptian cat', 0.94)]]
-        """
-        checks.integer("top_k", top_k)
-        guards.check_head(self, "classify")
-        batches = outputs_for_images(self, self.config, images, batch_size)
-        return [likeliest(row, self.config, top_k) for rows in batches for row in rows]
-
-    def estimate(self, images: Any, batch_size: int = 16) -> np.ndarray:
-        """Returns a regression model's `(images, targets)`, in the units of its labels.
-
-        Args:
-            images: As for `classify`.
-            batch_size: Images computed at once.
-
-        Example:
-            >>> model.estimate(["a.jpg", "b.jpg"])  # doctest: +SKIP
-            array([[34.2], [61.8]], dtype=float32)
-        """
-        guards.check_head(self, "estimate")
-        batches = list(outputs_for_images(self, self.config, images, batch_size))
-        return np.concatenate(batches or [np.empty((0, self.num_classes), "float32")])
-
-    def segment(
-        self, images: Any, batch_size: int = 4, *, tiles: bool | None = None
-    ) -> list[np.ndarray]:
-        """Returns each image's mask: `(height, width)` class indices, at the image's own size.
-
-        Args:
-            images: As for `classify`.
-            batch_size: Images or tiles computed at once.
-            tiles: With `True`, an image is cut into overlapping tiles of the size of the training
-                images, as suits a wider view at the same scale, such as a whole aerial scene.
-                With `False` it is shrunk, as suits the same view in more pixels. By default an
-                image is tiled if it is much larger, and the shrunk view has a say too.
-
-        Example:
-            >>> model.segment("street.jpg")[0].shape  # doctest: +SKIP
-            (720, 960)
-        """
-        guards.check_head(self, "segment")
-        segmenter = Segmenter(self, self.config, source_size(self), batch_size, tiles)
-        return [mask for _, mask in segmenter.each(whole_images(images, self.config))]
-
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """Returns `(images, width)` features: the pooled output, before any part of the head.
 
@@ -230,7 +166,7 @@ class ImageModel(Fitting, keras.Model):
             (1, 24)
         """
         features = feature_model(self)
-        batches = list(outputs_for_images(features, self.config, images, batch_size))
+        batches = list(outputs_of(features, self.config, images, batch_size))
         return np.concatenate(batches or [np.empty((0, features.output_shape[-1]), "float32")])
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -282,6 +218,12 @@ _KERAS_ARGUMENTS = ("name", "dtype", "trainable")
 _FREEZING = ("lora_rank", "frozen_blocks")
 
 
+def is_run_of_folds(path: Any) -> bool:
+    """Whether this names a folder that `train --folds` wrote."""
+    is_path = isinstance(path, str | os.PathLike) and path not in checkpoints.PRESETS
+    return is_path and os.path.isfile(os.path.join(os.path.expanduser(path), "folds.json"))
+
+
 def _is_auto(dtype: Any) -> bool:
     return isinstance(dtype, str) and dtype == "auto"
 
@@ -307,14 +249,6 @@ def feature_model(model: ImageModel) -> keras.Model:
 def head_of(model: ImageModel) -> list[keras.Layer]:
     """Returns the layers that follow the features."""
     return model.layers[len(model.layers) - model._head_length :]
-
-
-def source_size(model: Any) -> tuple[int, int]:
-    """Returns the usual size of the images that a model of masks, or its export, learned from."""
-    if not isinstance(model, keras.Model):
-        return model.source_size
-    height, width = replicas.to_host(model.get_layer("head").source_size).astype(int).tolist()
-    return (height, width) if height else model.image_size
 
 
 def outline(config: ModelConfig) -> dict[str, Outline]:

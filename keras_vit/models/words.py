@@ -67,6 +67,12 @@ def zero_shot(
     return model
 
 
+def directions_of(preset: str | os.PathLike[str], texts: Sequence[str]) -> np.ndarray:
+    """Returns a unit vector for each text, to compare with what the same preset embeds."""
+    files = _files(preset)
+    return _encode(text.read(files), text.token_ids(files, list(texts))).directions
+
+
 class Meanings(NamedTuple):
     """Texts as unit vectors. Their logit for an image is `scale · cosine + bias`."""
 

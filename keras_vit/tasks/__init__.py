@@ -6,4 +6,5 @@ from keras_vit.tasks.masked import TARGETS, MaskedPatchModel
 from keras_vit.tasks.multi_label import MultiLabelReport
 from keras_vit.tasks.overlap import SegmentationReport
 from keras_vit.tasks.residuals import RegressionReport
-from keras_vit.tasks.task import Task, choose_task
+from keras_vit.tasks.task import Answered, Task, choose_task
+from keras_vit.tasks.writing import title_of, write_rows

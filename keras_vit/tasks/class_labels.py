@@ -32,7 +32,8 @@ def head_indices(split: Split, config: ModelConfig, strict: bool) -> np.ndarray 
             return np.array([outputs[name] for name in theirs])
         message = (
             f"The data has classes that the model does not: {some(unknown)}. The model's are "
-            f"{some(list(ours))}. To fine-tune, build it with `class_names=dataset.class_names`."
+            f"{some(list(ours))}. To fine-tune, build it with `class_names=dataset.class_names`, "
+            "and add `keep_classes=True` to keep what it knows."
         )
         if strict or len(theirs) > config.num_classes:
             raise ValueError(message)

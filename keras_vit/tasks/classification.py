@@ -1,7 +1,7 @@
 """Classification: each image has one of the classes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,16 +11,20 @@ from keras_vit import figures
 from keras_vit.backend import Function, Tensor, graph_function, is_tf_dataset, tf
 from keras_vit.config import TASKS, ModelConfig, some, task_of, warn
 from keras_vit.data import Dataset, Split, compact_labels, each_label, is_multi_hot
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import as_array
-from keras_vit.inference import probabilities
+from keras_vit.inference import MOST_VIEWS, gives_probabilities, probabilities
 from keras_vit.models import ImageModel, guards
 from keras_vit.optimization import Unweighted, measures, objectives
+from keras_vit.tasks import confusion
 from keras_vit.tasks.class_labels import assert_in_range, check_range, head_indices
 from keras_vit.tasks.confusion import Report
+from keras_vit.tasks.statistics import Worst
 from keras_vit.tasks.task import Outputs, Task, check_task
+from keras_vit.tasks.writing import title_of
 
-_KEPT_MISTAKES = 48
+KEPT_MISTAKES = 48
 _SEVERAL_LABELS = (
     "The data has several labels for each image, but the model picks one class. Build it with "
     "`multi_label=True`, or call `model.reconfigure(multi_label=True)`."
@@ -32,6 +36,10 @@ class Classification(Task):
 
     name = "classification"
     judges_each_class = False
+    measures: Mapping[str, int] = {
+        **dict.fromkeys(("accuracy", "balanced_accuracy", "macro_f1", "auc"), 1),
+        **dict.fromkeys(("log_loss", "calibration_error"), -1),
+    }
 
     # The labels
 
@@ -110,6 +118,9 @@ class Classification(Task):
     def activation(self, config: ModelConfig) -> str:
         return "sigmoid" if self.judges_each_class or config.num_classes == 1 else "softmax"
 
+    def most_views(self, config: ModelConfig) -> int:
+        return MOST_VIEWS
+
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         if not config.num_classes:
             return loss, metrics, weighted
@@ -156,53 +167,57 @@ class Classification(Task):
             )
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
-        classes, parts, mistakes, seen = max(config.num_classes, 2), [], [], 0
+        classes, parts, mistakes = max(config.num_classes, 2), [], Worst(KEPT_MISTAKES)
         for images, labels, scores in found:
             labels, chances = _as_indices(labels, classes), self._chances(model, config, scores)
             if scores.shape[-1] == 1:
                 scores = chances = np.concatenate([1 - chances, chances], axis=-1)
             top, confidence = np.argsort(-scores, kind="stable")[:, :5].copy(), chances.max(axis=1)
-            parts.append((labels, top, confidence))
-            wrong = np.flatnonzero(top[:, 0] != labels)
-            mistakes += [(-confidence[i], seen + int(i), images[i].copy()) for i in wrong]
-            mistakes = sorted(mistakes, key=lambda mistake: mistake[:2])[:_KEPT_MISTAKES]
-            seen += len(labels)
+            # Float32 would round the surest answers of two classes into ties.
+            parts.append((labels, top, confidence, chances.astype("f8" if classes < 100 else "f4")))
+            mistakes.add(images, confidence, where=top[:, 0] != labels)
 
         names = config.class_names if config.num_classes > 1 else None
-        labels, top, confidence = map(np.concatenate, zip(*parts, strict=True))
+        labels, top, confidence, chances = map(np.concatenate, zip(*parts, strict=True))
         return Report(
             list(names or split.class_names or map(str, range(classes))),
             labels,
             top,
             confidence,
-            {index: image for _, index, image in mistakes},
+            mistakes.by_index(),
             split.paths,
+            chances,
         )
 
     def _chances(self, model: keras.Model, config: ModelConfig, scores: np.ndarray) -> np.ndarray:
         """Returns probabilities, whether or not the model has already squashed its logits."""
-        last = model
-        while isinstance(last, keras.Model) and last.layers:
-            last = last.layers[-1]
-        squashing = (keras.activations.softmax, keras.activations.sigmoid)
-        if getattr(last, "activation", None) in squashing or type(last) is keras.layers.Softmax:
+        if gives_probabilities(model):
             return scores
         return probabilities(
             scores, "sigmoid" if scores.shape[-1] == 1 else self.activation(config)
         )
 
     def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
-        text = f"Accuracy: {report.accuracy:.4f} on {images}"
+        low, high = report.accuracy_interval
+        lines = [
+            f"Accuracy: {report.accuracy:.4f} on {images}",
+            f"Its 95% interval: {low:.4f} to {high:.4f}",
+        ]
         if len(report.class_names) > 5:
-            text += f"\nTop-5 accuracy: {report.top5_accuracy:.4f}"
-        return {"accuracy": report.accuracy, "examples": report.examples}, text
+            lines.append(f"Top-5 accuracy: {report.top5_accuracy:.4f}")
+        found = {name: getattr(report, name) for name in self.measures}
+        lines += [
+            f"{title_of(k)}: {v:.4f}" for k, v in found.items() if k != "accuracy" and v is not None
+        ]
+        return found | {"examples": report.examples, "accuracy_interval": [low, high]}, "\n".join(
+            lines
+        )
 
     def answers(self, report: Any) -> Iterator[dict[str, Any]]:
-        names = report.class_names
-        for label, said, chance in zip(
-            report.labels, report.predictions, report.confidence.tolist(), strict=True
-        ):
-            yield {"label": names[label], "prediction": names[said], "probability": chance}
+        return confusion.answers(report)
+
+    def describe(self, report: Any, page: Document) -> None:
+        confusion.describe(report, page)
 
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         """Draws each image under the model's answer, and a wrong answer in red."""

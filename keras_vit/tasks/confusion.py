@@ -1,18 +1,23 @@
 """A classifier's results on a split, as figures and as pictures."""
 
 import dataclasses
+import functools
 import os
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from keras_vit import figures
 from keras_vit.config import checks
+from keras_vit.documents import Document
 from keras_vit.figures import Axes, Figure
-from keras_vit.tasks.task import write_report
+from keras_vit.tasks import statistics
+from keras_vit.tasks.writing import chance_cells, name_of, with_images, write_report
 
 _MOST_IN_A_MATRIX, _COMMONEST = 50, 30
+MEASURES = ("balanced_accuracy", "macro_f1", "auc", "log_loss", "calibration_error")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +31,7 @@ class Report:
         confidence: The probability of each image's likeliest class.
         mistakes: The pixels of up to 48 wrong answers by their index, the most confident first.
         files: Each image's path, if the images are files.
+        probabilities: `(images, classes)`. Without them there is no `auc` or `log_loss`.
 
     Example:
         >>> report = Report(["cat", "dog"], np.array([0, 1]), np.array([[0, 1], [0, 1]]),
@@ -40,6 +46,7 @@ class Report:
     confidence: np.ndarray
     mistakes: dict[int, np.ndarray]
     files: list[str] | None = None
+    probabilities: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return f"<Report: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
@@ -65,32 +72,74 @@ class Report:
         return float((self.top_classes == self.labels[:, None]).any(axis=1).mean())
 
     @property
+    def accuracy_interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval around the accuracy. It takes the images to be independent."""
+        return statistics.interval(int(np.sum(self.labels == self.predictions)), self.examples)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean of the accuracies of the classes that have images."""
+        return float(np.mean([row["accuracy"] for row in self._counted() if row["examples"]]))
+
+    @property
+    def macro_f1(self) -> float:
+        """The mean F1 of the classes that have images or were predicted."""
+        return statistics.mean_of(self._counted(), "f1") or 0.0
+
+    @property
+    def auc(self) -> float | None:
+        """The mean area under the ROC curve, of each class that has images against the rest."""
+        return statistics.mean_of(self.per_class, "auc")
+
+    @property
+    def log_loss(self) -> float | None:
+        """The mean of minus the logarithm of the true class's probability."""
+        if self.probabilities is None:
+            return None
+        return statistics.surprise(self.probabilities[np.arange(self.examples), self.labels])
+
+    @property
+    def calibration_error(self) -> float:
+        """The mean gap between confidence and accuracy, over 15 equal bins of confidence."""
+        return statistics.calibration_error(self.labels == self.predictions, self.confidence)
+
+    @property
     def confusion_matrix(self) -> np.ndarray:
         """Counts of images, with the true class as the row and the predicted one as the column."""
         matrix = np.zeros((len(self.class_names),) * 2, int)
         np.add.at(matrix, (self.labels, self.predictions), 1)
         return matrix
 
-    @property
+    @functools.cached_property
     def per_class(self) -> list[dict[str, Any]]:
-        """The `name`, `examples`, `accuracy` and `precision` of each class that has images.
+        """The `name`, `examples`, `accuracy`, `precision`, `f1` and `auc` of each class.
 
-        A class that was never predicted has a precision of `None`.
+        A class without images is left out. A figure that would divide by zero is `None`.
         """
+        rows = {label: row for label, row in enumerate(self._counted()) if row["examples"]}
+        for label, row in rows.items():
+            row["auc"] = None
+            if self.probabilities is not None:
+                row["auc"] = statistics.area_under_roc(
+                    self.labels == label, self.probabilities[:, label]
+                )
+        return list(rows.values())
+
+    def _counted(self) -> list[dict[str, Any]]:
         right = self.labels[self.labels == self.predictions]
-        examples, predicted, hits = (
+        counts = (
             np.bincount(classes, minlength=len(self.class_names)).tolist()
             for classes in (self.labels, self.predictions, right)
         )
         return [
             {
                 "name": name,
-                "examples": examples[i],
-                "accuracy": hits[i] / examples[i],
-                "precision": hits[i] / predicted[i] if predicted[i] else None,
+                "examples": examples,
+                "accuracy": hits / examples if examples else None,
+                "precision": hits / predicted if predicted else None,
+                "f1": 2 * hits / (examples + predicted) if examples + predicted else None,
             }
-            for i, name in enumerate(self.class_names)
-            if examples[i]
+            for name, examples, predicted, hits in zip(self.class_names, *counts, strict=True)
         ]
 
     def plot_confusion(self, ax: Axes = None) -> Figure:
@@ -109,7 +158,7 @@ class Report:
         ax.imshow(shares, "Blues", vmin=0, vmax=1)
         ax.set(xlabel="predicted class", ylabel="true class")
         names = [figures.short(self.class_names[i]) for i in shown]
-        text = {"fontsize": 8, "parse_math": False}
+        text = {"fontsize": 8, **figures.as_text(*names)}
         ax.set_xticks(range(len(shown)), names, rotation=90, **text)
         ax.set_yticks(range(len(shown)), names, **text)
         for row, column in zip(*np.nonzero(counts), strict=True):
@@ -119,14 +168,11 @@ class Report:
         return ax.figure
 
     def _plot_commonest(self, ax: Axes) -> Figure:
-        pairs = zip(self.labels.tolist(), self.predictions.tolist(), strict=True)
-        commonest = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
-        names = [
-            " → ".join(figures.short(self.class_names[i]) for i in pair) for pair, _ in commonest
-        ]
+        commonest = commonest_confusions(self)
+        names = [f"{figures.short(true)} → {figures.short(said)}" for true, said, _ in commonest]
         ax = figures.axes_or_new(ax, 8, 1.4 + 0.22 * len(names))
-        ax.barh(range(len(names)), [count for _, count in commonest])
-        ax.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+        ax.barh(range(len(names)), [count for *_, count in commonest])
+        ax.set_yticks(range(len(names)), names, fontsize=8, **figures.as_text(*names))
         ax.set_title("The commonest confusions: true → predicted" if names else "No mistakes")
         ax.set_xlabel("images")
         ax.locator_params(axis="x", integer=True)
@@ -155,6 +201,62 @@ class Report:
         return figure
 
     def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json`, `confusion.png` and `mistakes.png` into a folder."""
+        """Writes `evaluation.json`, `predictions.csv`, `confusion.png` and `mistakes.png`."""
         plots = {"confusion.png": self.plot_confusion, "mistakes.png": self.plot_mistakes}
-        write_report(self, ("accuracy", "top5_accuracy", "examples", "per_class"), output, plots)
+        names = (
+            "accuracy",
+            "top5_accuracy",
+            "examples",
+            *MEASURES,
+            "accuracy_interval",
+            "per_class",
+        )
+        write_report(self, names, output, plots, with_images(answers(self), self.files))
+
+
+def answers(report: Report) -> Iterator[dict[str, Any]]:
+    """Yields each image's row of a table."""
+    names = report.class_names
+    for index, (label, said) in enumerate(zip(report.labels, report.predictions, strict=True)):
+        row: dict[str, Any] = {"label": names[label], "prediction": names[said]}
+        row |= {"probability": float(report.confidence[index])}
+        yield row | chance_cells(names, report.probabilities, index)
+
+
+def commonest_confusions(report: Report) -> list[tuple[str, str, int]]:
+    """Returns a true class, the class that it was taken for and how often, the commonest first."""
+    pairs = zip(report.labels.tolist(), report.predictions.tolist(), strict=True)
+    counts = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
+    return [(report.class_names[true], report.class_names[said], n) for (true, said), n in counts]
+
+
+def describe(report: Report, page: Document) -> None:
+    """Adds a report to a page."""
+    page.heading("The classes")
+    keys = ("name", "examples", "accuracy", "precision", "f1", "auc")
+    rows = sorted(report.per_class, key=lambda row: row["f1"])
+    page.table(
+        ("class", "images", "accuracy", "precision", "F1", "AUC"),
+        [[row[key] for key in keys] for row in rows],
+    )
+    page.heading("The commonest confusions")
+    if not report.mistakes:
+        page.text("There are no mistakes.")
+        return
+    page.table(("true class", "taken for", "images"), commonest_confusions(report)[:10])
+    if len(report.class_names) <= _MOST_IN_A_MATRIX:
+        page.figure(report.plot_confusion(), "The confusion matrix")
+    page.heading("The most confident mistakes")
+    page.text("A wrong label often shows up here.")
+    names = report.class_names
+    page.gallery(
+        (
+            image,
+            [
+                f"{names[report.predictions[i]]} {report.confidence[i]:.0%}",
+                f"truly {names[report.labels[i]]}",
+                name_of(report.files, i),
+            ],
+        )
+        for i, image in list(report.mistakes.items())[:24]
+    )

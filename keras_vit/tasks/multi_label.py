@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,8 +11,12 @@ import numpy as np
 from keras_vit import figures
 from keras_vit.config import TASKS, ModelConfig, as_table
 from keras_vit.data import Dataset, Split
-from keras_vit.tasks.classification import Classification
-from keras_vit.tasks.task import Outputs, write_report
+from keras_vit.documents import Document
+from keras_vit.tasks import statistics
+from keras_vit.tasks.classification import KEPT_MISTAKES, Classification
+from keras_vit.tasks.statistics import Worst
+from keras_vit.tasks.task import Outputs
+from keras_vit.tasks.writing import chance_cells, name_of, with_images, write_report
 
 
 class MultiLabel(Classification):
@@ -20,6 +24,10 @@ class MultiLabel(Classification):
 
     name = "multi_label"
     judges_each_class = True
+    measures: Mapping[str, int] = {
+        **dict.fromkeys(("accuracy", "mean_average_precision", "macro_f1", "auc"), 1),
+        "log_loss": -1,
+    }
 
     def claims(self, data: Dataset | Split) -> bool:
         return data.multi_label
@@ -35,8 +43,8 @@ class MultiLabel(Classification):
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
         names = config.class_names or split.class_names or list(map(str, range(config.num_classes)))
-        truths, chances = [], []
-        for _, labels, scores in found:
+        truths, chances, mistakes = [], [], Worst(KEPT_MISTAKES)
+        for images, labels, scores in found:
             truth = labels[:, None] == np.arange(len(names)) if labels.ndim == 1 else labels > 0.5
             if truth.shape != scores.shape:
                 raise ValueError(
@@ -45,7 +53,10 @@ class MultiLabel(Classification):
                 )
             truths.append(truth)
             chances.append(self._chances(model, config, scores))
-        return MultiLabelReport(list(names), np.concatenate(truths), np.concatenate(chances))
+            furthest = np.abs(chances[-1] - truth).max(axis=1)
+            mistakes.add(images, furthest, where=((chances[-1] > 0.5) != truth).any(axis=1))
+        found_all = np.concatenate(truths), np.concatenate(chances)
+        return MultiLabelReport(list(names), *found_all, mistakes.by_index(), split.paths)
 
     def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
         keys = ("precision", "recall", "f1", "average_precision")
@@ -57,18 +68,41 @@ class MultiLabel(Classification):
             f"Exact-match accuracy: {report.accuracy:.4f} on {images}\n"
             f"Mean average precision: {report.mean_average_precision:.4f}\n"
         ) + as_table(("class", "images", "precision", "recall", "F1", "average precision"), rows)
-        main = ("accuracy", "examples", "mean_average_precision")
+        main = (*self.measures, "examples")
         return {name: getattr(report, name) for name in main}, text
 
     def answers(self, report: Any) -> Iterator[dict[str, Any]]:
+        return _answers(report)
+
+    def describe(self, report: Any, page: Document) -> None:
+        page.heading("The classes")
+        keys = ("name", "examples", "precision", "recall", "f1", "average_precision")
+        rows = sorted(report.per_class, key=lambda row: row["f1"] or 0)
+        header = ("class", "images", "precision", "recall", "F1", "average precision")
+        page.table(header, [[row[key] for key in keys] for row in rows])
+        page.heading("The commonest confusions")
+        if not report.mistakes:
+            page.text("There are no mistakes.")
+            return
+        missed = (report.labels & ~report.predictions).sum(axis=0).tolist()
+        added = (report.predictions & ~report.labels).sum(axis=0).tolist()
+        faults = sorted(
+            zip(report.class_names, missed, added, strict=True), key=lambda x: -x[1] - x[2]
+        )
+        page.table(("class", "missed", "wrongly added"), [x for x in faults[:10] if any(x[1:])])
+        page.heading("The most confident mistakes")
         names = np.array(report.class_names)
-        for truth, chances in zip(report.labels, report.probabilities, strict=True):
-            said = chances > 0.5
-            yield {
-                "label": "|".join(names[truth]),
-                "prediction": "|".join(names[said]),
-                "probability": "|".join(f"{chance:.6f}" for chance in chances[said]),
-            }
+        page.gallery(
+            (
+                image,
+                [
+                    ", ".join(names[report.predictions[i]]) or "none",
+                    f"truly {', '.join(names[report.labels[i]]) or 'none'}",
+                    name_of(report.files, i),
+                ],
+            )
+            for i, image in list(report.mistakes.items())[:24]
+        )
 
     def _captions(self, names: list[str], label: Any, chances: Any) -> tuple[str, str | None]:
         truth = label > 0.5 if label.ndim else np.arange(len(names)) == label
@@ -92,6 +126,8 @@ class MultiLabelReport:
         class_names: The name of each class.
         labels: `(images, classes)`, true where an image has the class.
         probabilities: `(images, classes)`, each from 0 to 1.
+        mistakes: The pixels of up to 48 wrong answers by their index, the most confident first.
+        files: Each image's path, if the images are files.
 
     Example:
         >>> report = MultiLabelReport(["cat", "dog"], np.array([[True, True], [False, True]]),
@@ -103,6 +139,8 @@ class MultiLabelReport:
     class_names: list[str]
     labels: np.ndarray
     probabilities: np.ndarray
+    mistakes: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    files: list[str] | None = None
 
     def __repr__(self) -> str:
         return f"<MultiLabelReport: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
@@ -129,6 +167,28 @@ class MultiLabelReport:
         return sum(values) / max(len(values), 1)
 
     @property
+    def accuracy_interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval around the accuracy."""
+        return statistics.interval(round(self.accuracy * self.examples), self.examples)
+
+    @property
+    def macro_f1(self) -> float:
+        """The mean F1 of the classes that have images or were predicted."""
+        return statistics.mean_of(self.per_class, "f1") or 0.0
+
+    @property
+    def auc(self) -> float | None:
+        """The mean area under the ROC curve, of the classes that some images have and some lack."""
+        pairs = zip(self.labels.T.astype(bool), self.probabilities.T, strict=True)
+        return statistics.mean_of([{"auc": statistics.area_under_roc(*x)} for x in pairs], "auc")
+
+    @property
+    def log_loss(self) -> float:
+        """The binary cross-entropy, averaged over images and classes."""
+        chances = self.probabilities
+        return statistics.surprise(np.where(self.labels, chances, 1 - chances))
+
+    @property
     def per_class(self) -> list[dict[str, Any]]:
         """Each class's `name`, `examples`, `precision`, `recall`, `f1` and `average_precision`.
 
@@ -150,8 +210,21 @@ class MultiLabelReport:
         return rows
 
     def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json` into a folder."""
-        write_report(self, ("accuracy", "mean_average_precision", "examples", "per_class"), output)
+        """Writes `evaluation.json` and `predictions.csv` into a folder."""
+        names = ("accuracy", "mean_average_precision", "examples", "macro_f1", "auc", "log_loss")
+        rows = with_images(_answers(self), self.files)
+        write_report(self, (*names, "accuracy_interval", "per_class"), output, {}, rows)
+
+
+def _answers(report: MultiLabelReport) -> Iterator[dict[str, Any]]:
+    names = np.array(report.class_names)
+    for index, (truth, chances) in enumerate(zip(report.labels, report.probabilities, strict=True)):
+        said = chances > 0.5
+        yield {
+            "label": "|".join(names[truth.astype(bool)]),
+            "prediction": "|".join(names[said]),
+            "probability": "|".join(f"{chance:.6f}" for chance in chances[said]),
+        } | chance_cells(report.class_names, report.probabilities, index)
 
 
 def _average_precision(truth: np.ndarray, chances: np.ndarray) -> float:

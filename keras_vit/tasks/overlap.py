@@ -2,15 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_vit import figures
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import IGNORED
-from keras_vit.tasks.task import write_report
+from keras_vit.tasks.writing import name_of, with_images, write_report
 
 _KEPT = 6  # The worst images,
 _KEPT_SIDE = 512  # and the most pixels of a side that their masks keep.
@@ -30,7 +31,7 @@ class SegmentationReport:
         per_image: `(images, 2)`: each image's own mean IoU and pixel accuracy.
         worst: The images with the lowest mean IoU by their indices, each with its true and its
             predicted mask.
-        paths: Each image's file, if the images are files.
+        files: Each image's file, if the images are files.
 
     Example:
         >>> confusion = np.array([[6, 2], [0, 2]])
@@ -43,7 +44,7 @@ class SegmentationReport:
     confusion: np.ndarray
     per_image: np.ndarray
     worst: dict[int, Shown] = dataclasses.field(default_factory=dict)
-    paths: list[str] | None = None
+    files: list[str] | None = None
 
     def __repr__(self) -> str:
         return f"<SegmentationReport: mean IoU {self.mean_iou:.4f} on {self.examples:,} images>"
@@ -89,14 +90,47 @@ class SegmentationReport:
             raise ValueError("This report has no images.")
         rows = []
         for index, shown in self.worst.items():
-            name = figures.short(os.path.basename(self.paths[index])) if self.paths else index
+            name = figures.short(os.path.basename(self.files[index])) if self.files else index
             rows.append((*shown, f"{name}: true"))
         return side_by_side(rows, self.class_names)
 
     def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json` and `worst.png` into a folder."""
+        """Writes `evaluation.json`, `predictions.csv` and `worst.png` into a folder."""
         plots = {"worst.png": self.plot_worst} if self.worst else {}
-        write_report(self, ("mean_iou", "pixel_accuracy", "examples", "per_class"), output, plots)
+        write_report(
+            self,
+            ("mean_iou", "pixel_accuracy", "examples", "per_class"),
+            output,
+            plots,
+            with_images(answers(self), self.files),
+        )
+
+
+def answers(report: SegmentationReport) -> Iterator[dict[str, Any]]:
+    """Yields each image's row of a table."""
+    for mean_iou, accuracy in report.per_image.tolist():
+        yield {"mean_iou": mean_iou, "pixel_accuracy": accuracy}
+
+
+def describe(report: SegmentationReport, page: Document) -> None:
+    """Adds a report to a page."""
+    page.heading("The classes")
+    keys, names = ("name", "pixels", "iou", "precision", "recall"), report.class_names
+    rows = sorted(report.per_class, key=lambda row: row["iou"] or 0)
+    page.table(
+        ("class", "pixels", "IoU", "precision", "recall"),
+        [[row[key] for key in keys] for row in rows],
+    )
+    page.heading("The commonest confusions")
+    wrong = report.confusion - np.diag(report.confusion.diagonal())
+    pairs = zip(*np.unravel_index(np.argsort(-wrong, axis=None)[:10], wrong.shape), strict=True)
+    counts = [(names[true], names[said], int(wrong[true, said])) for true, said in pairs]
+    page.table(("true class", "taken for", "pixels"), [row for row in counts if row[2]])
+    page.heading("The worst images")
+    for index, shown in report.worst.items():
+        name = name_of(report.files, index)
+        figure = side_by_side([(*shown, "true")], names)
+        page.figure(figure, name, f"{name}: mean IoU {report.per_image[index, 0]:.3f}")
 
 
 def _scores(confusion: np.ndarray) -> tuple[float, float]:
@@ -134,12 +168,12 @@ class Tally:
         kept = sorted(self.worst, key=lambda index: self.per_image[index][0])[:_KEPT]
         self.worst = {index: self.worst[index] for index in kept}
 
-    def report(self, paths: list[str] | None) -> SegmentationReport:
+    def report(self, files: list[str] | None) -> SegmentationReport:
         """Returns what has been counted."""
         if not self.confusion.any():
             raise ValueError(f"Every pixel of these masks is {IGNORED}, which is no class.")
         counted = (self.confusion, np.array(self.per_image), self.worst)
-        return SegmentationReport(self.class_names, *counted, paths)
+        return SegmentationReport(self.class_names, *counted, files)
 
 
 def side_by_side(rows: Sequence[tuple[Any, ...]], class_names: Sequence[str]) -> Figure:

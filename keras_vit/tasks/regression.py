@@ -1,21 +1,24 @@
 """Regression: each image has one number, or several."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_vit import figures
-from keras_vit.backend import Function, Tensor, tf
+from keras_vit.backend import Function, Tensor, replicas, tf
 from keras_vit.config import TASKS, ModelConfig, as_table, some, warn
 from keras_vit.data import Dataset, Split, batched, names
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import as_array
 from keras_vit.layers import TargetScale
 from keras_vit.models import guards
 from keras_vit.optimization import ScaledError, Unweighted, objectives
+from keras_vit.tasks import residuals
 from keras_vit.tasks.residuals import RegressionReport, caption
+from keras_vit.tasks.statistics import Worst
 from keras_vit.tasks.task import Outputs, Task, check_own_task, check_task, refuse_settings
 
 _SCALE = "target_scale"
@@ -33,7 +36,7 @@ class Regression(Task):
     output_name = "estimates"
     usual_outputs = 1
     headlines = (("mae", "mean absolute error"),)
-    monitor = None
+    measures: Mapping[str, int] = {"loss": -1, "mae": -1, "rmse": -1, "r2": 1}
 
     # The labels
 
@@ -71,18 +74,18 @@ class Regression(Task):
         return x, y
 
     def adapt(self, model: keras.Model, split: Split) -> None:
-        if _lacks_scale(model) and (labels := split.labels) is not None:
+        if _lacks_scale(model).any() and (labels := split.labels) is not None:
             columns = _columns(split, model.config)
             labels = labels if columns is None else labels[:, columns]
-            model.get_layer(_SCALE).adapt(_checked(labels, model.config))
+            _take_scale(model, labels)
 
     def begin_fit(self, model: keras.Model, x: Any, y: Any) -> Any:
         if hasattr(x, "prepared_from"):
             self.adapt(model, x.prepared_from)
-        elif _lacks_scale(model):
+        elif _lacks_scale(model).any():
             x, labels = batched.first_labels(x, y, _SAMPLE)
             if labels:
-                model.get_layer(_SCALE).adapt(_checked(np.concatenate(labels), model.config))
+                _take_scale(model, np.concatenate(labels))
         return x
 
     def check_class_weights(self) -> None:
@@ -114,7 +117,7 @@ class Regression(Task):
 
     def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
         fields = {"augment": self.augment, "label_smoothing": 0.0, "loss": "softmax"}
-        return fields | (_FINE_TUNING if name.startswith("finetune") else {})
+        return fields
 
     def recipe_changes(self, recipe: Any) -> dict[str, Any]:
         refuse_settings(self, recipe, "balance_classes", "label_smoothing")
@@ -131,7 +134,7 @@ class Regression(Task):
             guards.check_head(model)
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
-        truths, answers, worst, seen = [], [], [], 0
+        truths, answers, worst = [], [], Worst(_KEPT)
         scale = _spread(split, config)
         for images, labels, estimates in found:
             labels = labels.reshape(len(labels), -1)
@@ -142,16 +145,13 @@ class Regression(Task):
                 )
             truths.append(labels)
             answers.append(estimates)
-            errors = np.square((estimates - labels) / scale).sum(axis=1)
-            worst += [(-error, seen + i, images[i].copy()) for i, error in enumerate(errors)]
-            worst = sorted(worst, key=lambda item: item[:2])[:_KEPT]
-            seen += len(labels)
+            worst.add(images, np.square((estimates - labels) / scale).sum(axis=1))
         labels, estimates = (np.concatenate(x, dtype="float64") for x in (truths, answers))
         return RegressionReport(
             _target_names(config.class_names or split.class_names, labels.shape[1]),
             labels,
             estimates,
-            {index: image for _, index, image in worst},
+            worst.by_index(),
             split.paths,
         )
 
@@ -167,14 +167,10 @@ class Regression(Task):
         return {name: getattr(report, name) for name in main}, text + as_table(header, rows)
 
     def answers(self, report: Any) -> Iterator[dict[str, Any]]:
-        has_several = len(report.class_names) > 1
-        endings = [f"_{name}" if has_several else "" for name in report.class_names]
-        for labels, estimates in zip(report.labels, report.predictions, strict=True):
-            row: dict[str, Any] = {}
-            for ending, label, estimate in zip(endings, labels, estimates, strict=True):
-                row |= {f"label{ending}": np.float32(label)}
-                row |= {f"prediction{ending}": np.float32(estimate)}
-            yield row
+        return residuals.answers(report)
+
+    def describe(self, report: Any, page: Document) -> None:
+        residuals.describe(report, page)
 
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         images, labels, estimates = map(np.concatenate, zip(*found, strict=True))
@@ -198,14 +194,17 @@ class Regression(Task):
             )
 
 
-_FINE_TUNING: dict[str, Any] = {}
-
 TASKS[Regression.name] = Regression()
 
 
-def _lacks_scale(model: keras.Model) -> bool:
-    """A head that has learned keeps its scale, or its answers would change."""
-    return not model.get_layer(_SCALE).is_adapted and guards.is_blank(model)
+def _lacks_scale(model: keras.Model) -> np.ndarray:
+    """A target that has been learned keeps its scale, or its answers would change."""
+    has_learned = replicas.to_host(model.get_layer("head").kernel).any(axis=0)
+    return model.get_layer(_SCALE).is_unset & ~has_learned
+
+
+def _take_scale(model: keras.Model, labels: np.ndarray) -> None:
+    model.get_layer(_SCALE).adapt(_checked(labels, model.config), _lacks_scale(model))
 
 
 def _target_names(given: Any, count: int) -> list[str]:

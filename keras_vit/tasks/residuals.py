@@ -2,14 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_vit import figures
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
-from keras_vit.tasks.task import write_report
+from keras_vit.tasks.writing import name_of, with_images, write_report
 
 _MOST_PLOTTED = 12  # Targets.
 
@@ -23,7 +24,7 @@ class RegressionReport:
         labels: `(images, targets)`, the true numbers.
         predictions: The model's, in the same shape.
         worst: The images with the largest errors, by their indices, the worst first.
-        paths: Each image's file, if the images are files.
+        files: Each image's file, if the images are files.
 
     Example:
         >>> report = RegressionReport(["age"], np.array([[20], [40]]), np.array([[25], [35]]))
@@ -35,7 +36,7 @@ class RegressionReport:
     labels: np.ndarray
     predictions: np.ndarray
     worst: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
-    paths: list[str] | None = None
+    files: list[str] | None = None
 
     def __repr__(self) -> str:
         return f"<RegressionReport: MAE {self.mae:.5g} on {self.examples:,} images>"
@@ -93,7 +94,7 @@ class RegressionReport:
             ax.scatter(truth, said, 12, alpha=np.clip(300 / len(truth), 0.1, 0.7), linewidths=0)
             explained = "" if row["r2"] is None else f", R² {row['r2']:.3f}"
             title = f"{figures.short(row['name'])}: MAE {_number(row['mae'])}{explained}"
-            ax.set_title(title, fontsize=10, parse_math=False)
+            ax.set_title(title, fontsize=10, **figures.as_text(title))
             ax.set(xlabel="true", ylabel="predicted")
             ax.locator_params(nbins=5)
             ax.grid(alpha=0.3)
@@ -106,23 +107,65 @@ class RegressionReport:
         lines = min(len(self.class_names), 3)
         figure, axes = figures.panels(len(self.worst), 6, 2.0, 2.3 + 0.3 * lines)
         for ax, (index, image) in zip(axes, self.worst.items(), strict=True):
-            name = figures.short(os.path.basename(self.paths[index])) if self.paths else index
+            name = figures.short(os.path.basename(self.files[index])) if self.files else index
             text = caption(self.class_names, self.labels[index], self.predictions[index])
             figures.show(ax, image, f"{name}\n{text}", fontsize=8)
         return figure
 
     def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json`, `scatter.png` and `worst.png` into a folder."""
+        """Writes `evaluation.json`, `predictions.csv`, `scatter.png` and `worst.png`."""
         plots = {"scatter.png": self.plot_predictions}
         plots |= {"worst.png": self.plot_worst} if self.worst else {}
-        write_report(self, ("mae", "rmse", "r2", "examples", "per_target"), output, plots)
+        write_report(
+            self,
+            ("mae", "rmse", "r2", "examples", "per_target"),
+            output,
+            plots,
+            with_images(answers(self), self.files),
+        )
 
 
-def caption(names: Sequence[str], labels: np.ndarray, estimates: np.ndarray) -> str:
+def answers(report: RegressionReport) -> Iterator[dict[str, Any]]:
+    """Yields each image's row of a table."""
+    has_several = len(report.class_names) > 1
+    endings = [f"_{name}" if has_several else "" for name in report.class_names]
+    for labels, estimates in zip(report.labels, report.predictions, strict=True):
+        row = {}
+        for ending, label, estimate in zip(endings, labels, estimates, strict=True):
+            row[f"label{ending}"] = np.float32(label)
+            row[f"prediction{ending}"] = np.float32(estimate)
+        yield row
+
+
+def describe(report: RegressionReport, page: Document) -> None:
+    """Adds a report to a page."""
+    page.heading("The targets")
+    keys = ("name", "mae", "baseline_mae", "rmse", "baseline_rmse", "r2")
+    header = ("target", "MAE", "MAE of the mean", "RMSE", "RMSE of the mean", "R²")
+    page.table(header, [[row[key] for key in keys] for row in report.per_target])
+    page.figure(report.plot_predictions(), "Predicted against true")
+    page.heading("The largest errors")
+    page.gallery(
+        (
+            image,
+            [
+                *caption(
+                    report.class_names, report.labels[i], report.predictions[i], 60
+                ).splitlines(),
+                name_of(report.files, i),
+            ],
+        )
+        for i, image in report.worst.items()
+    )
+
+
+def caption(
+    names: Sequence[str], labels: np.ndarray, estimates: np.ndarray, limit: int = 14
+) -> str:
     """Words the model's answer and the truth, for the first three targets."""
     rows = zip(names[:3], labels, estimates, strict=False)
     return "\n".join(
-        f"{figures.short(name, 14)} {_number(said)}\ntruly {_number(truth)}"
+        f"{figures.short(name, limit)} {_number(said)}\ntruly {_number(truth)}"
         for name, truth, said in rows
     )
 

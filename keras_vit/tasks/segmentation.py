@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -19,14 +19,15 @@ from keras_vit.config import (
     warn,
 )
 from keras_vit.data import Dataset, Flip, Split, batched, pixel_labels
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import IGNORED, as_array
 from keras_vit.inference import Segmenter
 from keras_vit.models import guards, source_size
 from keras_vit.optimization import MaskLoss, MeanOverlap, PixelAccuracy, Unweighted, pixelwise
-from keras_vit.tasks import mask_values
+from keras_vit.tasks import mask_values, overlap
 from keras_vit.tasks.overlap import SegmentationReport, Tally, side_by_side
-from keras_vit.tasks.task import Outputs, Task, check_own_task, check_task
+from keras_vit.tasks.task import Answered, Outputs, Task, check_own_task, check_task
 
 _SIDED = re.compile(r"(?<![a-z])(left|right)(?![a-z])|^[lr][_ -]|[_ -][lr]$")
 _MOST_ELONGATED = 2  # Of the model's size, where the data decides it.
@@ -44,7 +45,7 @@ class Segmentation(Task):
     method = "segment"
     usual_outputs = 0
     headlines = (("mean_iou", "mean IoU"), ("pixel_accuracy", "pixel accuracy"))
-    monitor = "mean_iou"
+    measures: Mapping[str, int] = {"mean_iou": 1, "pixel_accuracy": 1}
 
     # The labels
 
@@ -128,6 +129,9 @@ class Segmentation(Task):
     def activation(self, config: ModelConfig) -> str:
         return "softmax"
 
+    def most_views(self, config: ModelConfig) -> int:
+        return 2 if self.augment_for(config.class_names) else 1
+
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         if metrics is None and weighted is None:
             metrics = _metrics(config)
@@ -167,8 +171,9 @@ class Segmentation(Task):
         fits = len(split.class_names) == config.num_classes
         tally = Tally(_names(config.class_names or (split.class_names if fits else None), config))
         if split.task == self.name:
+            run = found.run if isinstance(found, Answered) else model
             segmenter = Segmenter(
-                model, config, size or config.image_size, 4, None if size else False
+                run, config, size or config.image_size, 4, None if size else False
             )
             for image, truth, said in _at_own_size(segmenter, split, config):
                 tally.add(image, truth, said)
@@ -192,8 +197,10 @@ class Segmentation(Task):
         return {name: getattr(report, name) for name in main}, text
 
     def answers(self, report: SegmentationReport) -> Iterator[dict[str, Any]]:
-        for mean_iou, accuracy in report.per_image.tolist():
-            yield {"mean_iou": mean_iou, "pixel_accuracy": accuracy}
+        return overlap.answers(report)
+
+    def describe(self, report: SegmentationReport, page: Document) -> None:
+        overlap.describe(report, page)
 
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         shown = [

@@ -1,18 +1,17 @@
 """What the rest of the package asks of a task."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit import outputs
 from keras_vit.backend import Function
 from keras_vit.checkpoints import fine_tuning_rates
 from keras_vit.config import TASKS, ModelConfig, ViTConfig, task_of
 from keras_vit.data import Dataset, Split, augmenter
+from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.optimization import AnnealedAdamW
 
@@ -35,7 +34,9 @@ class Task:
     usual_outputs = 1000  # Of a head that is given neither a number nor names.
     # The metrics that a run prints, each with its title.
     headlines: tuple[tuple[str, str], ...] = (("accuracy", "accuracy"),)
-    monitor: str | None = "accuracy"  # The best epoch has the most of it, or else the least loss.
+    # A report's figures, with 1 where more is better and -1 where less is. The first is what picks
+    # the best epoch by default. Without any, the loss does.
+    measures: Mapping[str, int] = {}
 
     # The labels
 
@@ -109,6 +110,10 @@ class Task:
         """Returns "softmax" or "sigmoid" if that turns the outputs into probabilities."""
         return None
 
+    def most_views(self, config: ModelConfig) -> int:
+        """Returns how many of `inference.views`' views of an image have the same answer."""
+        return 1
+
     # Training
 
     def optimizer(self, config: ModelConfig) -> keras.Optimizer:
@@ -144,7 +149,7 @@ class Task:
         """Refuses to evaluate a model on a split that it cannot be matched to."""
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
-        """Returns what `evaluation.evaluate` does. It has `examples` and `save(folder)`."""
+        """Returns what `evaluation.evaluate` does. It has `examples`, `save` and the `measures`."""
         raise NotImplementedError
 
     def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
@@ -155,12 +160,26 @@ class Task:
         """Yields each image's truth and the model's answer, as the cells of a table's row."""
         raise NotImplementedError
 
+    def describe(self, report: Any, page: Document) -> None:
+        """Adds a report's tables and pictures to a run's page."""
+
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         """Draws a few images with the model's answers, for a run's `predictions.png`."""
         raise NotImplementedError
 
     def doubt(self, dataset: Dataset, metrics: dict[str, Any], history: dict[str, Any]) -> None:
         """Warns if a finished run has learned next to nothing."""
+
+
+@dataclasses.dataclass
+class Answered:
+    """The `Outputs` of a model, with the function that gave them, which may average views."""
+
+    batches: Outputs
+    run: Any
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        return iter(self.batches)
 
 
 def choose_task(config: ModelConfig | None, data: Dataset | Split) -> Task:
@@ -196,17 +215,3 @@ def refuse_settings(task: Task, recipe: Any, *names: str) -> None:
     for name in names:
         if getattr(recipe, name):
             raise ValueError(f"`{name}` does not apply to {task.name}. Leave it out.")
-
-
-def write_report(
-    report: object,
-    names: tuple[str, ...],
-    output: str | os.PathLike[str],
-    plots: Mapping[str, Callable[[], Figure]] = {},
-) -> None:
-    """Writes these attributes of a report as `evaluation.json`, and its plots by their names."""
-    folder = Path(output)
-    outputs.check(folder / name for name in ("evaluation.json", *plots))
-    for name, plot in plots.items():
-        outputs.write(folder / name, plot().savefig)
-    outputs.write_json(folder / "evaluation.json", {name: getattr(report, name) for name in names})

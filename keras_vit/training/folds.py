@@ -4,16 +4,16 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_vit import data, outputs
+from keras_vit import data
 from keras_vit.config import checks, say, task_of
 from keras_vit.data import fold_numbers
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel
+from keras_vit.tasks import write_rows
 from keras_vit.training import roster
 from keras_vit.training.options import verbosity
 from keras_vit.training.results import figure, headlines
@@ -58,7 +58,7 @@ def train_each(
             if not folder.has(FOLDS):
                 folder.write_json(FOLDS, {})  # From here on the folder holds work worth keeping.
             for name, value in run.metrics.items():
-                if name.startswith(("validation_", "test_")) and name != "test_examples":
+                if name.startswith(("validation_", "test_")) and not name.endswith("_examples"):
                     figures[name].append(value)
             fold = roster.as_begun(place, fold) or fold
             split = (roster.without_new_faults(fold) or fold).validation
@@ -67,9 +67,11 @@ def train_each(
             for image, answer in zip(images, _answers(run.model, split), strict=True):
                 rows.append({"image": image, "fold": number, **answer})
 
-        folder.change(lambda: _write_rows(folder.path / _ANSWERS, rows))
+        folder.change(lambda: write_rows(folder.path / _ANSWERS, rows))
         found: dict[str, Any] = {"folds": count}
         for name, values in figures.items():
+            if len(values) < count:  # A fold with one class has no AUC.
+                continue
             spread = {"mean": statistics.fmean(values), "std": statistics.stdev(values)}
             found[name] = spread | {"each": values}
         folder.write_json(FOLDS, found)
@@ -82,16 +84,10 @@ def _answers(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
     return task.answers(task.report(model, model.config, split, found))
 
 
-def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
-    with outputs.table(path, list(rows[0])) as add:
-        for row in rows:
-            add(row.values())
-
-
-def summary(found: dict[str, Any], output: object) -> str:
+def summary(found: dict[str, Any], output: object, monitor: str | None) -> str:
     """Words what `train_each` returned."""
     lines = []
-    for title, figures in headlines(found):
+    for title, figures in headlines(found, monitor):
         mean, std, each = figure(figures["mean"]), figure(figures["std"]), figures["each"]
         lines.append(
             f"{title}: {mean} ± {std} over {found['folds']} folds ({', '.join(map(figure, each))})"

@@ -12,6 +12,7 @@ import numpy as np
 from keras_vit.backend import TFDataset, replicas, tf
 from keras_vit.config import warn
 from keras_vit.data import Augmenter, Split, pipeline
+from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
 from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
@@ -54,10 +55,13 @@ class Loop:
         learned = options.task.run_objectives(model.config, recipe, train)
         self.trainee.compile(self.optimizer, **learned, **options.compile_options)
         self.trainee.optimizer.build(self.trainee.trainable_variables)
-        self.validation = validation and pipeline.prepare(
+        self.validation: TFDataset = validation and pipeline.prepare(
             validation, self.trainee, self.device_batch
         )
-        self.progress = Progress()
+        self.validation_split, self.progress = validation, Progress()
+        self.monitor = recipe.monitor or next(iter(options.task.measures), "loss")
+        if recipe.monitor and validation is None:
+            warn(f"There is no validation split for {recipe.monitor}, so the last epoch is kept.")
 
     def run(self) -> Progress:
         """Trains until the last epoch, or until a callback stops the training."""
@@ -155,7 +159,9 @@ class Loop:
         if self.validation is None:
             score, is_best = None, progress.stopped or progress.epoch == self.epochs
         else:
-            score = entry.get(f"val_{self.options.task.monitor}", -entry["val_loss"])
+            if (key := f"val_{self.monitor}") not in entry:
+                entry[key] = self._measure()
+            score = self.options.task.measures.get(self.monitor, -1) * entry[key]
             is_best = progress.best_score is None or score >= progress.best_score
         if is_best:
             progress.best_epoch, progress.best_score = progress.epoch, score
@@ -164,6 +170,21 @@ class Loop:
             with replicas.on_host():
                 copy = self.network.reconfigure(dtype=saved_precision(self.model), **own)
                 self.folder.write(MODEL, copy.save)
+
+    def _measure(self) -> float:
+        """Takes a figure that Keras cannot add up batch by batch from the task's report."""
+        assert self.validation_split is not None
+        found = outputs_for_batches(self.trainee, self.validation, verbose=False)
+        report = self.options.task.report(
+            self.trainee, self.trainee.config, self.validation_split, found
+        )
+        if (value := getattr(report, self.monitor)) is None:
+            raise ValueError(
+                f"The validation images all have one label, so {self.monitor} cannot be measured. "
+                "Choose another `monitor`, or a larger validation split."
+            )
+        self.options.say(f"val_{self.monitor}: {value:.4f}")
+        return value
 
     def _variables(self) -> dict[str, keras.Variable]:
         """Weights, the optimiser's state and each random generator's, by their lasting names."""

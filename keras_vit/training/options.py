@@ -25,6 +25,7 @@ class Options:
     verbose: int
     plan: Plan
     compile_options: dict[str, Any]
+    command: str  # What the user ran, for the run's page.
 
     def __post_init__(self) -> None:
         for callback in self.callbacks:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -52,6 +53,9 @@ class Recipe(Record):
         layer_decay: Each block's rate is this times the rate of the block above.
         head_rate: The rate of the head and of LoRA adapters, as a multiple of `learning_rate`.
         averaging: The momentum of the Polyak average that is validated and saved.
+        monitor: The measure on the validation split that picks the best epoch: "loss", or a figure
+            of the task's report such as "balanced_accuracy", "macro_f1", "auc" or "log_loss". The
+            default is the accuracy, the mean IoU, or for regression the loss.
         loss: "softmax", "sigmoid", or "masked" for masked patch prediction.
         label_smoothing: The share of each label that is spread over all classes.
         balance_classes: Whether the loss makes up for classes with few images.
@@ -92,6 +96,7 @@ class Recipe(Record):
     layer_decay: float = 1.0
     head_rate: float = 1.0
     averaging: float | None = None
+    monitor: str | None = None
     loss: str = "softmax"
     label_smoothing: float = 0.0
     balance_classes: bool = False
@@ -127,6 +132,7 @@ class Recipe(Record):
         check_field(self, "layer_decay", checks.positive, 1)
         check_field(self, "head_rate", checks.positive)
         check_field(self, "averaging", checks.rate, optional=True)
+        check_field(self, "monitor", _measure, optional=True)
         without_labels = [name for name, task in TASKS.items() if not task.has_labels]
         check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *without_labels))
         check_field(self, "mask_target", checks.choice, TARGETS)
@@ -221,6 +227,13 @@ def deciding_fields(recipe: Recipe) -> dict[str, Any]:
     """Returns the fields that decide a result. The others may change when a run resumes."""
     free = ("device_batch_size", "rematerialize", "checkpoint_decides")
     return {key: value for key, value in recipe.to_dict().items() if key not in free}
+
+
+def _measure(name: str, value: Any) -> str:
+    """Keras's callbacks spell it with "val_" in front."""
+    known = dict.fromkeys(key for task in TASKS.values() for key in ("loss", *task.measures))
+    bare = re.sub("^val(idation)?_", "", value.lower()) if isinstance(value, str) else value
+    return checks.choice(name, bare, known)
 
 
 def _mapping(name: str, value: Any) -> dict[str, Any]:

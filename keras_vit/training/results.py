@@ -6,14 +6,16 @@ import numpy as np
 
 from keras_vit import figures
 from keras_vit.config import TASKS, task_of
-from keras_vit.data import Dataset, prepare
+from keras_vit.data import Dataset, Split, prepare
+from keras_vit.documents import as_png
 from keras_vit.figures import Figure
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel
+from keras_vit.models import ImageModel, measuring
+from keras_vit.training import overview
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.store import CURVES, HISTORY, METRICS, PREDICTIONS, RunFolder
+from keras_vit.training.store import CURVES, HISTORY, METRICS, PAGE, PREDICTIONS, RunFolder
 
 _BOOKKEEPING = ("learning_rate", "image_size", "seconds", "updates")
 
@@ -36,24 +38,48 @@ def write_results(
         "seconds": round(progress.seconds, 1),
         **{f"validation_{key[4:]}": value for key, value in best.items() if key.startswith("val_")},
     }
+    report, shown = None, b""
     if options.task.has_labels:
         model = options.plan.place(model)
         model.compile()  # This also frees the run's optimiser, twice the model's memory.
+        name = "test" if dataset.test is not None else "validation"
+        if (split := getattr(dataset, name)) is not None:
+            report, figures_found = _measure(model, split, recipe, options)
+            metrics |= {
+                f"{name}_{key}": value
+                for key, value in figures_found.items()
+                if f"{name}_{key}" not in metrics
+            }
         if dataset.test is not None:
-            batches = prepare(dataset.test, model, recipe.batch_size // recipe.accumulation)
-            tested = model.evaluate(batches, verbose=options.verbose == 1, return_dict=True)
-            metrics |= {f"test_{key}": value for key, value in tested.items()}
             metrics["test_examples"] = len(dataset.test)
-        shown = predictions(model, dataset.test or dataset.validation or dataset.train)
-        folder.write(PREDICTIONS, shown.savefig)
-    folder.write(CURVES, curves(progress.by_key()).savefig)
+        shown = as_png(predictions(model, split or dataset.train))
+        folder.write(PREDICTIONS, lambda path: path.write_bytes(shown))
+    drawn = as_png(curves(progress.by_key()))
+    folder.write(CURVES, lambda path: path.write_bytes(drawn))
+    page = overview.page(model, dataset, recipe, options, metrics, report, drawn, shown)
+    folder.write(PAGE, lambda path: path.write_text(page, "utf-8", "backslashreplace"))
     folder.write_json(HISTORY, progress.by_key())
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
 
 
-def headlines(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
+def _measure(
+    model: ImageModel, split: Split, recipe: Recipe, options: Options
+) -> tuple[Any, dict[str, Any]]:
+    """Returns the task's report and every figure, from one pass of the model over a split."""
+    task, logs = task_of(model.config), dict[str, Any]()
+    batches = prepare(split, model, recipe.batch_size // recipe.accumulation)
+    found = measuring(model, outputs_for_batches(model, batches, options.verbose == 1), logs)
+    report = task.report(model, model.config, split, found)
+    return report, logs | {
+        name: value for name in task.measures if (value := getattr(report, name, None)) is not None
+    }
+
+
+def headlines(metrics: dict[str, Any], monitor: str | None = None) -> list[tuple[str, Any]]:
     """Returns the main metrics of a run or of its folds, each with its title."""
     titles = {name: title for task in TASKS.values() for name, title in task.headlines}
+    if monitor and monitor not in titles:
+        titles[monitor] = monitor.replace("_", " ")
     return [
         (f"{split.capitalize()} {title}", metrics[f"{split}_{name}"])
         for split in ("validation", "test")
@@ -76,7 +102,7 @@ def predictions(model: ImageModel, split: Any) -> Figure:
 
 def curves(history: dict[str, list[Any]]) -> Figure:
     """Draws the loss and each metric of each epoch."""
-    names = [name for name in history if name not in _BOOKKEEPING and not name.startswith("val_")]
+    names = list(dict.fromkeys(x.removeprefix("val_") for x in history if x not in _BOOKKEEPING))
     names.sort(key=lambda name: name != "loss")
     figure, axes = figures.panels(len(names), 2, 4.5, 3.4)
     epochs = np.arange(1, len(history["loss"]) + 1)

@@ -20,6 +20,7 @@ from keras_vit.training.callbacks import Progress
 from keras_vit.training.catalog import get_recipe
 from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options, verbosity
+from keras_vit.training.overview import as_call, typed_command
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.results import write_results
 from keras_vit.training.settings import resolve, settle
@@ -30,6 +31,7 @@ from keras_vit.training.store import (
     HISTORY,
     METRICS,
     MODEL,
+    PAGE,
     PREDICTIONS,
     SKIPPED,
     RunFolder,
@@ -106,6 +108,8 @@ def train(
     get_recipe(recipe, **overrides)  # A slip shows before the data is scanned, not after.
     folder = None if output is None else RunFolder(output)
 
+    command = typed_command.get() or as_call(model, dataset, recipe, output, seed, overrides)
+
     # Resolve the settings.
     if not isinstance(dataset, data.Dataset):
         own = task_of(model.config) if isinstance(model, ImageModel) else None
@@ -122,11 +126,12 @@ def train(
             "steps_per_execution": checks.integer("steps_per_execution", steps_per_execution),
             "jit_compile": jit_compile,
         },
+        command,
     )
 
     # Build the model.
     keras.utils.set_random_seed(seed)
-    model = starting_model(model, dataset, recipe)
+    model = starting_model(model, dataset, recipe, options.say)
     plan.adopt(model, saved_precision(model))
 
     with contextlib.ExitStack() as stack:
@@ -138,7 +143,7 @@ def train(
             options.say(f"The run in {place.path} is already complete.")
             _load_best(model, place)
         else:
-            place.check_free(CHECKPOINT, MODEL, HISTORY, CURVES, PREDICTIONS)
+            place.check_free(CHECKPOINT, MODEL, HISTORY, CURVES, PREDICTIONS, PAGE)
             options.say(f"{dataset}\n{plan}")
             with plan.scope():
                 _fit_past_bad_files(model, dataset, recipe, place, options)

@@ -8,8 +8,18 @@ import numpy as np
 
 from keras_vit.backend import Plan
 from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
-from keras_vit.config import ModelConfig, create, fields_of
-from keras_vit.data import SPLITS, Dataset, FileSplit, fingerprint, is_sample, pictures_digest
+from keras_vit.config import ModelConfig, checks, create, fields_of
+from keras_vit.data import (
+    SPLITS,
+    Dataset,
+    FileSplit,
+    copy_numbers,
+    drawn_by,
+    fingerprint,
+    hold_out,
+    is_sample,
+    pictures_digest,
+)
 from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.tasks import Task
 from keras_vit.training import roster
@@ -42,6 +52,8 @@ def resolve(
     changes = task.recipe_changes(recipe)
     if isinstance(overrides.get("augment"), list | tuple) and "augment" in usual:
         changes.pop("augment", None)  # Even if it is spelled as the default for classes is.
+    if recipe.monitor is not None:
+        checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *task.measures)))
     return recipe.replace(**changes), task
 
 
@@ -50,7 +62,7 @@ def settle(
 ) -> tuple[Recipe, Dataset]:
     """Claims the folder. Returns the recipe with its default rates, and the run's own data."""
     earlier = folder.settings() if folder.has_work() else {}
-    dataset = _in_the_runs_order(dataset, model, earlier)
+    dataset = _in_the_runs_order(_as_the_run_drew_it(dataset, earlier), model, earlier)
     if earlier:
         plan.resume_in(earlier.get("precision"))
     left_open = open_rates(recipe)
@@ -91,6 +103,17 @@ def settle(
     if own is None:
         roster.remember(folder, dataset)
     return recipe, dataset
+
+
+def _as_the_run_drew_it(dataset: Dataset, saved: dict[str, Any]) -> Dataset:
+    """Release 0.1.0 held images out with no regard to their copies. Its runs keep that split."""
+    whole = dataset.full_train
+    if not saved or "pictures" in saved or whole is None or whole not in drawn_by:
+        return dataset
+    if copy_numbers(whole) is None:
+        return dataset
+    train, validation = hold_out(whole, *drawn_by[whole])
+    return dataclasses.replace(dataset, train=train, validation=validation)
 
 
 def _in_the_runs_order(dataset: Dataset, model: ImageModel, saved: dict[str, Any]) -> Dataset:

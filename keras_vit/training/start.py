@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from keras_vit.checkpoints import PRESETS
-from keras_vit.config import ViTConfig, WrappedConfig, check_size, fields_of, warn
+from keras_vit.checkpoints import PRESETS, shared_classes
+from keras_vit.config import ViTConfig, WrappedConfig, check_size, fields_of, some, task_of, warn
 from keras_vit.data import Dataset
 from keras_vit.models import ImageModel, ViT, guards, weights
 from keras_vit.tasks import Task, choose_task
@@ -21,7 +21,9 @@ def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:
     return self_supervision(recipe) or choose_task(config, dataset)
 
 
-def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel:
+def starting_model(
+    start: Start, dataset: Dataset, recipe: Recipe, say: Callable[[str], None]
+) -> ImageModel:
     """Returns the model that the recipe asks for, or the user's own once it is checked."""
     if dataset.train is None:
         raise ValueError(f"{dataset.name} has no training split.")
@@ -32,8 +34,7 @@ def starting_model(start: Start, dataset: Dataset, recipe: Recipe) -> ImageModel
         _warn_if_built_otherwise(model, recipe)
     elif start is None or isinstance(start, str | os.PathLike):
         preset = recipe.preset if start is None else start
-        head = task.settings_for(dataset)
-        model = _build(preset, recipe, head, lambda config: task.size_for(config, dataset))
+        model = _build(preset, recipe, task, dataset, say)
     else:
         raise TypeError(f"`model` must be a ViT, a BiT, a preset or None. Received {start!r}.")
     guards.check_trainable(model)
@@ -81,10 +82,12 @@ def adapted_copy(model: ImageModel, class_names: list[str], recipe: Recipe) -> I
 
 
 def _build(
-    preset: Any, recipe: Recipe, head: dict[str, Any], size_for: Callable[[Any], tuple[int, int]]
+    preset: Any, recipe: Recipe, task: Task, dataset: Dataset, say: Callable[[str], None]
 ) -> ImageModel:
+    head = task.settings_for(dataset)
+
     def resizing(config: Any) -> dict[str, Any]:
-        size = config.image_size if recipe.image_size else size_for(config)
+        size = config.image_size if recipe.image_size else task.size_for(config, dataset)
         return {} if size == config.image_size else {"image_size": size}
 
     if preset is None:
@@ -96,11 +99,36 @@ def _build(
     load_weights = recipe.load_weights or "load_weights" in recipe.checkpoint_decides
     saved = ImageModel.from_preset(preset, load_weights)
     is_for_pre_training = saved.config.head_bias or getattr(saved.config, "pre_logits_dim", None)
-    fits = all(getattr(saved.config, key, None) == value for key, value in head.items())
-    if fits and not is_for_pre_training:  # A head that fits the data is kept.
-        head = {}
-    settings = (resizing(saved.config) if head else {}) | _settings(recipe, saved.config) | head
-    return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
+    if not is_for_pre_training and all(
+        getattr(saved.config, k, None) == v for k, v in head.items()
+    ):
+        settings = _settings(recipe, saved.config)  # A head that fits the data is kept.
+        return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
+
+    settings = resizing(saved.config) | _settings(recipe, saved.config) | head
+    model = ImageModel.from_preset(preset, load_weights, **settings)
+    if not load_weights or not saved.num_classes or is_for_pre_training:
+        return model
+    is_same_kind = task_of(saved.config).method == task_of(model.config).method
+    kept = shared_classes(saved.config, model.class_names) if is_same_kind else []
+    if not kept or "pooling" in settings or "pre_logits_dim" in settings:
+        say("The model's head is for other labels than these, so a new one starts from zero.")
+        return model
+    origin = weights.origins[model]  # By this a run knows its start, whatever the head kept.
+    model = ImageModel.from_preset(preset, keep_classes=True, **settings)
+    weights.origins[model] = origin
+    say(_what_is_kept(saved.class_names or [], model.class_names or [], kept))
+    return model
+
+
+def _what_is_kept(old: list[str], new: list[str], kept: list[str]) -> str:
+    known = set(kept)
+    lines = [f"The head keeps what it knows of {some(kept, 10)}."]
+    if added := [name for name in new if name not in known]:
+        lines.append(f"It learns {some(added, 10)} from the start.")
+    if dropped := [name for name in old if name not in known]:
+        lines.append(f"It forgets {some(dropped, 10)}, which the data lacks.")
+    return " ".join(lines)
 
 
 def _warn_if_built_otherwise(model: ImageModel, recipe: Recipe) -> None:

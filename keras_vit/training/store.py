@@ -20,7 +20,7 @@ from keras_vit.config import versions
 SETTINGS, CHECKPOINT, MODEL = "settings.json", "checkpoint.npz", "model.keras"
 METRICS, HISTORY, SWEEP = "metrics.json", "history.json", "sweep.json"
 SKIPPED, FOLDS = "skipped.json", "folds.json"
-CURVES, PREDICTIONS = "curves.png", "predictions.png"
+CURVES, PREDICTIONS, PAGE = "curves.png", "predictions.png", "report.html"
 _RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP, FOLDS)
 _LOCK = f"{outputs.OWN}/lock"
 

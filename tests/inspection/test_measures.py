@@ -48,16 +48,19 @@ def test_the_class_map_matches_finite_differences():
     image, weights = pixels(1, SIZE)[0], arrays(model)
 
     def logit(nudges):
-        return reference.dense(
-            reference.features(image, weights, model.config, nudges), weights, "head"
-        )[0]
+        features = reference.features(image, weights, model.config, nudges)
+        logits = reference.dense(features, weights, "head")
+        return logits[0] - logits.mean()
 
-    slopes = []
-    for patch in range(1, 7):
+    def slope(*place):
         step = np.zeros((4, 7, 7))
-        step[2:, 0, patch] = 1e-5  # The class token's row, in both heads of the last block.
-        slopes.append((logit(step) - logit(-step)) / 2e-5 / 2)
-    expected = np.maximum(slopes, 0).reshape(1, 2, 3)
+        step[place] = 1e-5
+        ahead, behind = (logit(sign * step) for sign in (1, -1))
+        return (ahead - behind) / 2e-5
+
+    slopes = np.reshape([slope(*place) for place in np.ndindex(4, 7, 7)], (2, 2, 7, 7))
+    first, second = np.maximum(inspection.attention_maps(model, image)[0] * slopes, 0).mean(axis=1)
+    expected = ((np.eye(7) + second) @ (np.eye(7) + first))[0, 1:].reshape(1, 2, 3)
     assert expected.max() > 1e-3
     close(inspection.class_map(model, image, "cat"), expected)
 

@@ -1,8 +1,11 @@
+import warnings
+
 import numpy as np
 import pytest
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from keras_vit import inspection
+from keras_vit import figures, fonts, inspection
 from keras_vit.images.resizing import resize
 from tests.helpers import close, photo, pixels, tiny, trained
 
@@ -62,5 +65,32 @@ def test_one_patch_that_draws_most_attention_does_not_black_out_the_rollout(monk
     grid[0, 8:], grid[0, 0, 0] = 2, 80
     monkeypatch.setattr(inspection.attention, "attention_rollout", lambda *_: grid)
     figure = inspection.plot_attention_rollout(tiny(image_size=64), np.full((64, 64, 3), 255))
-    drawn = figure.axes[0].images[0].get_array()
-    assert drawn[16, 32, 0] < 10 and drawn[48, 32, 0] > 100
+    drawn = figure.axes[0].images[1].get_array()
+    assert drawn[64, 128] < 0.05 and drawn[192, 128] > 0.2
+
+
+@pytest.mark.any_backend
+def test_an_overlay_keeps_the_photo_as_it_is_and_covers_what_the_model_saw():
+    image = np.array(photo(50, 90)) // 8
+    [ax] = inspection.plot_attention_rollout(trained(tiny(crop_fraction=0.8)), image).axes
+    under, over = ax.images
+    assert np.array_equal(under.get_array(), image)
+    close(over.get_extent(), [25, 65, 45, 5])
+    assert [text.get_text() for text in over.colorbar.ax.get_yticklabels()] == ["least", "most"]
+
+
+@pytest.mark.any_backend
+def test_a_name_gets_a_font_that_has_it_or_one_warning(monkeypatch):
+    monkeypatch.setattr(fonts, "_found", {})
+    monkeypatch.setattr(fonts, "_absent", set())
+    other = font_manager.findfont("STIXGeneral")  # It ships with matplotlib, and has the の.
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [other])
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        figure, axes = figures.panels(3, 3, 1, 1)
+        for ax, name in zip(axes, ("の", "猫", "犬"), strict=True):
+            figures.show(ax, pixels()[0], name)
+        figure.draw_without_rendering()
+    assert axes[0].title.get_fontfamily()[-1] == "STIXGeneral"
+    [message] = (str(warning.message) for warning in told)
+    assert "'猫'" in message and "fonts-noto-cjk" in message

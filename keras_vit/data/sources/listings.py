@@ -1,18 +1,23 @@
 """Splits that a user holds in memory: images or their files, with labels and weights."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keras_vit.backend import graph_function
 from keras_vit.config import ModelConfig, listed, some, task_of
+from keras_vit.data import names
+from keras_vit.data.dataset import Dataset
 from keras_vit.data.pixel_labels import MaskSplit
 from keras_vit.data.sources import legend, pairs
 from keras_vit.data.sources.scanning import scan
 from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
-from keras_vit.images import as_array, warn_if_scaled
+from keras_vit.data.streams import StreamSplit
+from keras_vit.images import as_array, each_source, may_be_image, warn_if_scaled
 
 
 def as_split(
@@ -53,6 +58,38 @@ def as_split(
     return arrays.for_task("segmentation" if has_masks else None)
 
 
+def image_sources(images: Any) -> Iterable[Any]:
+    """Returns the images of a folder or of a split, or else those that were given."""
+    if isinstance(images, Dataset):
+        raise ValueError("Pass one split, such as `dataset.train`, not a whole data set.")
+    if isinstance(images, FileSplit):
+        return images.paths
+    if isinstance(images, ArraySplit):
+        return images.images
+    if isinstance(images, StreamSplit):
+        stored = images.records.map(graph_function(lambda record: record["image"]))
+        return _Counted(stored.as_numpy_iterator(), len(images))
+    if isinstance(images, str | os.PathLike) and os.path.isdir(os.path.expanduser(images)):
+        if found := list(filter(may_be_image, names.files(os.path.expanduser(images)))):
+            return found
+        raise ValueError(f"There are no images in {images}.")
+    return each_source(images)
+
+
+@dataclasses.dataclass
+class _Counted:
+    """A stream that knows its length, as a progress bar needs."""
+
+    items: Iterator[Any]
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+    def __len__(self) -> int:
+        return self.count
+
+
 def _absolute(paths: Any) -> list[str]:
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
@@ -62,8 +99,8 @@ def _with_masks(split: FileSplit, masks: np.ndarray, config: ModelConfig) -> Fil
         raise ValueError("Where the images are files, their masks must be a list of files too.")
     named = legend.given(config.class_names or list(map(str, range(config.num_classes))))
     listed_pairs = list(zip(split.paths, _absolute(masks), strict=True))
-    found, names, _ = pairs.read_masks(listed_pairs, named, skip_corrupt=False)
-    return MaskSplit(split.paths, split.found, [found[pair] for pair in listed_pairs], names)
+    found, class_names, _ = pairs.read_masks(listed_pairs, named, skip_corrupt=False)
+    return MaskSplit(split.paths, split.found, [found[pair] for pair in listed_pairs], class_names)
 
 
 def from_files(paths: list[str], labels: np.ndarray | None) -> FileSplit:

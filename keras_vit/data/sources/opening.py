@@ -14,7 +14,7 @@ from scipy import sparse
 from keras_vit.config import checks, noting, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.dividing import hold_out
+from keras_vit.data.dividing import drawn_by, hold_out
 from keras_vit.data.sources import archives, folders, legend, pairs, tfds
 from keras_vit.data.sources.label_files import discovery, examples, sheets
 from keras_vit.data.sources.label_files.headings import Layout
@@ -98,7 +98,8 @@ def load(
         if task in _OF_CLASSES:
             _settle_labels(dataset, several=task == "multi_label")
         if dataset.train is not None and dataset.validation is None:
-            train, validation = hold_out(dataset.train, validation_fraction, seed)
+            train, validation = hold_out(dataset.train, validation_fraction, seed, by_content=True)
+            drawn_by[dataset.train] = validation_fraction, seed
             dataset = dataclasses.replace(
                 dataset, train=train, validation=validation, full_train=dataset.train
             )
@@ -115,9 +116,8 @@ def _settle_labels(dataset: Dataset, several: bool) -> None:
         return
     for split in (dataset.train, dataset.validation, dataset.test):
         if isinstance(split, FileSplit | ArraySplit):
-            split.stored_labels = sparse.eye_array(
-                dataset.num_classes, dtype="float32", format="csr"
-            )[split.labels]
+            identity = sparse.csr_array(sparse.eye(dataset.num_classes, dtype="float32"))
+            split.stored_labels = identity[split.labels]
         if isinstance(split, Readable):
             split.has_several_labels = True
 
@@ -131,7 +131,7 @@ def _open(
     named: Legend | None,
 ) -> Dataset:
     if sheets.is_frame(source):
-        root = None if images is None else _folder(images)
+        root = None if images is None else as_folder(images)
         table = [(sheets.from_frame(source), "train")]
         dataset = examples.load(table, root, layout, skip_corrupt, may_leave=True, named=named)
         return dataclasses.replace(dataset, name="DataFrame")
@@ -165,7 +165,7 @@ def _from_disk(
 ) -> Dataset:
     is_wanted = images is not None or layout.is_given
     if path.is_dir() or archives.is_archive(path):
-        root = _folder(path)
+        root = as_folder(path)
         is_paired = layout.task == "segmentation" and not is_wanted and pairs.has_masks(root)
         tables = {} if is_paired else discovery.tables(root, layout, is_wanted)
     elif may_be_image(str(path)):
@@ -178,7 +178,7 @@ def _from_disk(
     else:
         root, tables = path.parent, {path: "train"}
     if tables:
-        root = root if images is None else _folder(images)
+        root = root if images is None else as_folder(images)
         read = [(sheets.from_file(file, layout.score), split) for file, split in tables.items()]
         # Only a file that the user named may point outside the images' folder.
         dataset = examples.load(read, root, layout, skip_corrupt, path in tables, named)
@@ -193,7 +193,8 @@ def _from_disk(
     return dataclasses.replace(dataset, name=path.name)
 
 
-def _folder(given: str | os.PathLike[str]) -> Path:
+def as_folder(given: str | os.PathLike[str]) -> Path:
+    """Returns the folder with a data set's files, having unpacked it if it is an archive."""
     path = Path(given).expanduser().absolute()
     if path.is_dir():
         return folders.unwrapped(path)

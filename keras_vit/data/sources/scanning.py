@@ -75,7 +75,7 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     extras = [bool(importlib.util.find_spec(name)) for name in ("pillow_heif", "imagecodecs")]
     place = cache.entry("scans", str(owner), _VERSION, PIL.__version__, limits.PIXELS.value, extras)
     known = _recall(place)
-    stamps = {path: _stamp(path) for path in paths}  # Before reading, in case one changes then.
+    stamps = {path: stamp_of(path) for path in paths}  # Before reading, in case one changes then.
     new = [
         path for path, stamp in stamps.items() if path not in known or known[path].stamp != stamp
     ]
@@ -125,7 +125,7 @@ def gone_bad(split: FileSplit) -> dict[str, str]:
     """Returns why each of a split's files that has changed since its scan cannot be read now."""
     faults = {}
     for path, found in zip(split.paths, split.found, strict=True):
-        if _stamp(path) != found.stamp:
+        if stamp_of(path) != found.stamp:
             try:
                 _form(path)
             except Exception as error:
@@ -158,8 +158,8 @@ def _form(path: str) -> Form:
         return Form(False, pixels.shape[-1], False, is_float, looks_scaled(pixels))
 
 
-def _stamp(path: str) -> str:
-    """The change time catches a file that was replaced by a copy with the same date."""
+def stamp_of(path: str) -> str:
+    """Returns a file's size and times. The change time catches a copy with the same date."""
     try:
         status = os.stat(path)
     except OSError:

@@ -1,0 +1,138 @@
+"""Embeds files once. What a model made of a file is kept until either of the two changes."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from keras_vit.backend import replicas
+from keras_vit.config import warn
+from keras_vit.data import cache, stamp_of
+from keras_vit.images import to_uint8
+from keras_vit.inference import ahead, forward, with_progress
+from keras_vit.models import ImageModel, feature_model
+
+SKETCH = (16, 16, 3)
+_VERSION = 1  # Raise it when an embedding or a sketch would come out differently.
+_BATCH = 16
+_TABLE = "CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, vector, sketch)"
+
+
+class Embedded(NamedTuple):
+    """Each image's features and a tiny copy of it, or else why it cannot be read, by its index."""
+
+    vectors: np.ndarray
+    sketches: np.ndarray
+    faults: dict[int, Exception]
+
+
+def embed(model: ImageModel, images: Any) -> Embedded:
+    """Embeds a list of paths, with the cache, or any other images that have a length."""
+    count, body = len(images), feature_model(model)
+    found = Embedded(
+        np.zeros((count, body.output_shape[-1]), "float32"), np.zeros((count, *SKETCH), "uint8"), {}
+    )
+    if not isinstance(images, list):
+        for _ in _fill(found, model, range(count), images):
+            pass
+        return found
+
+    keys = [os.fsencode(os.path.abspath(path)) for path in images]
+    stamps = list(map(stamp_of, images))  # Before reading, in case one changes then.
+    with contextlib.closing(_Store(model)) as store:
+        new = []
+        for index, (key, stamp) in enumerate(zip(keys, stamps, strict=True)):
+            if row := store.get(key, stamp):
+                found.vectors[index] = np.frombuffer(row[0], "float32")
+                found.sketches[index] = np.frombuffer(row[1], "uint8").reshape(SKETCH)
+            else:
+                new.append(index)
+        for batch in _fill(found, model, new, [images[index] for index in new]):
+            store.put(
+                (keys[i], stamps[i], found.vectors[i].tobytes(), found.sketches[i].tobytes())
+                for i in batch
+            )
+    return found
+
+
+def _fill(
+    found: Embedded, model: ImageModel, indices: Iterable[int], images: Any
+) -> Iterator[Sequence[int]]:
+    """Embeds the images into those rows, and yields the rows of each batch that is done."""
+
+    def readable() -> Iterator[tuple[int, np.ndarray]]:
+        coming = ahead(with_progress(images), model.config, _BATCH)
+        for index, (_, pixels) in zip(indices, coming, strict=True):
+            try:
+                yield index, pixels.result()
+            except (ValueError, OSError, ImportError) as error:
+                found.faults[index] = error
+
+    remaining = readable()
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        rows, pixels = map(list, zip(*batch, strict=True))
+        stacked = np.stack(pixels, dtype="float32")
+        found.vectors[rows] = forward(feature_model(model), stacked, _BATCH, alone=True)
+        found.sketches[rows] = list(map(_sketch, stacked))
+        yield rows
+
+
+def _sketch(pixels: np.ndarray) -> np.ndarray:
+    visible = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
+    picture = Image.fromarray(to_uint8(visible)).convert("RGB")
+    return np.asarray(picture.resize(SKETCH[:2], Image.Resampling.LANCZOS))
+
+
+class _Store:
+    """One model's SQLite file. It is only a cache, so after a fault the work goes on without it."""
+
+    def __init__(self, model: ImageModel) -> None:
+        self.path = cache.entry("embeddings", _VERSION, _identity(model)).with_suffix(".sqlite")
+        self.database: sqlite3.Connection | None = None
+        with self._giving_up():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.database = sqlite3.connect(self.path, timeout=30)
+            self.database.execute(_TABLE)
+
+    def get(self, key: bytes, stamp: str) -> tuple[bytes, bytes] | None:
+        with self._giving_up():
+            query = "SELECT vector, sketch FROM images WHERE path = ? AND stamp = ?"
+            return self.database.execute(query, (key, stamp)).fetchone() if self.database else None
+        return None
+
+    def put(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        if self.database:
+            with self._giving_up(), self.database:
+                self.database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
+
+    def close(self) -> None:
+        if self.database:
+            self.database.close()
+        self.database = None
+
+    @contextlib.contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            self.close()
+            warn(
+                f"The embeddings cannot be kept in {self.path} ({error}). Delete that file, or set "
+                "KERAS_VIT_CACHE to a folder that can be written to."
+            )
+
+
+def _identity(model: ImageModel) -> str:
+    """A digest of the settings and of every weight, since one name may stand for many models."""
+    settings = [model.config.to_dict(), model.dtype_policy.name]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    for weight in feature_model(model).weights:
+        digest.update(replicas.to_host(weight).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+"""Ranks labels by how far they are from what the other images say, for each kind of label."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from keras_vit.data import Dataset, Split, compact_labels
+from keras_vit.evaluation.out_of_fold import predictions
+
+_SHARE, _FEWEST = 0.1, 50  # So many suspects are listed in any case.
+
+
+class Labels:
+    """Labels that cannot be judged from one vector for each image: masks, or none."""
+
+    def __init__(self, names: list[str], targets: Any = None) -> None:
+        self.names, self.targets = names, targets
+
+    def of(self, index: int) -> Any:
+        """Returns an image's label, for a reader."""
+        return None if self.targets is None else self._worded(self._rows([index])[0])
+
+    def suspects(self, vectors: np.ndarray, units: np.ndarray) -> list[tuple[int, Any, float]]:
+        """Returns each suspect's index, a better label and a score, the likeliest first."""
+        if self.targets is None or len(np.unique(units)) < 2:
+            return []
+        scores, suggested = np.zeros(len(vectors)), dict[int, Any]()
+        for rows, said in predictions(vectors, self._fitted(), units):
+            scores[rows], better = self._judge(self._rows(rows), said)
+            suggested.update(zip(rows.tolist(), map(self._worded, better), strict=True))
+        count = max(np.count_nonzero(scores > 0), round(_SHARE * len(scores)), _FEWEST)
+        order = np.argsort(-scores, kind="stable")[:count].tolist()
+        return [(index, suggested[index], float(scores[index])) for index in order]
+
+    def _rows(self, rows: Any) -> np.ndarray:
+        return self.targets[rows].toarray()
+
+    def _fitted(self) -> Any:
+        return self.targets
+
+    def _worded(self, row: np.ndarray) -> Any:
+        return "|".join(self.names[label] for label in np.flatnonzero(row))
+
+    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each image's score, and the label that would suit it better."""
+        raise NotImplementedError
+
+
+class _OneClass(Labels):
+    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        others = np.where(given > 0, -np.inf, said)
+        better = np.arange(given.shape[1]) == others.argmax(axis=1)[:, None]
+        return others.max(axis=1) - (said * given).sum(axis=1), better
+
+
+class _SeveralClasses(Labels):
+    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        doubts = np.where(given > 0, 0.5 - said, said - 0.5)
+        is_worst = np.arange(given.shape[1]) == doubts.argmax(axis=1)[:, None]
+        return 2 * doubts.max(axis=1), (given > 0) ^ (is_worst | (doubts > 0))
+
+
+class _Numbers(Labels):
+    """A score of 0 is an error of two standard deviations of the labels."""
+
+    def _rows(self, rows: Any) -> np.ndarray:
+        return self.targets[rows]
+
+    def _fitted(self) -> np.ndarray:
+        # One price with three zeros too many would otherwise drag every prediction along.
+        low, middle, high = np.percentile(self.targets, [5, 50, 95], axis=0)
+        reach = np.where(high > low, high - low, np.inf)
+        clipped = np.clip(self.targets, low - reach, high + reach)
+        self.middle, self.spread = middle, np.where(clipped.std(axis=0) > 0, clipped.std(axis=0), 1)
+        return (clipped - middle) / self.spread
+
+    def _worded(self, row: np.ndarray) -> Any:
+        return "|".join(f"{value:.7g}" for value in row)
+
+    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        better = said * self.spread + self.middle
+        return (np.abs(better - given) / self.spread).max(axis=1) - 2, better
+
+
+def labels_of(dataset: Dataset, splits: list[Split]) -> Labels:
+    """Returns the labels of the splits, one after another."""
+    parts, names = list(map(compact_labels, splits)), dataset.class_names
+    if dataset.task == "regression":
+        return _Numbers(names, np.concatenate(parts))
+    if dataset.task or len(names) < 2 or any(part is None for part in parts):
+        return Labels(names)
+    identity = sparse.eye(len(names), format="csr")
+    rows = [identity[part] if part.ndim == 1 else sparse.csr_array(part) for part in parts]
+    kind = _SeveralClasses if dataset.multi_label else _OneClass
+    return kind(names, sparse.csr_array(sparse.vstack(rows)))

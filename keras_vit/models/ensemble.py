@@ -1,0 +1,63 @@
+"""Several models that answer as one."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from keras_vit.config import task_of
+from keras_vit.inference import averaged, forward
+from keras_vit.models.answering import Answering, source_size
+from keras_vit.models.image_model import ImageModel, is_run_of_folds
+
+_SHARED = (
+    *("task", "num_classes", "class_names", "image_size", "channels"),
+    *("interpolation", "crop_fraction", "stretch_before_crop"),
+)
+
+
+class Ensemble(Answering):
+    """Averages the probabilities, or the numbers, of several models.
+
+    It has their `classify`, `estimate` or `segment`, and `evaluation.evaluate` takes it.
+
+    Args:
+        models: Models or exports with the same task, classes, size and resizing rule.
+
+    Example:
+        >>> Ensemble.from_folds("runs/skin").classify("mole.jpg", top_k=1)  # doctest: +SKIP
+        [[('naevus', 0.91)]]
+    """
+
+    def __init__(self, models: Sequence[Any]) -> None:
+        self.models = list(models)
+        if not self.models or not all(isinstance(model, Answering) for model in self.models):
+            raise ValueError("`models` must be a list of ViTs, BiTs or loaded exports.")
+        self.config = self.models[0].config
+        for name in _SHARED:
+            if len({getattr(model.config, name) for model in self.models}) > 1:
+                raise ValueError(f"The models of an ensemble must not differ in `{name}`.")
+        if task_of(self.config).has_masks:
+            self.source_size = source_size(self.models[0])
+
+    @classmethod
+    def from_folds(cls, run: str | os.PathLike[str]) -> Self:
+        """Opens the model of each fold of a run that `keras-vit train --folds` has finished.
+
+        Example:
+            >>> len(Ensemble.from_folds("runs/skin").models)  # doctest: +SKIP
+            5
+        """
+        folder = Path(run).expanduser()
+        if not is_run_of_folds(folder):
+            raise ValueError(f"{run} is no run of folds, since it has no folds.json.")
+        if not (count := json.loads((folder / "folds.json").read_bytes()).get("folds")):
+            raise ValueError(f"The folds of {run} are not all trained. Its command resumes them.")
+        return cls([ImageModel.from_preset(folder / f"fold_{n}") for n in range(1, count + 1)])
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        found = [forward(model, images, 2 * len(images), alone=True) for model in self.models]
+        return averaged(found, task_of(self.config).activation(self.config))

@@ -1,0 +1,131 @@
+"""Views, ensembles, and the table that answers a table."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import special
+
+from keras_vit import Ensemble, ViT, data, evaluation
+from tests.helpers import close, colour_folder, numpy, photo, pixels, tiny, trained
+from tests.scenes import save, scenes
+from tests.test_cli import call
+
+pytestmark = pytest.mark.any_backend
+IDS = ["007", "-x_1", "3", "007"]
+
+
+def chances(answers):
+    return np.array([[chance for _, chance in sorted(answer)] for answer in answers])
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_views_average_the_probabilities_of_mirrors_and_crops(several):
+    model, [image] = trained(tiny(multi_label=several)), pixels(1)
+    crops = [image[1:15, 1:15], image[:14, :14]]
+    views = [image, *(np.array(Image.fromarray(x).resize((16, 16), Image.BILINEAR)) for x in crops)]
+    views = [view for plain in views for view in (plain, plain[:, ::-1])][:5]
+    expected = chances(model.classify(views)).mean(axis=0)
+    close(chances(model.classify(image, views=5))[0], expected, 1e-3)
+    close(evaluation.evaluate(model, (image[None], [0]), views=5).probabilities[0], expected, 1e-3)
+
+
+def test_a_mask_is_mirrored_back_and_a_number_has_one_view():
+    model, (images, masks) = trained(tiny(task="segmentation")), scenes(2, (16, 16))
+    plain, mirrored = (
+        special.softmax(numpy(model(x.copy())), -1) for x in (images, images[:, :, ::-1])
+    )
+    expected = (plain + mirrored[:, :, ::-1]).argmax(axis=-1)
+    assert np.array_equal(model.segment(images, views=2), expected)
+    close(
+        evaluation.evaluate(model, (images, masks), views=2).pixel_accuracy,
+        (expected == masks).mean(),
+    )
+    with pytest.raises(ValueError, match="at most 2 for this model"):
+        model.segment(images, views=3)
+    with pytest.raises(ValueError, match="at most 1 for this model"):
+        evaluation.evaluate(trained(tiny(task="regression")), (images, np.eye(2, 3)), views=2)
+
+
+def test_a_run_of_folds_answers_as_an_ensemble(tmp_path, capsys, blank_pictures):
+    photos, run = colour_folder(tmp_path / "photos", 4), tmp_path / "run"
+    trained(tiny(num_layers=1)).save(tmp_path / "start.keras")
+    flags = ["--preset", tmp_path / "start.keras", "--epochs", 1, "--monitor", "log_loss"]
+    assert (
+        "Validation log loss: "
+        in call(capsys, "train", photos, *flags, "--folds", 2, "--output", run)[1]
+    )
+    each = [chances(ViT.from_preset(run / f"fold_{n}").classify(photos)) for n in (1, 2)]
+    lines = call(capsys, "predict", run, photos, "--json")[1].splitlines()
+    said = [[tuple(x.values()) for x in json.loads(line)["predictions"]] for line in lines]
+    close(chances(said), np.mean(each, axis=0))
+    split = data.load(photos, validation_fraction=0).train
+    close(evaluation.evaluate(Ensemble.from_folds(run), split).probabilities, np.mean(each, axis=0))
+    with pytest.raises(ValueError, match="Ensemble.from_folds"):
+        ViT.from_preset(run)
+    with pytest.raises(ValueError, match="must not differ in `image_size`"):
+        Ensemble([tiny(), tiny(image_size=8)])
+
+
+@pytest.fixture
+def hand_in(tmp_path, capsys):
+    for seed, name in enumerate(IDS[:3]):
+        save(tmp_path / f"test/{name}.jpg", photo(20, 20, seed))
+    save(tmp_path / "train/3.jpg", photo(20, 20, 9))
+    (tmp_path / "test.csv").write_text("\n".join(["age;Image ID", *(f"40;{x}" for x in IDS)]))
+
+    def run(model, sample=None, *flags):
+        model.save(tmp_path / "a.keras")
+        if sample:
+            header, cells = sample
+            rows = [header, *(f"{x},{cells}" for x in sorted(IDS))]
+            (tmp_path / "sample_submission.csv").write_text("\n".join(rows))
+        files = tmp_path / "a.keras", tmp_path / "test.csv"
+        status, _, err = call(capsys, "predict", *files, "--csv", tmp_path / "out.csv", *flags)
+        if status:
+            return err
+        header, *rows = (
+            line.split(",") for line in (tmp_path / "out.csv").read_text().splitlines()
+        )
+        assert [row[0] for row in rows] == IDS
+        return header, np.array(rows)[:, 1:]
+
+    run.paths = [tmp_path / f"test/{name}.jpg" for name in IDS]
+    return run
+
+
+def test_labels_or_a_column_for_each_class(hand_in):
+    model = trained(tiny(class_names=["-1", "Sea lion", "2"]))
+    answers = model.classify(hand_in.paths)
+    labels = [[answer[0][0]] for answer in answers]
+    header, cells = hand_in(model)
+    assert (header, cells.tolist()) == (["Image ID", "label"], labels)
+    assert hand_in(model, None, "--probabilities")[0] == ["Image ID", "-1", "Sea lion", "2"]
+    header, cells = hand_in(model, ("id,Category", "2"))
+    assert (header, cells.tolist()) == (["id", "Category"], labels)
+    header, cells = hand_in(model, ("id,sea_lion,Class_2", "0.5,0.5"))
+    close(cells.astype(float), [[dict(x)["Sea lion"], dict(x)["2"]] for x in answers])
+    assert "asks for the columns 'cat', 'dog'" in hand_in(model, ("id,cat,dog", "0,0"))
+    assert "asks for one probability" in hand_in(model, ("id,target", "0.5"))
+
+
+def test_one_probability_several_labels_and_numbers(hand_in, tmp_path):
+    model = trained(tiny(class_names=["1", "0"]))
+    expected = [[dict(answer)["1"]] for answer in model.classify(hand_in.paths)]
+    close(hand_in(model, ("id,target", "0.5"))[1].astype(float), expected)
+    close(hand_in(model, ("id,target", "0"), "--probabilities")[1].astype(float), expected)
+
+    model = tiny(class_names=["a", "b", "c"], multi_label=True)
+    model.get_layer("head").set_weights([np.full((16, 3), 1e-6), np.array([3, -3, 3])])
+    assert hand_in(model, ("id,tags", "b"))[1][0, 0] == "a c"
+    model = trained(tiny(task="regression", class_names=["x", "y"]))
+    close(
+        hand_in(model, ("id,Y,X", "0,0"))[1].astype(float), model.estimate(hand_in.paths)[:, ::-1]
+    )
+
+    before = (tmp_path / "out.csv").read_bytes()
+    (tmp_path / "test/3.jpg").write_bytes(b"")
+    assert "test/3.jpg" in hand_in(model) and (tmp_path / "out.csv").read_bytes() == before
+    (tmp_path / "test/007.jpg").unlink()
+    assert "row 2: '007' fits none" in hand_in(model)

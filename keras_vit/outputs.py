@@ -26,7 +26,11 @@ _PLOTS = "(patches|rollout|class_map|attention|passage)_[0-9]+|filters|position_
 _WITNESSES = [
     (r"(settings|metrics|history|sweep|skipped|folds|vtab)\.json", "settings.json", _RUN),
     (r"model\.keras|checkpoint\.npz", "settings.json", _RUN),
-    (r"(curves|predictions)\.png", "metrics.json", rb'\{\s+"epochs": \d+,\s+"best_epoch"'),
+    (
+        r"(curves|predictions)\.png|report\.html",
+        "metrics.json",
+        rb'\{\s+"epochs": \d+,\s+"best_epoch"',
+    ),
     (r"scaling\.(json|png)", "scaling.json", rb'\[\s+\{\s+"model": .*\s+"fraction"'),
     (
         r"evaluation\.json|(confusion|mistakes)\.png",

@@ -8,9 +8,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from keras_vit.config import warn
+from keras_vit.config import note, warn
 from keras_vit.data.splits import FileSplit, Split, compact_labels
 
+_ALL_COPIES = (
+    "The images are copies of so few others that the validation split shares some with training."
+)
 # The fraction and the seed with which `data.load` divided each split.
 drawn_by: weakref.WeakKeyDictionary[Split, tuple[float, int]] = weakref.WeakKeyDictionary()
 
@@ -24,6 +27,18 @@ def hold_out(
     """
     if not fraction:
         return split, None
+    held = _held(split, fraction, seed, by_content)
+    if not held.any() and by_content and (held := _held(split, fraction, seed, False)).any():
+        note(_ALL_COPIES)
+    if held.any():
+        return split.subset(~held), split.subset(held)
+    if getattr(split, "groups", None) is not None:
+        warn("There are too few groups to hold one out, so there is no validation split.")
+    return split, None
+
+
+def _held(split: Split, fraction: float, seed: int, by_content: bool) -> np.ndarray:
+    """Returns whether each image is held out, which is never true of all."""
     groups, held = _groups(split, by_content), np.zeros(len(split), bool)
     copies = copy_numbers(split) if by_content else None
     if groups is None:
@@ -37,18 +52,11 @@ def hold_out(
         held = _deal_groups(split, groups, np.array([1 - fraction, fraction]), seed) == 1
 
     if (split.multi_label or groups is not None) and _class_labels(split) is not None:
-        present = _classes_present(split).tocsc()
+        present, units = _classes_present(split).tocsc(), copies if groups is None else groups
         for label in np.flatnonzero((present.sum(axis=0) > 0) & (~held @ present == 0)):
             first = present.indices[present.indptr[label]]
-            units = copies if groups is None else groups
             held[first if units is None else units == units[first]] = False
-    if held.any() and not held.all():
-        return split.subset(~held), split.subset(held)
-    if groups is not None:
-        warn("There are too few groups to hold one out, so there is no validation split.")
-    elif copies is not None:
-        warn("The images are copies of too few others to hold any out as a validation split.")
-    return split, None
+    return held & (not held.all())
 
 
 def copy_numbers(split: Split) -> np.ndarray | None:
@@ -94,9 +102,11 @@ def fold_numbers(split: Split, count: int, seed: int) -> np.ndarray:
     """Returns the fold, from 0, in which each image is for validation."""
     groups = _groups(split, by_content=True)
     groups = copy_numbers(split) if groups is None else groups
+    if groups is not None and len(np.unique(groups)) < count:
+        groups = _groups(split, by_content=False)  # Copies leave too few to deal out.
     units = len(split) if groups is None else len(np.unique(groups))
     if units < count:
-        kind = "different images" if getattr(split, "groups", None) is None else "groups"
+        kind = "images" if groups is None else "groups"
         raise ValueError(f"{count} folds need at least {count} {kind}, but there are {units}.")
     if groups is not None:
         return _deal_groups(split, groups, np.full(count, 1 / count), seed)

@@ -26,7 +26,7 @@ class Audit:
         examples: The number of images.
         suspects: The images whose labels are likeliest to be wrong, the likeliest first. Each has
             its `image`, `split` and `label`, a `suggested` label, and a `score` that is above 0
-            where the suggestion fits better.
+            where the suggestion fits much better.
         copies: A dict for each group of copies, with its `images` and their `splits` and `labels`,
             and whether it is `exact`, `crosses_splits`, and `labels_differ`.
 
@@ -50,9 +50,9 @@ class Audit:
             sum(group[key] for group in self.copies) for key in ("crosses_splits", "labels_differ")
         )
         return (
-            f"Of {self.examples:,} images, {likely:,} look more like another label than their own."
-            f"\nThere are {len(self.copies):,} groups of copies. Of those, {crossing:,} cross a "
-            f"split and {differing:,} differ in their labels."
+            f"Images: {self.examples:,}, of which {likely:,} look much more like another label.\n"
+            f"Groups of copies: {len(self.copies):,}, of which {crossing:,} cross a split and "
+            f"{differing:,} differ in their labels."
         )
 
 
@@ -120,11 +120,16 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
 def _encoder(preset: Any) -> ImageModel:
     if isinstance(preset, ImageModel):
         return preset
-    return ImageModel.from_preset(preset or PRESET, num_classes=0)
+    # This checkpoint's patches tell classes apart better than its class token does.
+    options: dict[str, Any] = {"pooling": "patch_average"} if preset in (None, PRESET) else {}
+    return ImageModel.from_preset(preset or PRESET, num_classes=0, **options)
 
 
 def _embed(model: ImageModel, splits: list[data.Split]) -> tuple[np.ndarray, np.ndarray]:
-    parts = [embedding_cache.embed(model, image_sources(split)) for split in splits]
+    sources = [image_sources(split) for split in splits]
+    if all(split.paths for split in splits):  # In one piece, so that no copy need be joined.
+        sources = [[path for paths in sources for path in paths]]
+    parts = [embedding_cache.embed(model, images) for images in sources]
     if faults := [str(error) for part in parts for error in part.faults.values()]:
         raise ValueError(f"{len(faults):,} images cannot be read:{listed(faults[:50])}")
     if len(parts) == 1:

@@ -4,6 +4,8 @@ Embeddings will not do for this: they hold two photos of one thing closer than a
 blurred copy. So images are compared by the coarse shapes in their sketches.
 """
 
+import hashlib
+
 import numpy as np
 from scipy import fft, sparse
 from scipy.sparse import csgraph
@@ -14,19 +16,20 @@ _FARTHEST, _SURELY = 0.1, 0.002  # One minus the correlation of two images' shap
 # limit is a share of the square of the distance to the tenth nearest image.
 _NEIGHBOURS, _SHARE = 10, 0.25
 _COLOUR = 6  # The most that the mean colours of the two images' quarters may differ, in levels.
-_BLOCK_VALUES = 2**24
+_BLOCK_VALUES = 2**22
 
 
 def copy_groups(sketches: np.ndarray, digests: np.ndarray | None = None) -> list[list[int]]:
     """Returns the indices in each group of copies. Files with one digest are copies in any case."""
-    rows = np.ascontiguousarray(sketches).reshape(len(sketches), -1)
-    _, firsts, which = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], True, True)
-    links = [np.stack([np.arange(len(rows)), firsts[which]]), firsts[_near_pairs(sketches[firsts])]]
+    everyone = np.arange(len(sketches))
+    hashes = [hashlib.sha256(sketch.tobytes()).digest() for sketch in sketches]
+    _, firsts, which = np.unique(hashes, True, True)
+    links = [np.stack([everyone, firsts[which]]), firsts[_near_pairs(sketches, firsts)]]
     if digests is not None:
         _, firsts, which = np.unique(digests, True, True)
-        links.append(np.stack([np.arange(len(rows)), firsts[which]]))
+        links.append(np.stack([everyone, firsts[which]]))
     pairs = np.concatenate(links, axis=1)
-    graph = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (len(rows),) * 2)
+    graph = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (len(sketches),) * 2)
     numbers = csgraph.connected_components(graph, directed=False)[1]
     order = np.argsort(numbers, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
@@ -42,12 +45,14 @@ def _shapes(sketches: np.ndarray) -> np.ndarray:
     return np.where(lengths > 30, shapes / np.maximum(lengths, 30), 0)  # A blank has no shape.
 
 
-def _near_pairs(sketches: np.ndarray) -> np.ndarray:
-    """Returns `(2, pairs)`. Only a few rows of all the distances exist at a time."""
-    shapes, count = _shapes(sketches), len(sketches)
+def _near_pairs(sketches: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Returns `(2, pairs)` of places in `chosen`. Only a few rows of distances exist at a time."""
+    count = len(chosen)
+    parts = np.array_split(chosen, count // 4096 + 1)
+    shapes = np.concatenate([_shapes(sketches[part]) for part in parts])
     _, height, width, _ = sketches.shape
-    quarters = sketches.reshape(count, 2, height // 2, 2, width // 2, 3)
-    colours = quarters.mean(axis=(2, 4), dtype="float32").reshape(count, -1)
+    quarters = sketches.reshape(-1, 2, height // 2, 2, width // 2, 3)
+    colours = quarters.mean(axis=(2, 4), dtype="float32")[chosen].reshape(count, -1)
     pairs, step = [], max(_BLOCK_VALUES // count, 1)
     for start in range(0, count, step):
         alike = shapes[start : start + step] @ shapes.T

@@ -51,7 +51,8 @@ class _OneClass(Labels):
     def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         others = np.where(given > 0, -np.inf, said)
         better = np.arange(given.shape[1]) == others.argmax(axis=1)[:, None]
-        return others.max(axis=1) - (said * given).sum(axis=1), better
+        # An image between two classes is likelier hard than wrong, so its own label counts double.
+        return others.max(axis=1) - 2 * (said * given).sum(axis=1), better
 
 
 class _SeveralClasses(Labels):

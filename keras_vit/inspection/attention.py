@@ -103,7 +103,9 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
     """Returns `(images, rows, columns)`: each patch's relevance to one class, unscaled.
 
     This is a rollout in which each attention weight counts by how much it raises the class's
-    logit, and not at all if it lowers it (Chefer, Gur and Wolf, arXiv 2103.15679).
+    logit, and not at all if it lowers it (Chefer, Gur and Wolf, arXiv 2103.15679). That finds
+    the objects, but mixes them. So it is multiplied by how much the logit would rise if the last
+    block attended more to each patch, which tells one class from another.
 
     Args:
         model: A `ViT` with a head.
@@ -144,16 +146,17 @@ def _relevance(model: ViT, pixels: np.ndarray, chosen: int | None) -> np.ndarray
         return logits[chosen] - keras.ops.mean(logits) if is_softmax else logits[chosen]
 
     slopes = stacked([gradient(logit, keras.ops.zeros((sum(layer.size for layer in weights),)))])
-    layers = [
-        np.maximum(layer * slope.reshape(layer.shape), 0)[0].mean(axis=0, dtype="float64")
-        for layer, slope in zip(weights, np.split(slopes, ends), strict=True)
+    pairs = [
+        (w[0], s.reshape(w.shape[1:])) for w, s in zip(weights, np.split(slopes, ends), strict=True)
     ]
+    layers = [np.maximum(w * slope, 0).mean(axis=0, dtype="float64") for w, slope in pairs]
     reach = identity = np.eye(len(layers[0]))
     for layer in layers[: config.num_layers]:
         reach = reach + layer @ reach
+    wanted = np.maximum(pairs[-1][1], 0).mean(axis=0)
     if pooling := layers[config.num_layers :]:
-        return _on_grid(pooling[0][0] @ reach[config.num_prefix_tokens :], config)
-    return read_by_head(reach - identity, config)
+        return _on_grid(pooling[0][0] @ reach[config.num_prefix_tokens :] * wanted[0], config)
+    return read_by_head(reach - identity, config) * read_by_head(wanted, config)
 
 
 def class_index(config: ViTConfig, label: int | str) -> int:

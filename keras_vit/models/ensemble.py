@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_vit.config import task_of
 from keras_vit.inference import averaged, forward
-from keras_vit.models.answering import Answering, source_size
 from keras_vit.models.image_model import ImageModel, is_run_of_folds
+from keras_vit.models.methods import Answering, source_size
 
 _SHARED = (
     *("task", "num_classes", "class_names", "image_size", "channels"),

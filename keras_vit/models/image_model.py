@@ -23,8 +23,8 @@ from keras_vit.config import (
 )
 from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import enclosing, guards, quantization, weights
-from keras_vit.models.answering import Answering, outputs_of
 from keras_vit.models.fitting import Fitting
+from keras_vit.models.methods import Answering, outputs_of
 
 # Kept outside the models, where Keras would take them for layers and save them.
 _feature_models: weakref.WeakKeyDictionary[keras.Model, keras.Model] = weakref.WeakKeyDictionary()

@@ -248,7 +248,14 @@ class Classification(Task):
         accuracy, split = next((pair for pair in measured if pair[0] is not None), (None, None))
         if accuracy is None or split is None or (labels := compact_labels(split)) is None:
             return
-        chance = max(Counter(each_label(labels)).values()) / len(split)
+        # With uneven classes, a model may rightly give up accuracy for the rare ones.
+        balanced = metrics.get(
+            "test_balanced_accuracy", metrics.get("validation_balanced_accuracy")
+        )
+        counts = Counter(each_label(labels))
+        if balanced is not None and balanced > 1 / len(counts) + 0.15:
+            return
+        chance = max(counts.values()) / len(split)
         # The margin is 7.5 points for two classes, 12 for ten and 2 for a thousand.
         if accuracy < chance + min(0.15 * (1 - chance), chance + 0.02):
             warn(

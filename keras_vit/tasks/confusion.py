@@ -110,20 +110,23 @@ class Report:
         np.add.at(matrix, (self.labels, self.predictions), 1)
         return matrix
 
-    @functools.cached_property
+    @property
     def per_class(self) -> list[dict[str, Any]]:
         """The `name`, `examples`, `accuracy`, `precision`, `f1` and `auc` of each class.
 
         A class without images is left out. A figure that would divide by zero is `None`.
         """
-        rows = {label: row for label, row in enumerate(self._counted()) if row["examples"]}
-        for label, row in rows.items():
-            row["auc"] = None
-            if self.probabilities is not None:
-                row["auc"] = statistics.area_under_roc(
-                    self.labels == label, self.probabilities[:, label]
-                )
-        return list(rows.values())
+        rows = enumerate(self._counted())
+        return [row | {"auc": self._areas.get(label)} for label, row in rows if row["examples"]]
+
+    @functools.cached_property
+    def _areas(self) -> dict[int, float | None]:
+        if self.probabilities is None:
+            return {}
+        return {
+            label: statistics.area_under_roc(self.labels == label, self.probabilities[:, label])
+            for label in np.unique(self.labels).tolist()
+        }
 
     def _counted(self) -> list[dict[str, Any]]:
         right = self.labels[self.labels == self.predictions]

@@ -107,9 +107,12 @@ class Loop:
                 callbacks=callbacks,
                 shuffle=False,
             )
+            logs = watch.logs
+            if self.validation is not None and (key := f"val_{self.monitor}") not in logs:
+                logs = logs | {key: self._measure()}
             if self.model.count_params() > 20e6:  # Writing this much is a noticeable pause.
                 options.say("Saving the run.")
-            self._record(watch.logs)
+            self._record(logs)
             averaging.use(False)
             self._checkpoint()
             self.folder.write_json(HISTORY, progress.by_key())
@@ -159,9 +162,7 @@ class Loop:
         if self.validation is None:
             score, is_best = None, progress.stopped or progress.epoch == self.epochs
         else:
-            if (key := f"val_{self.monitor}") not in entry:
-                entry[key] = self._measure()
-            score = self.options.task.measures.get(self.monitor, -1) * entry[key]
+            score = self.options.task.measures.get(self.monitor, -1) * entry[f"val_{self.monitor}"]
             is_best = progress.best_score is None or score >= progress.best_score
         if is_best:
             progress.best_epoch, progress.best_score = progress.epoch, score

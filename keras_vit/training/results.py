@@ -107,9 +107,9 @@ def curves(history: dict[str, list[Any]]) -> Figure:
     figure, axes = figures.panels(len(names), 2, 4.5, 3.4)
     epochs = np.arange(1, len(history["loss"]) + 1)
     for name, ax in zip(names, axes, strict=True):
-        for key, label in ((name, "training"), (f"val_{name}", "validation")):
+        for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
             if key in history:
-                ax.plot(epochs, history[key], marker="o", markersize=3, label=label)
+                ax.plot(epochs, history[key], "o-", markersize=3, color=colour, label=label)
         ax.set(xlabel="epoch", ylabel=name)
         ax.locator_params(axis="x", integer=True, min_n_ticks=1)
         ax.grid(alpha=0.3)

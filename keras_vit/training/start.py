@@ -6,7 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_vit.checkpoints import PRESETS, shared_classes
-from keras_vit.config import ViTConfig, WrappedConfig, check_size, fields_of, some, task_of, warn
+from keras_vit.config import (
+    ViTConfig,
+    WrappedConfig,
+    check_size,
+    fields_of,
+    note,
+    some,
+    task_of,
+    warn,
+)
 from keras_vit.data import Dataset
 from keras_vit.models import ImageModel, ViT, guards, weights
 from keras_vit.tasks import Task, choose_task
@@ -22,7 +31,7 @@ def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:
 
 
 def starting_model(
-    start: Start, dataset: Dataset, recipe: Recipe, say: Callable[[str], None]
+    start: Start, dataset: Dataset, recipe: Recipe, say: Callable[[str], None] = note
 ) -> ImageModel:
     """Returns the model that the recipe asks for, or the user's own once it is checked."""
     if dataset.train is None:

@@ -73,7 +73,7 @@ def test_audit_finds_what_was_planted(photos, tmp_path, capsys, embedded):
     assert flags == [[True, False, True], [False, True, False]]
     page = Page(tmp_path / "out/audit.html")
     assert "blue/=<b>.png" in page.text and "b" not in page.tags
-    assert "2 look more like another label" in call(capsys, *command)[1]
+    assert "2 look much more like another label" in call(capsys, *command)[1]
     assert sum(embedded) == 38 and before == {
         path: path.read_bytes() for path in photos.rglob("*.*")
     }

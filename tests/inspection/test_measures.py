@@ -60,9 +60,11 @@ def test_the_class_map_matches_finite_differences():
 
     slopes = np.reshape([slope(*place) for place in np.ndindex(4, 7, 7)], (2, 2, 7, 7))
     first, second = np.maximum(inspection.attention_maps(model, image)[0] * slopes, 0).mean(axis=1)
-    expected = ((np.eye(7) + second) @ (np.eye(7) + first))[0, 1:].reshape(1, 2, 3)
-    assert expected.max() > 1e-3
-    close(inspection.class_map(model, image, "cat"), expected)
+    expected = ((np.eye(7) + second) @ (np.eye(7) + first))[0, 1:]
+    expected = (expected * np.maximum(slopes[1, :, 0, 1:], 0).mean(axis=0)).reshape(1, 2, 3)
+    close(
+        inspection.class_map(model, image, "cat") / expected.max(), expected / expected.max(), 1e-3
+    )
 
 
 @pytest.mark.any_backend

@@ -71,7 +71,7 @@ def test_a_linear_probe_computes_each_feature_once_and_trains_only_the_head(tmp_
     monkeypatch.setattr(replicas, "forward", lambda *a: seen.append(len(a[1])) or forward(*a))
     options = {"epochs": 4, "learning_rate": 0.05, "verbose": 0}
     run = training.train(model, colours, "linear_probe", tmp_path / "run", **options)
-    assert seen == [27, 3, 3]  # The last are for the picture of predictions.
+    assert seen == [27, 3, 3, 3]  # The last are for the report, and the picture of predictions.
     assert not list((tmp_path / "run").rglob("probe"))
 
     saved = keras.models.load_model(tmp_path / "run" / "model.keras")

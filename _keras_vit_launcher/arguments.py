@@ -97,7 +97,11 @@ def parser() -> argparse.ArgumentParser:
     add = command("audit", "Find likely wrong labels, and copies, without training.")
     add("data", metavar="DATA", help=_DATA)
     add("--output", metavar="DIR", required=True, help="the folder for the tables and the page")
-    add("--preset", metavar="P", help=f"the model that embeds the images: {_MODEL}")
+    add(
+        "--preset",
+        metavar="P",
+        help="what embeds the images (default: vit_b16_in21k with dinov2_s14)",
+    )
     add("--task", choices=TASKS, help=_TASK)
     add("--json", action="store_true", help="print JSON")
     _add_data_arguments(add)

@@ -16,9 +16,11 @@ parser.add_argument("photos", type=Path, help="a folder of photos, for the atten
 arguments = parser.parse_args()
 model, output = ViT.from_preset("vit_b16"), Path(__file__).parent / "images"
 
-figure = Figure(figsize=(9, 2.5), layout="constrained")
+figure = Figure(figsize=(11, 2.4), layout="constrained")
 for photo, axes in zip(
-    (arguments.cat, arguments.coffee), figure.subplots(1, 4).reshape(2, 2), strict=True
+    (arguments.cat, arguments.coffee),
+    figure.subplots(1, 4, width_ratios=(1, 1.5, 1, 1.5)).reshape(2, 2),
+    strict=True,
 ):
     inspection.plot_patches(model, photo, ax=axes[0])
     inspection.plot_attention_rollout(model, photo, ax=axes[1])
@@ -28,7 +30,7 @@ pair = np.hstack(
     [ImageOps.fit(Image.open(x), (224, 224)) for x in (arguments.cat, arguments.coffee)]
 )
 wide = model.reconfigure(image_size=(160, 320))
-figure = Figure(figsize=(10, 2), layout="constrained")
+figure = Figure(figsize=(11, 2), layout="constrained")
 axes = figure.subplots(1, 3)
 inspection.plot_patches(wide, pair, ax=axes[0])
 inspection.plot_class_map(wide, pair, "Egyptian cat", ax=axes[1])

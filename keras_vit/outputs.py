@@ -165,7 +165,8 @@ def table(
 
 
 def _is_word(value: Any) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(r"[\w.-]+", value))
+    """Without any of these signs, a cell can call no function and start no program."""
+    return isinstance(value, str) and not re.search(r"[=(!|]", value)
 
 
 def _cell(value: Any) -> Any:

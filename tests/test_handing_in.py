@@ -129,3 +129,29 @@ def test_one_probability_several_labels_and_numbers(hand_in, tmp_path):
     assert "test/3.jpg" in hand_in(model) and (tmp_path / "out.csv").read_bytes() == before
     (tmp_path / "test/007.jpg").unlink()
     assert "row 2: '007' fits none" in hand_in(model)
+    (tmp_path / "test/3.jpg").unlink()
+    assert f"row 4: '3' fits only {tmp_path}/train/3.jpg" in hand_in(model)
+
+
+def test_the_samples_own_layout_and_examples_decide(tmp_path, capsys):
+    for name in "12":
+        save(tmp_path / f"{name}.jpg", photo(9, 9))
+    model = tiny(class_names=["cancer", "normal"])
+    model.get_layer("head").set_weights([np.full((16, 2), 1e-6), np.array([3, -3])])
+    model.save(tmp_path / "a.keras")
+    (tmp_path / "test.csv").write_text("file,id\n2.jpg,-b+c\n1.jpg,=f(1)")
+    for sample, expected in (
+        (None, "id,label -b+c,cancer '=f(1),cancer"),
+        (",cancer,name\n0,normal,1\n1,normal,2", "cancer,name cancer,2 cancer,1"),
+    ):
+        if sample:
+            (tmp_path / "sample_submission.csv").write_text(sample)
+        call(
+            capsys,
+            "predict",
+            tmp_path / "a.keras",
+            tmp_path / "test.csv",
+            "--csv",
+            tmp_path / "b.csv",
+        )
+        assert (tmp_path / "b.csv").read_text().split() == expected.split()

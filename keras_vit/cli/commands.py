@@ -155,7 +155,7 @@ def _hand_in(
     found = answering.outputs(with_progress(requests.paths), stop)
     with outputs.table(arguments.csv, form.header, for_programs=True) as add:
         for name, (_, row) in zip(form.ids, found, strict=True):
-            add([name, *form.cells(row)])
+            add(form.row(name, row))
     asked = f", as {form.sample.name} asks" if form.sample else ""
     say(f"{arguments.csv} has {form.meaning} for {len(form.ids):,} rows{asked}.")
 

@@ -25,13 +25,16 @@ class MaskFolder:
         self.path, self.class_names = Path(path).expanduser(), class_names
         self.folders = [x for x in map(os.path.expanduser, sources) if os.path.isdir(x)]
         self.taken: set[str] = set()
-        lines = (" ".join(name.split()) + "\n" for name in class_names)
-        outputs.write_text(self.path / "classes.txt", "".join(lines))
+        self.is_begun = False
 
     def add(self, image: str, pixels: np.ndarray, mask: np.ndarray) -> dict[str, str]:
         """Writes an image's two files, and returns their paths."""
         files = self._files_for(image)
         outputs.check(files.values())
+        if not self.is_begun:
+            lines = (" ".join(name.split()) + "\n" for name in self.class_names)
+            outputs.write_text(self.path / "classes.txt", "".join(lines))
+            self.is_begun = True
         picture = Image.fromarray(mask)
         picture.putpalette(figures.palette(self.class_names).tobytes())
         outputs.write(files["mask"], picture.save)

@@ -1,5 +1,6 @@
 """The table that `predict` hands back for a table of images, as a sample submission asks."""
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.config import ModelConfig, some, task_of
-from keras_vit.data import Requests, names, read_sheet
+from keras_vit.config import ModelConfig, some, task_of, warn
+from keras_vit.data import Requests, Sheet, names, read_sheet
+from keras_vit.images import is_named_as_image
 from keras_vit.inference import probabilities
 
 _SAMPLE = re.compile(r".*(sample|example).*submi.*\.csv|.*submi.*(sample|example|format).*\.csv")
@@ -18,8 +20,8 @@ class Submission:
     """Decides the columns, and makes a model's outputs for an image into their cells.
 
     Attributes:
-        header: The headings, of which the first is that of the IDs.
-        ids: Each row's ID, exactly as the table has it.
+        header: The headings.
+        ids: Each row's ID, as the sample or else the table spells it.
         meaning: What the other columns hold, in words.
     """
 
@@ -29,61 +31,71 @@ class Submission:
         self, requests: Requests, config: ModelConfig, sample: str | None, wants_chances: bool
     ) -> None:
         self.config, self.activation = config, task_of(config).activation(config)
-        self.names = list(config.class_names or map(str, range(config.num_classes)))
+        unnamed = ["value"] if config.num_classes == 1 and not self.activation else None
+        self.names = list(config.class_names or unnamed or map(str, range(config.num_classes)))
         table = requests.sheet
         assert table.path is not None
         path = sample or _sample_beside(table.path)
-        self.sample = read_sheet(path) if path else None
+        self.sample, self.examples = read_sheet(path) if path else None, set[str]()
+        if self.sample is None:
+            named = [i for i, heading in enumerate(table.header) if _key(heading) == "id"]
+            column = named[0] if named else requests.column
+            self.ids, self.place = table.column(column), 0
+            self.header = [table.header[column], *self._choose([], wants_chances)]
+            return
+        columns = [index for index, heading in enumerate(self.sample.header) if heading]
+        of_ids, self.ids = _shared_ids(self.sample, columns, table)
+        others, self.place = [x for x in columns if x != of_ids], columns.index(of_ids)
+        self.examples = set(self.sample.column(others[0]) if others else ()) - {""}
+        self.header = self._choose([self.sample.header[x] for x in others], wants_chances)
+        self.header.insert(self.place, self.sample.header[of_ids])
 
-        asked = [heading for heading in self.sample.header if heading] if self.sample else []
-        first = asked[0] if asked else table.header[requests.column]
-        own = [i for i, heading in enumerate(table.header) if _key(heading) == _key(first)]
-        self.ids = table.column(own[0] if own else requests.column)
-        if self.sample:
-            self._check_ids(table.name)
-        self.header = [first, *self._choose(asked[1:], wants_chances)]
-
-    def _check_ids(self, table: str) -> None:
-        assert self.sample is not None
-        if odd := sorted(set(self.sample.column(0)) ^ set(self.ids)):
-            raise ValueError(
-                f"{self.sample.name} and {table} differ in their IDs, such as {some(odd)}. Pass "
-                "the right sample as --sample."
-            )
+    def row(self, name: str, outputs: np.ndarray) -> list[Any]:
+        """Returns the cells for the image with that ID."""
+        cells = self.cells(outputs)
+        return [*cells[: self.place], name, *cells[self.place :]]
 
     def _choose(self, asked: list[str], wants_chances: bool) -> list[str]:
         """Sets `cells` and `meaning`, and returns the headings of the answers."""
-        outputs = _outputs_named(asked, self.names)
-        is_numbers = self.activation is None
+        outputs, is_numbers = _outputs_named(asked, self.names), self.activation is None
+        shows_labels = bool(self.examples) and self.examples <= set(self.names)
         if not asked and (wants_chances or is_numbers):
-            asked, outputs = self.names, list(range(len(self.names)))
-        elif len(asked) == 1 and not outputs:
-            if is_numbers:
-                outputs = [0] if len(self.names) == 1 else []
-            elif wants_chances or self._shows_chances():
-                outputs = self._positive()
+            asked, outputs = list(self.names), list(range(len(self.names)))
+        elif len(asked) == 1 and is_numbers:
+            outputs = outputs or ([0] if len(self.names) == 1 else [])
+        elif len(asked) == 1 and shows_labels and not wants_chances:
+            outputs = []
+        elif len(asked) == 1 and not outputs and (wants_chances or self._shows_chances()):
+            outputs = self._positive()
         if outputs:
             self.cells = lambda row: list(self._values(row)[outputs].astype("float32"))
             chosen = some([self.names[index] for index in outputs])
             self.meaning = f"the {'value' if is_numbers else 'probability'} of {chosen}"
             return asked
-        if asked[1:] or is_numbers:
-            assert self.sample is not None
+        if self.sample and (asked[1:] or is_numbers):
             raise ValueError(
                 f"{self.sample.name} asks for the columns {some(asked, 8)}, but the model's are "
                 f"{some(self.names, 8)}. Give them the same names, with `rename_classes` in "
                 "`model.reconfigure`."
             )
+        if (
+            self.examples
+            and not shows_labels
+            and self.config.class_names
+            and not self.config.multi_label
+        ):
+            warn(
+                f"The sample has labels such as {min(self.examples - set(self.names))!r}, but the "
+                f"model's classes are {some(self.names)}. To change those, use `rename_classes` in "
+                "`model.reconfigure`."
+            )
         self.cells, self.meaning = self._labels, "the label"
         return asked or ["label"]
 
-    def _examples(self) -> list[str]:
-        return self.sample.column(1) if self.sample and self.sample.header[1:] else []
-
     def _shows_chances(self) -> bool:
-        """Whether the sample has a number such as 0.5, which is no class."""
-        others = set(self._examples()) - set(self.names)
-        return any(re.fullmatch(r"0?[.,]\d*[1-9]\d*(e-\d+)?", cell) for cell in others)
+        """Whether the sample has a number such as 0.5 or, where one would do, 0.0."""
+        form = r"[01]?[.,]\d+(e-\d+)?" if len(self.names) < 3 else r"0?[.,]\d*[1-9]\d*(e-\d+)?"
+        return any(re.fullmatch(form, cell) for cell in self.examples - set(self.names))
 
     def _positive(self) -> list[int]:
         pair = [names.loose(name) for name in self.names]
@@ -99,11 +111,28 @@ class Submission:
 
     def _labels(self, row: np.ndarray) -> list[Any]:
         if self.config.multi_label:
-            shown = "".join(self._examples())
+            shown = "".join(self.examples)
             usual = "|" if any(" " in name for name in self.names) else " "
             separator = next((x for x in "|;," if x in shown), usual)
             return [separator.join(self.names[index] for index in np.flatnonzero(row > 0))]
         return [self.names[int(row.argmax())] if len(row) > 1 else int(row[0] > 0)]
+
+
+def _shared_ids(sample: Sheet, columns: list[int], table: Sheet) -> tuple[int, list[str]]:
+    """Returns the sample's column of IDs, and each of the table's rows as that column names it."""
+    pairs = itertools.product(columns, [i for i, heading in enumerate(table.header) if heading])
+    ranked = sorted(pairs, key=lambda x: _key(sample.header[x[0]]) != _key(table.header[x[1]]))
+    for spelled in (str, lambda name: Path(name).stem if is_named_as_image(name) else name):
+        for theirs, ours in ranked:
+            known = {spelled(name): name for name in sample.column(theirs)}
+            ids = list(map(spelled, table.column(ours)))
+            is_constant = len(known) == 1 < len(ids)
+            if known.keys() == set(ids) and not is_constant:
+                return theirs, [known[name] for name in ids]
+    raise ValueError(
+        f"No column of {sample.name} has the same IDs as one of {table.name}. Pass the right "
+        "sample as --sample."
+    )
 
 
 def _sample_beside(table: Path) -> Path | None:

@@ -18,6 +18,7 @@ from keras_vit.data.dividing import copy_numbers, drawn_by, fold_numbers, hold_o
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.sources import cache, tfds
 from keras_vit.data.sources.label_files.requests import Requests, read_requests, read_sheet
+from keras_vit.data.sources.label_files.sheets import Sheet
 from keras_vit.data.sources.listings import from_files, image_sources
 from keras_vit.data.sources.marks import UNNAMED_PAIR
 from keras_vit.data.sources.opening import SAMPLE, is_sample, load

@@ -53,6 +53,11 @@ def split_named(name: str) -> str | None:
     return match.lastgroup if match else None
 
 
+def split_among(folders: Iterable[str]) -> str | None:
+    """Returns the split that the innermost of these folders is named after, if any is."""
+    return next(filter(None, map(split_named, reversed(list(folders)))), None)
+
+
 def is_hidden(name: str) -> bool:
     """Whether a file or a folder is ignored without a word."""
     return name.startswith(".") or name.lower() in _LITTER

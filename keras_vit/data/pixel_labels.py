@@ -1,6 +1,7 @@
 """Splits whose labels are masks."""
 
 import collections
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -81,26 +82,23 @@ class Survey(NamedTuple):
     pixels: collections.Counter[int]
 
 
-def survey(split: Split) -> Survey:
-    """Describes a split's masks. Of a stream it reads only the first few."""
-    assert isinstance(split, Readable)
-    if isinstance(split, MaskSplit):
-        sizes, counts = [mask.size for mask in split.masks], [mask.pixels for mask in split.masks]
-    else:
-        masks = split.labels if isinstance(split, ArraySplit) else first_masks(split)
-        assert masks is not None
-        sizes = [mask.shape[:2] for mask in masks]
-        counts = [label_maps.count_values(mask) for mask in masks]
-    pixels = collections.Counter[int]()
-    for own in counts:
-        pixels.update(own)
+def survey(*splits: Split) -> Survey:
+    """Describes the splits' masks. Of a stream it reads only the first few."""
+    sizes, pixels = [], collections.Counter[int]()
+    for size, counts in itertools.chain(*map(_each_mask, splits)):
+        sizes.append(size)
+        pixels.update(counts)
     height, width = np.median(sizes, axis=0).round().astype(int).tolist()
     return Survey((height, width), pixels)
 
 
-def first_masks(split: Readable) -> list[np.ndarray]:
-    """Returns the masks at the start of a split."""
-    return [mask for _, mask in whole_pairs(split, _PROBE)]
+def _each_mask(split: Split) -> Iterator[tuple[tuple[int, ...], dict[int, int]]]:
+    assert isinstance(split, Readable)
+    if isinstance(split, MaskSplit):
+        return ((mask.size, mask.pixels) for mask in split.masks)
+    first = (mask for _, mask in whole_pairs(split, _PROBE))
+    masks = split.stored_labels if isinstance(split, ArraySplit) else first
+    return ((mask.shape[:2], label_maps.count_values(mask)) for mask in masks)
 
 
 def whole_pairs(split: Readable, count: int = -1) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -13,9 +13,11 @@ from keras_vit import data, outputs
 from keras_vit.config import listed
 from keras_vit.data import SPLITS, FileSplit, image_sources
 from keras_vit.evaluation import audit_files, copies, embedding_cache, suspicion
+from keras_vit.evaluation.searching import encoder_of
 from keras_vit.models import ImageModel
 
-PRESET = "vit_b16_in21k"
+# These two err on different images, and their patches say more than their class tokens alone.
+_DEFAULTS = {"vit_b16_in21k": "patch_average", "dinov2_s14": "token_and_average"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,8 +63,8 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
 
     Args:
         dataset: The result of `data.load`, or anything that it takes. All its splits take part.
-        preset: The model that embeds the images, or anything that `from_preset` takes. The
-            default is "vit_b16_in21k". Embeddings of files are cached.
+        preset: The model that embeds the images, or anything that `from_preset` takes. By default
+            "vit_b16_in21k" and "dinov2_s14" both do. Embeddings of files are cached.
         output: A folder for `suspects.csv`, `duplicates.csv` and the pictures in `audit.html`.
 
     Example:
@@ -74,7 +76,7 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
     if output is not None:
         outputs.check(Path(output) / name for name in audit_files.NAMES)
     splits = {name: split for name in SPLITS if (split := getattr(dataset, name)) is not None}
-    vectors, sketches = _embed(_encoder(preset), list(splits.values()))
+    vectors, sketches = _features(preset, list(splits.values()))
 
     split_names = [name for name, split in splits.items() for _ in range(len(split))]
     images = [
@@ -117,12 +119,18 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
     return found
 
 
-def _encoder(preset: Any) -> ImageModel:
-    if isinstance(preset, ImageModel):
-        return preset
-    # This checkpoint's patches tell classes apart better than its class token does.
-    options: dict[str, Any] = {"pooling": "patch_average"} if preset in (None, PRESET) else {}
-    return ImageModel.from_preset(preset or PRESET, num_classes=0, **options)
+def _features(preset: Any, splits: list[data.Split]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each image's features and its sketch. Only one model is open at a time."""
+    if preset is not None:
+        return _embed(encoder_of(preset), splits)
+    parts = []
+    for name, pooling in _DEFAULTS.items():
+        options = {"num_classes": 0, "pooling": pooling, "crop_fraction": None}
+        vectors, sketches = _embed(ImageModel.from_preset(name, True, **options), splits)
+        vectors -= vectors.mean(axis=0)
+        vectors /= max(float(np.linalg.norm(vectors)), 1e-12) / len(vectors) ** 0.5
+        parts.append(vectors.astype("float16"))
+    return np.concatenate(parts, axis=1), sketches
 
 
 def _embed(model: ImageModel, splits: list[data.Split]) -> tuple[np.ndarray, np.ndarray]:

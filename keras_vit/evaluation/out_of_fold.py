@@ -12,17 +12,20 @@ _CHUNK = 2048  # Rows that are worked on at a time.
 
 
 def predictions(
-    vectors: np.ndarray, targets: np.ndarray | sparse.csr_array, units: np.ndarray
+    vectors: np.ndarray,
+    targets: np.ndarray | sparse.csr_array,
+    units: np.ndarray,
+    weights: np.ndarray,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the rows of one chunk after another, and their `(rows, targets)` predictions.
 
     Images of one unit, such as copies or a patient's photos, share a fold, so that none can vouch
-    for another.
+    for another. `weights` says how much each image counts.
     """
-    mean = vectors.mean(axis=0)
+    mean = vectors.mean(axis=0, dtype="float64")
 
     def features(rows: np.ndarray) -> np.ndarray:
-        centred = (vectors[rows] - mean).astype("float64")
+        centred = vectors[rows] - mean
         unit = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-12)
         return np.column_stack([unit, np.full(len(rows), _BIAS)])
 
@@ -30,8 +33,9 @@ def predictions(
         gram, moments = np.zeros((width, width)), np.zeros((width, targets.shape[1]))
         for chunk in _chunks(rows):
             x = features(chunk)
-            gram += x.T @ x
-            moments += (targets[chunk].T @ x).T
+            weighted = x * weights[chunk, None]
+            gram += weighted.T @ x
+            moments += (targets[chunk].T @ weighted).T
         return gram, moments
 
     width = vectors.shape[1] + 1
@@ -42,9 +46,9 @@ def predictions(
     for fold in np.unique(folds):
         rows = np.flatnonzero(folds == fold)
         own_gram, own_moments = sums(rows)
-        weights = linalg.solve(gram - own_gram, moments - own_moments, assume_a="pos")
+        solution = linalg.solve(gram - own_gram, moments - own_moments, assume_a="pos")
         for chunk in _chunks(rows):
-            yield chunk, features(chunk) @ weights
+            yield chunk, features(chunk) @ solution
 
 
 def _chunks(rows: np.ndarray) -> list[np.ndarray]:

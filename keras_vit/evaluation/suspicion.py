@@ -26,7 +26,7 @@ class Labels:
         if self.targets is None or len(np.unique(units)) < 2:
             return []
         scores, suggested = np.zeros(len(vectors)), dict[int, Any]()
-        for rows, said in predictions(vectors, self._fitted(), units):
+        for rows, said in predictions(vectors, self._fitted(), units, self._weights()):
             scores[rows], better = self._judge(self._rows(rows), said)
             suggested.update(zip(rows.tolist(), map(self._worded, better), strict=True))
         count = max(np.count_nonzero(scores > 0), round(_SHARE * len(scores)), _FEWEST)
@@ -39,6 +39,9 @@ class Labels:
     def _fitted(self) -> Any:
         return self.targets
 
+    def _weights(self) -> np.ndarray:
+        return np.ones(self.targets.shape[0])
+
     def _worded(self, row: np.ndarray) -> Any:
         return "|".join(self.names[label] for label in np.flatnonzero(row))
 
@@ -48,6 +51,11 @@ class Labels:
 
 
 class _OneClass(Labels):
+    def _weights(self) -> np.ndarray:
+        """The classes count alike, or every image of a rare one would be suspect."""
+        weights = 1 / (self.targets @ self.targets.sum(axis=0))
+        return weights / weights.mean()
+
     def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         others = np.where(given > 0, -np.inf, said)
         better = np.arange(given.shape[1]) == others.argmax(axis=1)[:, None]

@@ -73,7 +73,7 @@ def _overlay(ax: Axes, photo: np.ndarray, config: ViTConfig, grid: np.ndarray, t
     fine = unit_range(ndimage.gaussian_filter(fine, 5))
     top, left, rows, columns = seen_part((height, width), config)
     frame = (left, left + columns, top + rows, top)
-    shown = ax.imshow(fine, "turbo", vmin=0, vmax=1, alpha=0.15 + 0.5 * fine, extent=frame)
+    shown = ax.imshow(fine, "turbo", vmin=0, vmax=1, alpha=0.3 + 0.4 * fine, extent=frame)
     ax.set(xlim=(0, width), ylim=(height, 0))
     scale = ax.figure.colorbar(shown, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
     scale.set_ticks([0, 1], labels=["least", "most"], fontsize=8)

@@ -61,7 +61,8 @@ class Segmentation(Task):
             step = round(config.image_size[0] / config.grid[0])
             if POSITIONS[config.positions].why_one_size:
                 return config.image_size
-        usual = np.array(pixel_labels.survey(dataset.train).size)
+        splits = filter(None, (dataset.train, dataset.validation))  # Then all folds agree.
+        usual = np.array(pixel_labels.survey(*splits).size)
         shape = np.minimum(usual / usual.min(), _MOST_ELONGATED)
         height, width = np.maximum(np.round(shape * min(config.image_size) / step), 1) * step
         return int(height), int(width)

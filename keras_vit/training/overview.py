@@ -2,11 +2,12 @@
 
 import contextvars
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keras_vit.data import Dataset
 from keras_vit.documents import Document
+from keras_vit.figures import Figure
 from keras_vit.models import ImageModel
 from keras_vit.tasks import title_of
 from keras_vit.training.options import Options
@@ -39,7 +40,7 @@ def page(
     options: Options,
     metrics: dict[str, Any],
     report: Any,
-    curves: bytes,
+    curves: Iterable[Figure],
     predictions: bytes,
 ) -> str:
     """Returns the HTML. The report is of the test split, or else of the validation split."""
@@ -65,7 +66,8 @@ def page(
             document.text(
                 "The 95% interval of their accuracy is {:.3f} to {:.3f}.".format(*interval)
             )
-    document.figure(curves, "The loss and the metrics of each epoch")
+    for curve in curves:
+        document.figure(curve, "A measure of each epoch")
     if report is not None:
         options.task.describe(report, document)
     elif predictions:

@@ -54,8 +54,8 @@ def write_results(
             metrics["test_examples"] = len(dataset.test)
         shown = as_png(predictions(model, split or dataset.train))
         folder.write(PREDICTIONS, lambda path: path.write_bytes(shown))
-    drawn = as_png(curves(progress.by_key()))
-    folder.write(CURVES, lambda path: path.write_bytes(drawn))
+    folder.write(CURVES, curves(history := progress.by_key()).savefig)
+    drawn = (curves(history, [name]) for name in _measures(history))  # Apart, to suit a phone.
     page = overview.page(model, dataset, recipe, options, metrics, report, drawn, shown)
     folder.write(PAGE, lambda path: path.write_text(page, "utf-8", "backslashreplace"))
     folder.write_json(HISTORY, progress.by_key())
@@ -100,11 +100,15 @@ def predictions(model: ImageModel, split: Any) -> Figure:
     return task_of(model.config).picture(model.config, found)
 
 
-def curves(history: dict[str, list[Any]]) -> Figure:
-    """Draws the loss and each metric of each epoch."""
-    names = list(dict.fromkeys(x.removeprefix("val_") for x in history if x not in _BOOKKEEPING))
-    names.sort(key=lambda name: name != "loss")
-    figure, axes = figures.panels(len(names), 2, 4.5, 3.4)
+def _measures(history: dict[str, list[Any]]) -> list[str]:
+    names = dict.fromkeys(x.removeprefix("val_") for x in history if x not in _BOOKKEEPING)
+    return sorted(names, key=lambda name: name != "loss")
+
+
+def curves(history: dict[str, list[Any]], names: list[str] | None = None) -> Figure:
+    """Draws the loss and each metric of each epoch, or just those that are named."""
+    names = names or _measures(history)
+    figure, axes = figures.panels(len(names), 2, *((4.5, 3.4) if names[1:] else (3.6, 2.8)))
     epochs = np.arange(1, len(history["loss"]) + 1)
     for name, ax in zip(names, axes, strict=True):
         for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):

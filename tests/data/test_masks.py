@@ -62,6 +62,8 @@ def test_class_indices_in_any_mode(tmp_path, stored):
             "My classes\n\nname;r;g;b\nblue;0;0;0\ngreen;128;0;0\n;;;\nred;0;128;0\n",
         ),
         ("labelmap.txt", "# label:color_rgb:parts\nblue:0,0,0::\ngreen:128,0,0::\nred:0,128,0::"),
+        ("classes.csv", ",name,r,g,b,id\n0,red,0,128,0,2\n1,green,128,0,0,1\n2,blue,0,0,0,0"),
+        ("colors.txt", "blue 0,0,0\ngreen (128, 0, 0)\nred 0,128,0"),
         ("label_colors.txt", "0 0 0\tblue\r\n128 0 0\tgreen\r\n0 128 0\tred"),
         ("Classes.CSV", 'id,name,colour\n2,red,#008000\n0,blue,#000000\n1,"green",#800000'),
     ],
@@ -80,6 +82,11 @@ def test_colours_with_a_table(tmp_path, name, text):
     [
         ("name\nblue\n\ngreen\nred\n", NAMES),
         ("blue, green, red", NAMES),
+        ("Our classes\n2 red\n0 blue\n1 green", NAMES),
+        ("id,name,about\n0,none,x\n1,grade 1,y\n2,grade 2,z", ["none", "grade 1", "grade 2"]),
+        ("0: none\n1: grade 1\n2: grade 2", ["none", "grade 1", "grade 2"]),
+        ("none 0 0 0\ngrade 1 1 1 1\ngrade 2 2 2 2", ["none", "grade 1", "grade 2"]),
+        ("none\nlung\nCOVID 19", ["none", "lung", "COVID 19"]),
         ("Pixel Value, Class\n0, blue\n1, green\n2, red", NAMES),
         ("__ignore__\nblue\ngreen\nred", NAMES),
         ("lane 2\nlane 1\nlane 0", ["lane 2", "lane 1", "lane 0"]),
@@ -111,6 +118,7 @@ def test_values_and_void_by_argument(tmp_path):
         (lambda mask: mask.astype(bool), ".png"),
         (lambda mask: PALETTE[mask], ".png"),
         (lambda mask: np.dstack([mask * 0] * 3 + [mask * 255]), ".png"),
+        (lambda mask: Image.fromarray(mask * 255).quantize(2), ".png"),
         (lambda mask: mask * 255, ".jpg"),
         (lambda mask: mask * 255, ".tif"),
     ],
@@ -196,6 +204,26 @@ def test_a_fault_names_its_file(tmp_path, spoil, message):
     with pytest.warns(UserWarning, match=message):
         dataset = load(tmp_path, skip_corrupt=True)
     assert np.array_equal(read(dataset), masks[[0, 1, 3]]) and len(dataset.skipped) == 1
+
+
+def test_a_palette_is_not_read_against_the_table(tmp_path):
+    table = ["blue 0 0 0", "green 128 0 0", "red 0 129 0"]
+    scene_folder(tmp_path, stored=lambda mask: with_palette(2 - mask, PALETTE[::-1]), names=table)
+    with pytest.raises(ValueError, match=r"00\.png has \(0, 128, 0\)"):
+        load(tmp_path)
+
+
+def test_another_splits_mask_does_not_stand_in(tmp_path):
+    for split in ("train", "val"):
+        scene_folder(tmp_path / split, 1)
+    (tmp_path / "val/masks/00.png").unlink()
+    rows = {
+        "image": ["train/images/00.png", "val/images/00.png"],
+        "mask": "00.png",
+        "split": ["train", "val"],
+    }
+    with pytest.raises(ValueError, match="1 masks cannot be used"):
+        load(pd.DataFrame(rows), images=tmp_path)
 
 
 def test_an_unknown_value_names_its_file(tmp_path):

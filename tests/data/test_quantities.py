@@ -56,6 +56,7 @@ def test_numbers(load, delimiter, cells, numbers):
     [
         (["1", "", "3"], "row 3 has no 'age'"),
         (["1", "2", "n/a"], "not numbers:\n  row 4: 'n/a'"),
+        (["1.250", '"0,5"', "3"], "one for thousands.*\n  row 2"),
         (["nan", "2", "3"], "row 2: 'nan'"),
         (["1", "2", "1e99"], "beyond 1e.18:\n  row 4"),
         (["1", '"1,250"', "3"], "a decimal sign or one for thousands.*\n  row 3"),

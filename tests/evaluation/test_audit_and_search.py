@@ -98,12 +98,19 @@ def test_audit_of_numbers_and_of_arrays(tmp_path):
 def test_out_of_fold_predictions_are_scikit_learns_and_keep_a_unit_together():
     rng = np.random.default_rng(0)
     vectors, targets, units = rng.normal(size=(60, 8)), rng.normal(size=(60, 2)), np.arange(60) // 3
+    weights = rng.random(60)
     features = vectors - vectors.mean(axis=0)
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    for rows, said in out_of_fold.predictions(vectors, targets, units):
+    for rows, said in out_of_fold.predictions(vectors, targets, units, weights):
         others = np.setdiff1d(range(60), rows)
         assert not set(units[rows]) & set(units[others])
-        close(said, Ridge(3).fit(features[others], targets[others]).predict(features[rows]), 1e-3)
+        close(
+            said,
+            Ridge(3)
+            .fit(features[others], targets[others], weights[others])
+            .predict(features[rows]),
+            1e-3,
+        )
 
 
 def test_memory_does_not_grow_with_the_pairs():

@@ -117,7 +117,7 @@ class Augmenter:
     def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         """Moves a float mask of the model's size as `on_image` moves its image."""
         for index, step in enumerate(self.image_steps, 1):
-            mask = step.on_mask(mask, fold(seed, index))
+            mask = steps.moved_mask(step, mask, fold(seed, index))
         return mask
 
     def on_batch(
@@ -135,9 +135,9 @@ class Augmenter:
         if not self.mixings:
             return images, labels
         if are_masks:  # The same seed pastes the same rectangle.
-            paste = functools.partial(self.mixings[0].blended, seed=fold(seed, -2))
-            masks, _ = paste(labels if labels.shape.rank == 4 else labels[..., None])
-            return paste(images)[0], masks if labels.shape.rank == 4 else masks[..., 0]
+            paste = functools.partial(steps.mixed_alone, self.mixings[0], seed=fold(seed, -2))
+            masks = paste(labels if labels.shape.rank == 4 else labels[..., None])
+            return paste(images), masks if labels.shape.rank == 4 else masks[..., 0]
         # With both MixUp and CutMix, each batch gets one of them.
         pick = tf.random.stateless_uniform([], fold(seed, -1), 0, len(self.mixings), tf.int32)
         return tf.switch_case(

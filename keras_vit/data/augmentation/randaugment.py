@@ -39,7 +39,7 @@ class RandAugment(ImageStep):
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
         return self._apply(operations, image, seed)
 
-    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+    def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self._apply(_for_masks, mask, seed)
 
     def _apply(self, table: Callable[..., Operations], image: Tensor, seed: Tensor) -> Tensor:

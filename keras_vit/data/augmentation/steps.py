@@ -19,12 +19,17 @@ class ImageStep:
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+    def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         """Moves a `(height, width, 1)` float mask as that seed moves the image.
 
         Where the image no longer shows the scene, the mask is `IGNORED`.
         """
         raise NotImplementedError
+
+
+def moved_mask(step: ImageStep, mask: Tensor, seed: Tensor) -> Tensor:
+    """Returns a mask as the step leaves it, given the seed of its image."""
+    return step._on_mask(mask, seed)
 
 
 class Crop:
@@ -128,7 +133,7 @@ class PadCrop(ImageStep):
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
         return self._shifted(image, seed, fill=0)
 
-    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+    def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self._shifted(mask, seed, fill=IGNORED)
 
     def _shifted(self, image: Tensor, seed: Tensor, fill: int) -> Tensor:
@@ -151,7 +156,7 @@ class Flip(ImageStep):
         mirrors = tf.random.stateless_uniform([], seed) < 0.5
         return tf.reverse(image, tf.ones([tf.cast(mirrors, tf.int32)], tf.int32))  # Axis 1 or none.
 
-    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+    def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self(mask, seed)
 
 
@@ -178,7 +183,7 @@ class RandomErasing(ImageStep):
 
         return self._erased(image, seed, noise)
 
-    def on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
+    def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self._erased(mask, seed, lambda: float(IGNORED))
 
     def _erased(self, image: Tensor, seed: Tensor, fill: Callable[[], Tensor]) -> Tensor:
@@ -212,10 +217,10 @@ class Mixing:
         checks.positive("alpha", self.alpha)
 
     def __call__(self, images: Tensor, labels: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
-        images, share = self.blended(images, seed)
+        images, share = self._blended(images, seed)
         return images, share * labels + (1 - share) * tf.roll(labels, 1, axis=0)
 
-    def blended(self, images: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+    def _blended(self, images: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
         """Returns a batch mixed with itself, and the share of each image that is its own."""
         # Two gamma draws make a beta draw. In float32 both can underflow to zero.
         draws = tf.random.stateless_gamma([2], seed, float(self.alpha), dtype=tf.float64)
@@ -225,6 +230,11 @@ class Mixing:
     def _blend(self, own: Tensor, other: Tensor, share: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
         """Returns the mixed images, and the share of them that is their own."""
         raise NotImplementedError
+
+
+def mixed_alone(mixing: Mixing, batch: Tensor, seed: Tensor) -> Tensor:
+    """Mixes a batch without labels. The same seed mixes another batch in the same way."""
+    return mixing._blended(batch, seed)[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The folder for unpacked archives and the results of scans. It is safe to delete."""
+"""The folder for unpacked archives, the results of scans, and embeddings. It is safe to delete."""
 
 import hashlib
 import os

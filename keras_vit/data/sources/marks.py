@@ -41,15 +41,19 @@ def decide(masks: Mapping[str, Marks], legend: Legend | None) -> tuple[list[str]
     needs_colours = is_painted or not (
         _share_a_palette(masks) or all(map(_is_grey, masks.values()))
     )
-    if legend and legend.colours and (needs_colours or shown <= legend.colours.keys()):
+    is_listed = legend and (shown <= legend.colours.keys() or _contradict(masks, legend))
+    if legend and legend.colours and (needs_colours or is_listed):
         note(f"The masks are read by their colours, as {legend.source} lists them.")
         meanings = {name: marks.colours for name, marks in masks.items()}
         return legend.names, _tables(meanings, legend.colours, legend, _as_colour)
 
-    if not needs_colours:
-        meanings = _numbers(masks, legend)
-    elif len(shown) == 2 and 0 in shown:  # One colour on black.
+    # One colour on black is two classes, wherever a palette happens to have put the black.
+    has_palettes = all(marks.kind == "palette" for marks in masks.values())
+    is_pair = len(shown) == 2 and 0 in shown and (legend is None or len(legend.names) == 2)
+    if is_pair and (needs_colours or has_palettes):
         meanings = {k: {v: int(c != 0) for v, c in x.colours.items()} for k, x in masks.items()}
+    elif not needs_colours:
+        meanings = _numbers(masks, legend)
     else:
         example = next(name for name, marks in masks.items() if not _is_grey(marks))
         raise ValueError(
@@ -68,6 +72,15 @@ def _is_grey(marks: Marks) -> bool:
 
 def _as_colour(colour: int) -> str:
     return str((colour >> 16, colour >> 8 & 255, colour & 255))
+
+
+def _contradict(masks: Mapping[str, Marks], legend: Legend) -> bool:
+    """Whether a palette gives a listed colour to another index than that of its class."""
+    palettes = (marks.colours.items() for marks in masks.values() if marks.kind == "palette")
+    entries = {entry for palette in palettes for entry in palette if entry[1] in legend.colours}
+    return any(
+        legend.colours[colour] != legend.values.get(value, IGNORED) for value, colour in entries
+    )
 
 
 def _share_a_palette(masks: Mapping[str, Marks]) -> bool:

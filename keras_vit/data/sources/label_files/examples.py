@@ -195,6 +195,10 @@ def _masks(
         found = [
             x for x in files.find(cell, (example.split,)) or files.moved(cell, ()) if x != path
         ]
+        own = names.split_among(files.parts.get(path, ())[:-1])
+        found = [
+            x for x in found if not own or names.split_among(files.parts[x][:-1]) in (None, own)
+        ]
         found = [x for x in found if pairs.is_mask(files.parts[x])] or found
         if may_leave:
             found = files.outside(cell, base) or found

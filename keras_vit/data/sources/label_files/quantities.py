@@ -54,6 +54,8 @@ def read(sheet: Sheet, column: int) -> list[str]:
             warn(f"In {sheet.name}, {cells[unclear[0]]} is read with a decimal point.")
     elif not signs and written == {True} and sheet.delimiter == ";":
         signs = {True}
+    elif signs == {True} and False in written and sheet.delimiter != ";":
+        signs = set()  # One comma that was typed by hand must not make 1.250 a thousand times more.
     if len(signs) != 1:
         advice = ". Write the numbers with a decimal point, and nothing between the thousands"
         refuse("may have a decimal sign or one for thousands", unclear, advice)

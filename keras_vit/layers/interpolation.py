@@ -14,10 +14,14 @@ from keras_vit.backend import Tensor
 
 def resized(maps: Tensor, rows: Any, columns: Any) -> Tensor:
     """Resizes `(batch, rows, columns, channels)` as Pillow's bilinear filter does."""
-    _, old_rows, old_columns, _ = ops.shape(maps)
-    maps = ops.einsum("rh,bhwc->brwc", interpolation_matrix(old_rows, rows, "bilinear"), maps)
-    across = interpolation_matrix(old_columns, columns, "bilinear")
-    return ops.einsum("vw,brwc->brvc", across, maps)
+    _, old_rows, old_columns, channels = ops.shape(maps)
+    down = ops.transpose(interpolation_matrix(old_rows, rows, "bilinear"))
+    across = ops.transpose(interpolation_matrix(old_columns, columns, "bilinear"))
+    # Each axis in turn comes last, since only products of plain matrices pass every converter.
+    x = ops.matmul(ops.reshape(ops.transpose(maps, (0, 3, 2, 1)), (-1, old_rows)), down)
+    x = ops.transpose(ops.reshape(x, (-1, old_columns, rows)), (0, 2, 1))
+    x = ops.matmul(ops.reshape(x, (-1, old_columns)), across)
+    return ops.transpose(ops.reshape(x, (-1, channels, rows, columns)), (0, 2, 3, 1))
 
 
 def interpolation_matrix(old: Any, new: Any, method: str) -> Tensor:

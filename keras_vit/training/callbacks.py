@@ -104,7 +104,8 @@ class Watch(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         assert logs is not None
-        logs.update(self.progress.partial)  # These count the batches before a resumption too.
+        # Keras's metrics cover every replica, but not the batches before a resumption.
+        logs.update({k: v for k, v in self.progress.partial.items() if self.first or k == "loss"})
         if not math.isfinite(logs.get("val_loss", 0.0)):
             raise DivergenceError("The validation loss", epoch)
         check_finite(self.model.trainable_variables, epoch)

@@ -69,7 +69,7 @@ def other_tasks():
     """A run on numbers and one on masks, each with short last batches."""
     images, masks = scenes(16, (8, 8))
     found = {}
-    for task, labels in (("regression", images[:, 0, 0] * 1.0), ("segmentation", masks)):
+    for task, labels in (("regression", images[:, 0, 0] / 255), ("segmentation", masks)):
         parts = (ArraySplit(images[cut], labels[cut], NAMES) for cut in (slice(11), slice(11, 16)))
         dataset = data.Dataset("made up", NAMES, *(part.for_task(task) for part in parts))
         settings = {"epochs": 1, "batch_size": 8, "optimizer": "sgd", "learning_rate": 0.01}

@@ -79,7 +79,7 @@ def _by_header(path: Path, lines: list[str]) -> list[Entry]:
         wanted += next((x for x in _COLOURS if set(x) <= set(header)), ())
         columns, entries = list(map(header.index, wanted)), []
         for row, text in zip(rows, lines[place + 1 :], strict=True):
-            marks = " ".join(row[column] or "?" for column in columns)
+            marks = " ".join(row[column].removesuffix(".0") or "?" for column in columns)
             entry = marked(row[named[0]], marks) if columns else Entry(row[named[0]])
             if entry is None or not entry.name:
                 raise ValueError(f"In {path}, {text!r} does not fit the header {line!r}.")

@@ -179,8 +179,9 @@ class Tally:
 def side_by_side(rows: Sequence[tuple[Any, ...]], class_names: Sequence[str]) -> Figure:
     """Draws each image under its true mask, with its title, and beside that under the model's."""
     height, width = rows[0][1].shape
+    side = 3.2 if rows[1:] else 5.0  # The legend takes its room from the panels.
     figure, axes = figures.panels(
-        2 * len(rows), 4, 3.2, 0.3 + 2.8 * np.clip(height / width, 0.3, 1.5)
+        2 * len(rows), 4, side, 0.3 + 0.88 * side * np.clip(height / width, 0.3, 1.5)
     )
     present: set[int] = set()
     for index, (image, truth, said, title) in enumerate(rows):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 import keras_vit
-from keras_vit import data, evaluation
+from keras_vit import data, evaluation, training
 from keras_vit.evaluation import copies, embedding_cache, out_of_fold, suspicion
 from tests.evaluation.test_uneven_classes import Page
 from tests.helpers import COLOURS, close, photo, tiny, trained
@@ -195,3 +196,21 @@ def test_exact_copies_stay_on_one_side(tmp_path, groups):
         for fold in (dataset, *dataset.folds(3, seed)):
             sides = ({x.digest for x in split.found} for split in (fold.train, fold.validation))
             assert not set.intersection(*sides)
+
+
+def test_a_run_of_the_first_release_keeps_the_split_that_it_drew(tmp_path, blank_pictures, capsys):
+    for n in range(20):
+        save(tmp_path / f"photos/{'ab'[n % 2]}/{n}.png", photo(8, 8, n % 10))
+    today = data.load(tmp_path / "photos")
+    train, validation = data.hold_out(today.full_train, 0.1, 0)
+    assert validation.paths != today.validation.paths
+    tiny(num_layers=1).save(start := tmp_path / "a.keras")
+    options = {"output": tmp_path / "run", "epochs": 1, "verbose": 2}
+    with warnings.catch_warnings(action="ignore"):
+        training.train(start, data.Dataset("photos", ["a", "b"], train, validation), **options)
+        settings = json.loads((tmp_path / "run/settings.json").read_text())
+        del settings["pictures"], settings["recipe"]["monitor"]
+        (tmp_path / "run/settings.json").write_text(json.dumps(settings))
+        shutil.rmtree(tmp_path / "run/.keras_vit")
+        training.train(start, today, **options)
+    assert "is already complete" in capsys.readouterr().out

@@ -37,22 +37,26 @@ def adamw(gradient: Tensor, in_condition: bool) -> Callable[..., None] | None:
     return None
 
 
-def _torch_adamw(rows: Rows, step: Tensor, rate: Tensor, decay: float, excess: Tensor) -> None:
+def _torch_adamw(
+    rows: Rows, step: Tensor, rate: Tensor, decay: float, excess: Tensor, beta_2: float
+) -> None:
     import torch
     from torch.optim.adamw import adamw
 
     weights, means, squares = ([row[i].value for row in rows] for i in (0, 2, 3))
     gradients, done = [row[1].contiguous() for row in rows], [step - 1 for _ in rows]
-    options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+    options = {"beta1": 0.9, "beta2": beta_2, "eps": 1e-8, "amsgrad": False, "maximize": False}
     options |= {"lr": rate, "weight_decay": decay, "grad_scale": excess}
     with torch.no_grad():
         adamw(weights, gradients, means, squares, [], done, fused=True, **options)
 
 
-def _tensorflow_adamw(rows: Rows, step: Tensor, rate: Tensor, decay: float, excess: Tensor) -> None:
+def _tensorflow_adamw(
+    rows: Rows, step: Tensor, rate: Tensor, decay: float, excess: Tensor, beta_2: float
+) -> None:
     import tensorflow as tf
 
-    options = {"beta1": 0.9, "beta2": 0.999, "beta1_power": 0.9**step, "beta2_power": 0.999**step}
+    options = {"beta1": 0.9, "beta2": beta_2, "beta1_power": 0.9**step, "beta2_power": beta_2**step}
     # This kernel adds ε before it corrects the moments.
     options |= {"lr": rate, "epsilon": 1e-8 * tf.sqrt(1 - options["beta2_power"])}
     for weight, gradient, mean, square in rows:

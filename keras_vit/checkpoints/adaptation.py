@@ -223,10 +223,11 @@ def _with_channels(weights: Weights, old: Any, new: ModelConfig) -> Weights:
 
     def mixed(kernel: np.ndarray) -> np.ndarray:
         width = kernel.shape[-1]
-        shape = (7, 7, after, width) if kernel.ndim == 4 else (-1, width)
+        shape = (*kernel.shape[:2], after, width) if kernel.ndim == 4 else (-1, width)
         return (mixing.T @ kernel.reshape(-1, before, width)).reshape(shape)
 
-    first = ("stem/root/kernel", "resnet/root/kernel", "embedding/projection/kernel")
+    convolutions = ("stem/root/kernel", "stem/stage_0_unit_0/kernel", "resnet/root/kernel")
+    first = (*convolutions, "embedding/projection/kernel")
     name = next((name for name in first if name in weights), None)
     if name is None:  # The overrides are only being checked.
         return weights

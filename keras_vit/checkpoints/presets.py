@@ -106,6 +106,19 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 
 
+# For training from scratch on small images. docs/small_models.md measures each choice.
+_COMPACT = {
+    "image_size": 32,
+    "stem": {"stages": ((32,), (64, 64), (128,))},
+    "patch_size": 2,
+    "hidden_dim": 128,
+    "num_layers": 3,
+    "num_heads": 4,
+    "mlp_dim": 256,
+    "pooling": "average",
+}
+
+
 def _vit(architecture: str, repository: str | None = None, top1: float | None = None) -> Preset:
     """Describes a ViT. A repository's name gives its library, its resolution and its head."""
     settings = dict(_ARCHITECTURES[architecture])
@@ -262,6 +275,7 @@ PRESETS: dict[str, Preset] = {
     "mae_b16": _mae("b", 16),
     "mae_l16": _mae("l", 16),
     "mae_h14": _mae("h", 14),
+    "vit_compact": Preset(_COMPACT),
     "bit_r50x1": Preset(
         {"image_size": 448, "crop_fraction": 1.0, "kernel_epsilon": 1e-8},
         "google/bit-50",

@@ -5,7 +5,6 @@ from keras_vit.config.architectures import (
     POSITION_RESIZES,
     BiTConfig,
     BlockConfig,
-    ResNetConfig,
     ViTConfig,
     WrappedConfig,
     block_of,
@@ -13,10 +12,7 @@ from keras_vit.config.architectures import (
     check_unmerged,
     merge_counts,
     needs_grid,
-    output_dim,
     resnet_of,
-    round_channels,
-    stages,
     stored_grid,
     width_of,
 )
@@ -36,5 +32,6 @@ from keras_vit.config.records import (
     task_of,
     weight_channels,
 )
+from keras_vit.config.stems import ConvStemConfig, ResNetConfig, output_dim, round_channels, stages
 from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS, TASKS
 from keras_vit.config.versions import register

@@ -1,4 +1,4 @@
-"""The architectures' records: the Vision Transformer, the ResNet and BiT."""
+"""The architectures' records: the Vision Transformer and BiT."""
 
 import dataclasses
 import math
@@ -12,85 +12,16 @@ from keras_vit.config.records import (
     ModelConfig,
     Record,
     check_field,
-    create,
     fields_of,
     weight_channels,
 )
+from keras_vit.config.stems import ConvStemConfig, ResNetConfig, as_stem
 from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS
 
 POSITION_RESIZES = ("bilinear_corners", "bicubic", "bicubic_antialias")
 # The share of the patches that is gone at even steps of the depth. A saved model has only the name.
 MERGE_SCHEDULES = {"gentle": np.cumsum([0, 0, 0, 0, 10, 20, 30, 30, 30, 20, 15, 10, 0]) / 196}
 FINAL_NORMS = ("before_pooling", "after_pooling", "none")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ResNetConfig(Record):
-    """A weight-standardised GroupNorm ResNet. The defaults give the R50/16 hybrid stem.
-
-    Args:
-        depths: Units in each stage. With none, only the root convolution remains.
-        width: Channels of the root convolution: 64 times the paper's width factor.
-        stage_dims: Output channels of each stage. Defaults to `width` times 4, 8, 16, ...
-        groups: Groups of each GroupNorm.
-        norm_epsilon: GroupNorm's epsilon.
-        kernel_epsilon: Weight standardisation's epsilon.
-        kernel_epsilon_on: Whether that is added to the kernel's "std" or its "variance".
-
-    Example:
-        >>> ResNetConfig(depths=(2, 2, 2, 2)).stride
-        32
-    """
-
-    depths: tuple[int, ...] = (3, 4, 9)
-    width: int = 64
-    stage_dims: tuple[int, ...] | None = None
-    groups: int = 32
-    norm_epsilon: float = 1e-6
-    kernel_epsilon: float = 1e-5
-    kernel_epsilon_on: str = "std"
-
-    def __post_init__(self) -> None:
-        check_field(self, "depths", checks.integers)
-        check_field(self, "width", checks.integer)
-        check_field(self, "stage_dims", checks.integers, optional=True)
-        check_field(self, "groups", checks.integer)
-        check_field(self, "norm_epsilon", checks.positive)
-        check_field(self, "kernel_epsilon", checks.positive)
-        check_field(self, "kernel_epsilon_on", checks.choice, ("std", "variance"))
-        if self.stage_dims is not None and len(self.stage_dims) != len(self.depths):
-            raise ValueError(
-                f"`stage_dims` needs one entry for each of the {len(self.depths)} stages. "
-                f"Received {self.stage_dims}."
-            )
-        for dim in (self.width, *(dim for stage in stages(self) for dim in stage[1:])):
-            if dim % self.groups:
-                raise ValueError(
-                    f"The ResNet has a layer of {dim} channels, which `groups={self.groups}` "
-                    "does not divide. Change `width` or `groups`."
-                )
-
-    @property
-    def stride(self) -> int:
-        """Input pixels for each step of the output."""
-        return 4 << max(len(self.depths) - 1, 0)
-
-
-def stages(resnet: ResNetConfig) -> list[tuple[int, int, int]]:
-    """Returns each stage's units, inner channels and output channels."""
-    dims = resnet.stage_dims or [resnet.width * 4 * 2**i for i in range(len(resnet.depths))]
-    return [(n, round_channels(dim / 4), dim) for n, dim in zip(resnet.depths, dims, strict=True)]
-
-
-def output_dim(resnet: ResNetConfig) -> int:
-    """Returns the channels of a ResNet's output."""
-    return stages(resnet)[-1][2] if resnet.depths else resnet.width
-
-
-def round_channels(count: float) -> int:
-    """Rounds to a multiple of 8 and loses at most a tenth, as published ResNets do."""
-    rounded = max(8, int(count + 4) // 8 * 8)
-    return rounded + 8 if rounded < 0.9 * count else rounded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,8 +73,9 @@ class ViTConfig(ModelConfig):
         num_layers: Transformer blocks.
         num_heads: Attention heads.
         mlp_dim: The width of a block's MLP. Defaults to 4 D.
-        stem: Makes the model a hybrid: a `ResNetConfig` or a dict of its fields, or any
-            Keras model that returns a feature map.
+        stem: Makes the model a hybrid: a `ResNetConfig` or a dict of its fields; a few
+            plain convolutions, as `{"stages": [[32], [64, 64]]}`, which gives their channels and
+            halves the size between stages; or any Keras model that returns a feature map.
         patch_bias: Whether the patches' projection has a bias.
         registers: Learned tokens without a position, which the pooling ignores.
         distillation_token: Whether DeiT's second token follows the class token.
@@ -225,7 +157,7 @@ class ViTConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_field(self, "stem", _stem, optional=True)
+        check_field(self, "stem", as_stem, optional=True)
         check_field(self, "hidden_dim", checks.integer)
         if self.patch_size is None:
             object.__setattr__(self, "patch_size", 16 if self.stem is None else 1)
@@ -362,8 +294,12 @@ def check_unmerged(config: ViTConfig, subject: str) -> None:
 
 
 def width_of(config: ModelConfig) -> int:
-    """Returns the width of a plain ViT, and 0 for a model with convolutions."""
-    return config.hidden_dim if isinstance(config, ViTConfig) and config.stem is None else 0
+    """Returns the width of a ViT's products, and 0 for a model with a ResNet or a Keras stem."""
+    if not isinstance(config, ViTConfig):
+        return 0
+    if isinstance(config.stem, ConvStemConfig):  # Its 3×3 convolutions are most of the work.
+        return 9 * config.stem.stages[-1][-1]
+    return config.hidden_dim if config.stem is None else 0
 
 
 def stored_grid(config: ViTConfig) -> tuple[int, int]:
@@ -474,14 +410,3 @@ def _check_block(config: BlockConfig | ViTConfig) -> None:
             "`attention_dropout=0` (`stochastic_depth` works), or save memory with a smaller "
             "`device_batch_size` instead."
         )
-
-
-def _stem(name: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return create(ResNetConfig, value)
-    if not isinstance(value, ResNetConfig | keras.Model):
-        raise ValueError(
-            f"`{name}` must be a ResNetConfig, a dict of its fields or a Keras model. "
-            f"Received {value!r}."
-        )
-    return value

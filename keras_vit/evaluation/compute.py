@@ -8,6 +8,7 @@ import keras
 
 from keras_vit.config import (
     BiTConfig,
+    ConvStemConfig,
     ModelConfig,
     ResNetConfig,
     ViTConfig,
@@ -29,7 +30,7 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
     Norms, activations and softmax are left out.
 
     Args:
-        model: A `ViT`, with or without the ResNet stem, or a `BiT`.
+        model: A `ViT`, with or without one of our stems, or a `BiT`.
         every_token: Count as published figures do. With `False`, count what this package runs,
             which in the last block is only the class token's row.
 
@@ -48,10 +49,12 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
         return _resnet(body, config) + output_dim(body) * config.num_classes
     if not isinstance(config, ViTConfig) or isinstance(config.stem, keras.Model):
         raise ValueError(
-            "Only a ViT, a hybrid with the ResNet stem or a BiT can be counted: the layers of "
+            "Only a ViT, a hybrid with one of our stems or a BiT can be counted: the layers of "
             "any other Keras model may compute anything."
         )
     config = config.replace(variable_size=False, position_grid=None)
+    if isinstance(config.stem, ConvStemConfig):
+        return _vit(config, every_token) + _convolutions(config.stem, config)
     return _vit(config, every_token) + (_resnet(config.stem, config) if config.stem else 0)
 
 
@@ -100,6 +103,15 @@ def _block(block: keras.Layer, tokens: int, rows: int, left: int, config: ViTCon
     if block.mlp.needs_grid:  # It skips the prefix.
         left = min(left, math.prod(config.grid))
     return total + left * _size(block.mlp)
+
+
+def _convolutions(stem: ConvStemConfig, config: ViTConfig) -> int:
+    total, inputs = 0, weight_channels(config)
+    for stage, channels in enumerate(stem.stages):
+        for outputs in channels:
+            total += math.prod(config.image_size) // 4**stage * 9 * inputs * outputs
+            inputs = outputs
+    return total
 
 
 def _resnet(resnet: ResNetConfig, config: BiTConfig | ViTConfig) -> int:

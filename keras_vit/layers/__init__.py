@@ -11,6 +11,7 @@ from keras_vit.layers.common import (
     without_memory,
     without_random_weights,
 )
+from keras_vit.layers.convolutions import ConvStem
 from keras_vit.layers.interpolation import interpolation_matrix
 from keras_vit.layers.mask_head import MaskHead
 from keras_vit.layers.merging import MergingBlock

@@ -9,6 +9,7 @@ from keras_vit.backend import check_kernels
 from keras_vit.config import (
     POOLINGS,
     POSITIONS,
+    ConvStemConfig,
     ModelConfig,
     ResNetConfig,
     ViTConfig,
@@ -19,6 +20,7 @@ from keras_vit.config import (
     stored_grid,
 )
 from keras_vit.layers import (
+    ConvStem,
     MaskHead,
     MergingBlock,
     PatchEncoder,
@@ -56,6 +58,8 @@ def encoder_parts(config: ViTConfig, dtype: Any) -> dict[str, Part]:
     parts = {"normalization": Part(normalization_layer(config, dtype))}
     if isinstance(config.stem, ResNetConfig):
         parts["stem"] = Part(ResNet(config.stem, preactivation=False, name="stem", dtype=dtype))
+    elif isinstance(config.stem, ConvStemConfig):
+        parts["stem"] = Part(ConvStem(config.stem.stages, name="stem", dtype=dtype))
     elif config.stem is not None:
         parts["stem"] = Part(config.stem)
 

@@ -33,12 +33,11 @@ class _Part:
 
 
 Changes = list[tuple[keras.Variable, Tensor]]
+Rows = list[tuple[_Part, Tensor]]  # Each with its gradient.
 
 
 class LayerwiseOptimizer(keras.optimizers.Optimizer):
     """`θ ← θ − rate·scale·(direction + weight_decay·θ)`, where a subclass gives the direction."""
-
-    _slot_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -88,7 +87,7 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
                 weight,
                 scale,
                 self._decay_of(weight),
-                [add(weight, name) for name in self._slot_names],
+                [add(weight, name) for name in self._slot_names(weight)],
                 add(weight, "average") if self.averaging else None,
                 None,
             )
@@ -152,10 +151,14 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
     def _changes(self, parts: list[_Part], gradients: list[Tensor]) -> Changes:
         """Returns what one update gives each part's slots, its weight and its average."""
         step, rate = ops.cast(self.iterations, "float32") + 1, self._rate()
-        if (excess := self._excess(gradients)) is not None:
-            gradients = [gradient / excess for gradient in gradients]
-        changes: Changes = []
-        for part, gradient in zip(parts, gradients, strict=True):
+        excess, changes = self._excess(gradients), Changes()
+        left = self._in_place(list(zip(parts, gradients, strict=True)), step, rate, excess)
+        waiting = {part for part, _ in left}
+        for part in parts:
+            if part not in waiting:
+                changes += self._averaged(part, part.weight, step)
+        for part, gradient in left:
+            gradient = gradient if excess is None else gradient / excess
             direction, *slots = self._direction(gradient, step, *(s.value for s in part.slots))
             weight = ops.convert_to_tensor(part.weight)
             if part.decay:
@@ -164,6 +167,10 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
             changes += [*zip(part.slots, slots, strict=True), (part.weight, weight)]
             changes += self._averaged(part, weight, step)
         return changes
+
+    def _in_place(self, rows: Rows, step: Tensor, rate: Tensor, excess: Tensor | None) -> Rows:
+        """Updates the parts that the backend has a kernel for, and returns the others."""
+        return rows
 
     def _excess(self, gradients: list[Tensor]) -> Tensor | None:
         """Returns what clipping divides the gradients by."""
@@ -180,6 +187,10 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
     def _rate(self) -> Tensor:
         """Returns the learning rate of the next update."""
         return ops.cast(super().learning_rate, "float32")
+
+    def _slot_names(self, weight: keras.Variable) -> tuple[str, ...]:
+        """Names what is kept for a weight from one update to the next."""
+        raise NotImplementedError
 
     def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         """Returns the direction to move a weight against, and then its slots' new values."""
@@ -203,10 +214,11 @@ class LayerwiseOptimizer(keras.optimizers.Optimizer):
 
 @register
 class AdamW(LayerwiseOptimizer):
-    """Adam with β = (0.9, 0.999) and ε = 1e-8.
+    """Adam with β₁ = 0.9 and ε = 1e-8.
 
     Args:
         learning_rate: A number or a Keras schedule.
+        beta_2: The momentum of the squared gradients.
         weight_decay: Decoupled weight decay, on kernels only. It is multiplied by the rate.
         layer_decay: Each block's rate is this times the rate of the block above.
         head_rate: The rate of the head and of LoRA adapters, as a multiple of `learning_rate`.
@@ -222,40 +234,69 @@ class AdamW(LayerwiseOptimizer):
         0.75
     """
 
-    _slot_names = ("momentum", "velocity")
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        beta_2: float = 0.999,
+        weight_decay: float = 0.0,
+        layer_decay: float = 1.0,
+        head_rate: float = 1.0,
+        clip_norm: float | None = None,
+        accumulation: int = 1,
+        averaging: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            learning_rate,
+            weight_decay=weight_decay,
+            layer_decay=layer_decay,
+            head_rate=head_rate,
+            clip_norm=clip_norm,
+            accumulation=accumulation,
+            averaging=averaging,
+            name=name,
+        )
+        self.beta_2 = checks.rate("beta_2", checks.positive("beta_2", beta_2))
+
+    def _slot_names(self, weight: keras.Variable) -> tuple[str, ...]:
+        return "momentum", "velocity"
 
     def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         mean = 0.9 * slots[0] + 0.1 * gradient
-        square = 0.999 * slots[1] + 0.001 * gradient * gradient
+        square = self.beta_2 * slots[1] + (1 - self.beta_2) * gradient * gradient
         # The corrections are applied to scalars, which saves two passes over the weights.
-        root = ops.sqrt(_one_minus_power(0.999, step))
+        root = ops.sqrt(_one_minus_power(self.beta_2, step))
         direction = mean / (ops.sqrt(square) + 1e-8 * root) * (root / _one_minus_power(0.9, step))
         return direction, mean, square
 
-    def _changes(self, parts: list[_Part], gradients: list[Tensor]) -> Changes:
-        kernel = updates.adamw(gradients[0], in_condition=self.accumulation > 1)
+    def _in_place(self, rows: Rows, step: Tensor, rate: Tensor, excess: Tensor | None) -> Rows:
+        kernel = updates.adamw(rows[0][1], in_condition=self.accumulation > 1)
         if kernel is None:
-            return super()._changes(parts, gradients)
-        step, rate = ops.cast(self.iterations, "float32") + 1, self._rate()
+            return rows
         groups = collections.defaultdict(list)
-        for part, gradient in zip(parts, gradients, strict=True):
-            groups[part.scale, part.decay].append((part.weight, gradient, *part.slots))
-        excess = self._excess(gradients)
-        for (scale, decay), rows in groups.items():
-            kernel(rows, step, rate * scale, decay, excess)
-        return [change for p in parts for change in self._averaged(p, p.weight, step)]
+        for part, gradient in rows:
+            if len(part.slots) == 2:  # A subclass may treat some weights otherwise.
+                groups[part.scale, part.decay].append((part.weight, gradient, *part.slots))
+        for (scale, decay), group in groups.items():
+            kernel(group, step, rate * scale, decay, excess, self.beta_2)
+        return [(part, gradient) for part, gradient in rows if len(part.slots) != 2]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"beta_2": self.beta_2}
 
 
 @register
 class MomentumSGD(LayerwiseOptimizer):
-    """SGD with momentum 0.9. It takes the arguments of `AdamW`.
+    """SGD with momentum 0.9. It takes the arguments of `AdamW`, but for `beta_2`.
 
     Example:
         >>> MomentumSGD(0.01, clip_norm=1.0, averaging=0.9999).averaging
         0.9999
     """
 
-    _slot_names = ("momentum",)
+    def _slot_names(self, weight: keras.Variable) -> tuple[str, ...]:
+        return ("momentum",)
 
     def _direction(self, gradient: Tensor, step: Tensor, *slots: Tensor) -> tuple[Tensor, ...]:
         momentum = 0.9 * slots[0] + gradient
@@ -277,7 +318,7 @@ def lasting_state(
 ) -> Iterator[tuple[keras.Variable, str, keras.Variable]]:
     """Yields each weight with what is kept for it between updates, and what that is called."""
     for part in optimizer._parts:
-        for name, slot in zip(optimizer._slot_names, part.slots, strict=True):
+        for name, slot in zip(optimizer._slot_names(part.weight), part.slots, strict=True):
             yield part.weight, name, slot
         if part.average is not None:
             yield part.weight, "average", part.average

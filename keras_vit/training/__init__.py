@@ -1,7 +1,7 @@
 """Recipes, their optimisers, devices, and runs that survive an interruption."""
 
 from keras_vit.backend import Devices, setup_devices
-from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, WarmupDecay
+from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, Muon, WarmupDecay
 from keras_vit.training import diagnosis
 from keras_vit.training.catalog import get_recipe, list_recipes
 from keras_vit.training.recipe import Recipe, deciding_fields, self_supervision
@@ -14,6 +14,7 @@ __all__ = [
     "CrossEntropy",
     "Devices",
     "MomentumSGD",
+    "Muon",
     "Recipe",
     "Run",
     "WarmupDecay",

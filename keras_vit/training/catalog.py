@@ -82,6 +82,20 @@ _CIFAR = Recipe(
     augment=(PadCrop(), Flip()),
 )
 
+_COMPACT = Recipe(
+    preset="vit_compact",
+    **_FROM_SCRATCH,
+    epochs=40,
+    batch_size=128,
+    optimizer="muon",
+    learning_rate=5e-3,
+    warmup=0.03,
+    decay="linear",
+    weight_decay=0.1,
+    label_smoothing=0.1,
+    augment=(PadCrop(), Flip()),
+)
+
 RECIPES = {
     "finetune": _FINETUNE,
     "finetune_lora": _FINETUNE.replace(architecture={"lora_rank": 8}),
@@ -164,6 +178,7 @@ RECIPES = {
     ),
     "cifar": _CIFAR,
     "cifar_locality": _CIFAR.replace(architecture={"mlp": "locality"}, curriculum=(16, 20, 24, 28)),
+    "cifar_compact": _COMPACT,
     "cifar_masked": _CIFAR.replace(loss="masked", epochs=10),
 }
 

@@ -17,11 +17,16 @@ from keras_vit.optimization import (
     CrossEntropy,
     LayerwiseOptimizer,
     MomentumSGD,
+    Muon,
     WarmupDecay,
 )
 from keras_vit.tasks import TARGETS, Task
 
-_OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {"adamw": AdamW, "sgd": MomentumSGD}
+_OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {
+    "adamw": AdamW,
+    "sgd": MomentumSGD,
+    "muon": Muon,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +46,8 @@ class Recipe(Record):
         device_batch_size: The most images that a device computes at once. A larger batch is
             accumulated.
         rematerialize: Saves memory by computing a ViT's blocks again in the backward pass.
-        optimizer: "adamw", or "sgd" with momentum 0.9.
+        optimizer: "adamw", "muon", or "sgd" with momentum 0.9.
+        beta_2: The momentum of Adam's squared gradients.
         learning_rate: The peak rate. Several are each tried on a development split, and the
             best is then run on all the training data.
         dev_fraction: The share of the training data in that development split.
@@ -86,6 +92,7 @@ class Recipe(Record):
     device_batch_size: int | None = None
     rematerialize: bool = False
     optimizer: str = "adamw"
+    beta_2: float = 0.999
     learning_rate: float | tuple[float, ...] = 1e-3
     dev_fraction: float = 0.1
     warmup: float = 0
@@ -116,7 +123,13 @@ class Recipe(Record):
             raise ValueError("A recipe needs either `epochs` or `steps`, and not both.")
         for name in ("warmup", "end_learning_rate", "weight_decay"):
             check_field(self, name, checks.number, 0)
-        for name in ("dev_fraction", "label_smoothing", "mask_rate", "curriculum_fraction"):
+        for name in (
+            "dev_fraction",
+            "label_smoothing",
+            "mask_rate",
+            "curriculum_fraction",
+            "beta_2",
+        ):
             check_field(self, name, checks.rate)
         for name in ("load_weights", "rematerialize", "balance_classes", "linear_probe"):
             check_field(self, name, checks.flag)
@@ -189,8 +202,11 @@ class Recipe(Record):
         schedule = WarmupDecay(
             self.learning_rate, steps, warmup, self.decay, self.end_learning_rate
         )
-        return _OPTIMIZERS[self.optimizer](
+        kind = _OPTIMIZERS[self.optimizer]
+        options: dict[str, Any] = {"beta_2": self.beta_2} if issubclass(kind, AdamW) else {}
+        return kind(
             schedule,
+            **options,
             weight_decay=self.weight_decay,
             layer_decay=self.layer_decay,
             head_rate=self.head_rate,

@@ -5,7 +5,7 @@ from keras_vit.checkpoints import list_presets
 from keras_vit.config import BiTConfig, ModelConfig, ResNetConfig, ViTConfig
 from keras_vit.evaluation import search
 from keras_vit.models import BiT, Ensemble, ViT, zero_shot
-from keras_vit.tasks import MaskedPatchModel
+from keras_vit.tasks import MaskedAutoencoder, MaskedPatchModel
 
 __version__ = "0.1.0"
 
@@ -13,6 +13,7 @@ __all__ = [
     "BiT",
     "BiTConfig",
     "Ensemble",
+    "MaskedAutoencoder",
     "MaskedPatchModel",
     "ModelConfig",
     "ResNetConfig",

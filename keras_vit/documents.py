@@ -66,7 +66,9 @@ class Document:
         starts = ["" if is_text else ' class="number"' for is_text in has_text]
         self.lines.append('<div class="table"><table>')
         for tag, row in (("th", header), *(("td", row) for row in shown)):
-            cells = (_element(tag, _cell(x), start) for x, start in zip(row, starts, strict=True))
+            cells = (
+                _element(tag, cell_text(x), start) for x, start in zip(row, starts, strict=True)
+            )
             self.lines.append(f"<tr>{''.join(cells)}</tr>")
         self.lines.append("</table></div>")
         if len(rows) > len(shown):
@@ -113,7 +115,8 @@ def _image(source: str, description: str) -> str:
     return f'<img src="{html.escape(source)}" alt="{html.escape(description)}">'
 
 
-def _cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
+    """Writes a value as a table shows it."""
     if isinstance(value, float):
         return f"{value:.3g}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"
     return "–" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -15,10 +15,11 @@ from keras_vit.checkpoints import PRESETS
 from keras_vit.cli import answers
 from keras_vit.cli.submission import Submission
 from keras_vit.config import as_table, checks, fields_of, say, task_of, warn
+from keras_vit.documents import cell_text
 from keras_vit.inference import with_progress
-from keras_vit.models import Ensemble, ImageModel, guards, is_run_of_folds, zero_shot
+from keras_vit.models import ImageModel, guards, zero_shot
 from keras_vit.tasks import choose_task
-from keras_vit.training import diagnosis, folds, overview, results
+from keras_vit.training import comparison, diagnosis, folds, overview, results
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -57,6 +58,7 @@ def train(arguments: Namespace) -> None:
     overview.typed_command.set(arguments.typed)
     dataset = _load(arguments, task=arguments.task)
     job = (arguments.preset, dataset, arguments.recipe, arguments.output)
+    overrides |= _teaching(arguments, dataset)
     if arguments.folds is not None:
         found = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
         if not replicas.hosts()[0]:
@@ -67,7 +69,24 @@ def train(arguments: Namespace) -> None:
         return
     for title, value in results.headlines(run.metrics, monitor):
         print(f"{title}: {results.figure(value)}")
+    if arguments.teacher:
+        header, rows = comparison.table(run.metrics)
+        print(as_table(header, [list(map(cell_text, row)) for row in rows]))
+        print(comparison.sentence(run.metrics))
     print(f"The model, its metrics and its report.html are in {run.output}")
+
+
+def _teaching(arguments: Namespace, dataset: datasets.Dataset) -> dict[str, Any]:
+    """Returns the arguments of `train` for a distillation."""
+    teacher, unlabelled = arguments.teacher, arguments.unlabelled
+    if arguments.classes and not teacher:
+        raise ValueError("--classes are the words for a SigLIP or a CLIP to teach. Add --teacher.")
+    if arguments.classes:
+        teacher = zero_shot(teacher, arguments.classes, multi_label=dataset.multi_label)
+    if teacher and unlabelled:
+        options = {"validation_fraction": 0, "skip_corrupt": arguments.skip_corrupt}
+        unlabelled = datasets.load(unlabelled, **options)
+    return {"teacher": teacher, "unlabelled": unlabelled}
 
 
 def predict(arguments: Namespace) -> None:
@@ -199,9 +218,7 @@ def _options_for(model: Any, arguments: Namespace) -> dict[str, Any]:
 def _open(name: str, words: list[str] | None, multi_label: bool = False) -> Any:
     if words is not None:
         return zero_shot(name, words, multi_label=multi_label)
-    if is_run_of_folds(name):
-        return Ensemble.from_folds(name)
-    return exporting.load(name) if exporting.is_export(name) else ImageModel.from_preset(name)
+    return training.open_model(name)
 
 
 def _few_shot(arguments: Namespace) -> None:

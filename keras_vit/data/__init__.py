@@ -16,6 +16,7 @@ from keras_vit.data.augmentation.steps import (
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.dividing import copy_numbers, drawn_by, fold_numbers, hold_out
 from keras_vit.data.pipeline import prepare
+from keras_vit.data.pool import Pool
 from keras_vit.data.sources import cache, tfds
 from keras_vit.data.sources.label_files.requests import Requests, read_requests, read_sheet
 from keras_vit.data.sources.label_files.sheets import Sheet
@@ -27,10 +28,12 @@ from keras_vit.data.sources.tfds import Location
 from keras_vit.data.splits import (
     ArraySplit,
     FileSplit,
+    Readable,
     Split,
     compact_labels,
     each_label,
     fingerprint,
+    first_images,
     is_multi_hot,
     pictures_digest,
 )

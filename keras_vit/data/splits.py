@@ -145,6 +145,10 @@ class Readable(Split):
         """Returns the images at these indices. A stream needs them sorted, and each once."""
 
     @abc.abstractmethod
+    def relabelled(self, rows: np.ndarray) -> "Readable":
+        """Returns the same images, each with its row of numbers for a label and with no weight."""
+
+    @abc.abstractmethod
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         """Returns one pass over undecoded records, shuffled if there is a seed."""
 
@@ -185,6 +189,12 @@ class _Indexed(Readable):
     @labels.setter
     def labels(self, labels: np.ndarray | None) -> None:
         self.stored_labels = labels
+
+    def relabelled(self, rows: np.ndarray) -> Readable:
+        split = copy.copy(self)
+        split.stored_labels, split.class_names, split.weights = rows, [], None
+        split.has_several_labels, split.task = False, None
+        return split
 
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:
@@ -329,6 +339,11 @@ class ArraySplit(_Indexed):
 
     def content(self) -> Any:
         return np.ascontiguousarray(self.images).data
+
+
+def first_images(split: Readable, count: int) -> list[Tensor]:
+    """Decodes a split's first images at their own sizes."""
+    return [split.read(x, decoding.Window())[0] for x in split.one_pass(None).take(count)]
 
 
 def compact_labels(split: Split) -> Any:

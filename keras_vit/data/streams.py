@@ -71,6 +71,14 @@ class StreamSplit(Readable):
         subset.mask_table = self.mask_table
         return subset.for_task(self.task)
 
+    def relabelled(self, rows: np.ndarray) -> Readable:
+        pairs = tf.data.Dataset.zip(self.records, tf.data.Dataset.from_tensor_slices(rows))
+        paired = graph_function(lambda record, row: {"image": record["image"], "label": row})
+        split = StreamSplit(pairs.map(paired), self.count, [])
+        # Its files can no longer be shuffled, so it is dealt into groups as a sorted one is.
+        split.has_several_labels, split._is_sorted = False, True
+        return split
+
     def content(self) -> Any:
         """Only the first few, since to read a stream through may take an hour."""
         return b"".join(x if isinstance(x, bytes) else x.tobytes() for x in self.first_images)

@@ -20,6 +20,7 @@ from keras_vit.layers.patches import PatchEncoder, Patches, PatchGrid, first_tok
 from keras_vit.layers.positions import PositionEmbedding
 from keras_vit.layers.readout import FeatureGrid, Pooling
 from keras_vit.layers.resnet import ResNet
+from keras_vit.layers.restorer import DecoderConfig, Restorer
 from keras_vit.layers.target_units import TargetScale
 
 __all__ = ["PatchEncoder", "Patches", "TransformerBlock"]

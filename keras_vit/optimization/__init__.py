@@ -4,7 +4,7 @@ from keras_vit.optimization import annealing, measures, objectives, pixelwise
 from keras_vit.optimization.annealing import CLIP_NORM, WEIGHT_DECAY, AnnealedAdamW
 from keras_vit.optimization.measures import Accuracy, ExactMatch, Unweighted
 from keras_vit.optimization.muon import Muon
-from keras_vit.optimization.objectives import CrossEntropy, ScaledError
+from keras_vit.optimization.objectives import CrossEntropy, Divergence, ScaledError
 from keras_vit.optimization.optimizers import (
     AdamW,
     LayerwiseOptimizer,

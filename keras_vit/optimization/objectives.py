@@ -75,6 +75,32 @@ class CrossEntropy(losses.Loss):
 
 
 @register
+class Divergence(losses.Loss):
+    """How far logits are from a teacher's probabilities, which the temperature has softened.
+
+    It is the Kullback-Leibler divergence times the squared temperature, which keeps the size of
+    the gradients the same at any temperature.
+    """
+
+    def __init__(self, kind: str = "softmax", temperature: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kind, self.temperature = kind, temperature
+
+    def call(self, targets: Tensor, logits: Tensor) -> Tensor:
+        logits = logits / self.temperature
+        if self.kind == "sigmoid":  # Each class has two outcomes of its own.
+            targets = ops.concatenate([targets, 1 - targets], axis=-1)
+            own = ops.log_sigmoid(ops.concatenate([logits, -logits], axis=-1))
+        else:
+            own = ops.log_softmax(logits)
+        taught = ops.log(ops.maximum(targets, 1e-30))
+        return self.temperature**2 * ops.sum(targets * (taught - own), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"kind": self.kind, "temperature": self.temperature}
+
+
+@register
 class ScaledError(losses.Loss):
     """The mean squared error, with each target counted in its own standard deviations.
 

@@ -49,7 +49,8 @@ class Classification(Task):
             raise ValueError(
                 f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
                 "classifier needs two classes or more: put each class's images in a folder of its "
-                'name. Unlabelled images train with the recipe "pretrain_masked".'
+                'name. Unlabelled images train with a `teacher`, or with the recipe "mae" or '
+                '"pretrain_masked".'
             )
         return super().settings_for(dataset)
 

@@ -1,53 +1,31 @@
 """Masked patch prediction, the paper's self-supervised task (section 4.6, appendix B.1.2)."""
 
 import functools
-from typing import Any, Self
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_vit.backend import Tensor, gather, replicas
-from keras_vit.config import (
-    TASKS,
-    ModelConfig,
-    ViTConfig,
-    check_unmerged,
-    checks,
-    headless,
-    register,
-    versions,
-)
-from keras_vit.data import Dataset
+from keras_vit.backend import Tensor, gather
+from keras_vit.config import TASKS, ModelConfig, checks, register
 from keras_vit.layers import dense, normal
 from keras_vit.models import Encoder, Fitting, ViT, guards
 from keras_vit.optimization import AdamW
+from keras_vit.tasks.pretext import AroundViT, Pretext, check_maskable, mean_loss
 from keras_vit.tasks.task import Task
 
 TARGETS = ("mean_color", "downsampled", "pixels")
 COLORS = 512  # Three bits for each of red, green and blue.
 
 
-class MaskedPatches(Task):
-    """Self-supervision: a `MaskedPatchModel` brings the head and the loss, and labels go unused."""
+class MaskedPatches(Pretext):
+    """A run fits a `MaskedPatchModel`."""
 
     name = "masked"
-    has_labels = False
-
-    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        return {"num_classes": 0, "pre_logits_dim": None}
+    own_loss = "MaskedPatchModel has its own loss. Choose it with `mask_target=`."
 
     def optimizer(self, config: ModelConfig) -> keras.Optimizer:
         return AdamW(2e-4)
-
-    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
-        if loss is not None:
-            raise ValueError("MaskedPatchModel has its own loss. Choose it with `mask_target=`.")
-        return loss, metrics, weighted
-
-    def recipe_changes(self, recipe: Any) -> dict[str, Any]:
-        if recipe.curriculum:
-            raise ValueError("Masked patch prediction needs one image size. Set `curriculum=[]`.")
-        return {}
 
     def trainee(self, model: keras.Model, recipe: Any) -> keras.Model:
         return MaskedPatchModel(model, recipe.mask_target, recipe.mask_rate)
@@ -57,7 +35,7 @@ TASKS[MaskedPatches.name] = MaskedPatches()
 
 
 @register
-class MaskedPatchModel(Fitting, keras.Model):
+class MaskedPatchModel(AroundViT, Fitting, keras.Model):
     """Pre-trains a `ViT`, in place, to predict corrupted patches. Labels are ignored.
 
     Of the selected patches, 80% become a learned mask embedding, 10% become an unselected
@@ -95,10 +73,7 @@ class MaskedPatchModel(Fitting, keras.Model):
                 "patches. It must select some and leave some."
             )
 
-        # A function hides the ViT from Keras, which would ask for its head's gradients.
-        self._get_vit = functools.partial(lambda model: model, vit)
-        body = vit.layers[1 : vit.layers.index(vit.get_layer("pooling"))]
-        self.encoder = {layer.name: layer for layer in body}
+        self._hold(vit)
         self.mask_embedding = self.add_weight(
             name="mask_embedding", shape=(config.hidden_dim,), initializer=normal(0.02)
         )
@@ -110,18 +85,8 @@ class MaskedPatchModel(Fitting, keras.Model):
         self.built = True
 
     @property
-    def config(self) -> ViTConfig:
-        """The ViT's settings without its head, as `data.prepare` reads them."""
-        return headless(self.vit.config)
-
-    @property
     def _task(self) -> Task:
         return TASKS[MaskedPatches.name]
-
-    @property
-    def vit(self) -> ViT:
-        """The model that is being trained."""
-        return self._get_vit()
 
     def call(self, images: Tensor, training: bool | None = None) -> dict[str, Tensor]:
         """Returns the `selected` patches' indices and their `predictions`."""
@@ -184,34 +149,17 @@ class MaskedPatchModel(Fitting, keras.Model):
         else:
             chances = ops.log_softmax(ops.reshape(predictions, (-1, COLORS)))
             losses = -ops.take_along_axis(chances, ops.reshape(targets, (-1, 1)), axis=1)
-        losses = ops.mean(ops.reshape(losses, (ops.shape(x)[0], -1)), axis=1)
-        loss = ops.mean(losses if sample_weight is None else losses * sample_weight)
-        return loss / replicas.count() if replicas.strategy() else loss  # Gradients are added.
+        return mean_loss(
+            ops.mean(ops.reshape(losses, (ops.shape(x)[0], -1)), axis=1), sample_weight
+        )
 
     def get_config(self) -> dict[str, Any]:
-        vit = keras.saving.serialize_keras_object(self.vit)
-        vit.pop("compile_config", None)
-        own = {"mask_target": self.mask_target, "mask_rate": self.mask_rate}
-        return versions.stamped({"vit": vit, "name": self.name} | own)
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = versions.current(config, "The saved model")
-        return cls(**{**config, "vit": keras.saving.deserialize_keras_object(config["vit"])})
+        return self._config_with(mask_target=self.mask_target, mask_rate=self.mask_rate)
 
 
 def _check_encoder(vit: ViT, mask_target: str) -> None:
-    if not isinstance(vit, ViT):
-        raise ValueError(f"Masked patch prediction needs a ViT. Received {vit!r}.")
+    check_maskable(vit, "Masked patch prediction")
     config = vit.config
-    check_unmerged(config, "Masked patch prediction")
-    if config.stem is not None:
-        raise ValueError(
-            "A hybrid's stem spreads each patch's pixels to its neighbours, so masking would "
-            "hide nothing. Use a ViT without a stem."
-        )
-    if config.variable_size:
-        raise ValueError("Masking needs one size: use `reconfigure(variable_size=False)` first.")
     if mask_target != "pixels" and config.channels not in (1, 3):
         raise ValueError(
             f'Colours need 1 or 3 channels, not {config.channels}. Use `mask_target="pixels"`.'

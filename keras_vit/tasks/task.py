@@ -1,7 +1,8 @@
 """What the rest of the package asks of a task."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -135,6 +136,10 @@ class Task:
         """Returns the fields of a recipe that this task needs otherwise, or refuses the recipe."""
         return {"augment": self.augment} if recipe.augment == augmenter.DEFAULT else {}
 
+    def begun_from(self, start: Any) -> "Task":
+        """Returns the task of a run that was given this model or name, which may hold more."""
+        return self
+
     def trainee(self, model: keras.Model, recipe: Any) -> keras.Model:
         """Returns what a run fits in order to train the model."""
         return model
@@ -142,6 +147,13 @@ class Task:
     def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
         """Returns the loss and the metrics of a run, as arguments of `compile`."""
         return {}
+
+    def companions(self, trainee: keras.Model) -> dict[str, Callable[[Path], object]]:
+        """Returns the files that a run keeps beside its best model, each with what writes it."""
+        return {}
+
+    def restore(self, folder: Path) -> None:
+        """Reads those files back, as the model gets the weights of its best epoch."""
 
     # The results
 
@@ -166,6 +178,10 @@ class Task:
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         """Draws a few images with the model's answers, for a run's `predictions.png`."""
         raise NotImplementedError
+
+    def sketch(self, model: keras.Model, recipe: Any, images: np.ndarray) -> Figure | None:
+        """Likewise for a task without labels, if it has anything to show."""
+        return None
 
     def doubt(self, dataset: Dataset, metrics: dict[str, Any], history: dict[str, Any]) -> None:
         """Warns if a finished run has learned next to nothing."""

@@ -8,6 +8,7 @@ from keras_vit.training.recipe import Recipe, deciding_fields, self_supervision
 from keras_vit.training.runs import Run, train
 from keras_vit.training.start import adapted_copy
 from keras_vit.training.store import RunFolder
+from keras_vit.training.teacher import open_model
 
 __all__ = [
     "AdamW",

@@ -95,6 +95,46 @@ _COMPACT = Recipe(
     label_smoothing=0.1,
     augment=(PadCrop(), Flip()),
 )
+_OF_MUON = ("batch_size", "optimizer", "warmup", "decay", "weight_decay", "clip_norm")
+
+# arXiv 2106.05237. A student with weights of its own is fine-tuned, and a new one needs patience.
+_DISTILL = _FINETUNE.replace(
+    preset="vit_compact",
+    epochs=10,
+    batch_size=32,
+    temperature=2.0,
+    augment=(RandomCrop(min_area=0.3), Flip(), MixUp(1.0)),
+    by_preset={
+        "scratch": {
+            **{name: getattr(_COMPACT, name) for name in (*USUAL_RATES, *_OF_MUON)},
+            "load_weights": False,
+            "steps": 4000,
+        }
+    },
+)
+
+# arXiv 2111.06377, whose rate is 1.5e-4 for each 256 images of a batch.
+_MAE = Recipe(
+    preset="mae_b16",
+    epochs=10,
+    batch_size=64,
+    device_batch_size=16,
+    beta_2=0.95,
+    learning_rate=3.75e-5,
+    warmup=0.05,
+    weight_decay=0.05,
+    loss="autoencoder",
+    mask_rate=0.75,
+    augment=(RandomCrop(min_area=0.2), Flip()),
+    by_preset={
+        "scratch": {
+            "load_weights": False,
+            "epochs": 100,
+            "batch_size": 256,
+            "learning_rate": 1.5e-4,
+        }
+    },
+)
 
 RECIPES = {
     "finetune": _FINETUNE,
@@ -180,6 +220,13 @@ RECIPES = {
     "cifar_locality": _CIFAR.replace(architecture={"mlp": "locality"}, curriculum=(16, 20, 24, 28)),
     "cifar_compact": _COMPACT,
     "cifar_masked": _CIFAR.replace(loss="masked", epochs=10),
+    "cifar_mae": _CIFAR.replace(loss="autoencoder", mask_rate=0.75, beta_2=0.95, epochs=20),
+    "mae": _MAE,
+    "distill": _DISTILL,
+    # A strong crop would change the answer, and the teacher is not there to say so.
+    "distill_once": _DISTILL.replace(
+        fixed_targets=True, augment=(RandomCrop(min_area=0.6), Flip())
+    ),
 }
 
 

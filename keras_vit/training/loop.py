@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import TFDataset, replicas, tf
-from keras_vit.config import warn
+from keras_vit.config import ModelConfig, warn
 from keras_vit.data import Augmenter, Split, pipeline
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, named_weights, saved_precision
@@ -52,16 +52,20 @@ class Loop:
         self.network = options.plan.place(model, **training_changes(recipe))
         self.trainee = options.task.trainee(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
-        learned = options.task.run_objectives(model.config, recipe, train)
-        self.trainee.compile(self.optimizer, **learned, **options.compile_options)
+        self.trainee.compile(self.optimizer, **self._objectives(), **options.compile_options)
         self.trainee.optimizer.build(self.trainee.trainable_variables)
-        self.validation: TFDataset = validation and pipeline.prepare(
-            validation, self.trainee, self.device_batch
-        )
+        self.validation: TFDataset = validation and self._validation_batches(validation)
         self.validation_split, self.progress = validation, Progress()
         self.monitor = recipe.monitor or next(iter(options.task.measures), "loss")
+        self.reported = [self.monitor]  # What each epoch logs of the validation split, at least.
         if recipe.monitor and validation is None:
             warn(f"There is no validation split for {recipe.monitor}, so the last epoch is kept.")
+
+    def _objectives(self) -> dict[str, Any]:
+        return self.options.task.run_objectives(self.model.config, self.recipe, self.train)
+
+    def _validation_batches(self, split: Split) -> TFDataset:
+        return pipeline.prepare(split, self.trainee, self.device_batch)
 
     def run(self) -> Progress:
         """Trains until the last epoch, or until a callback stops the training."""
@@ -108,8 +112,9 @@ class Loop:
                 shuffle=False,
             )
             logs = watch.logs
-            if self.validation is not None and (key := f"val_{self.monitor}") not in logs:
-                logs = logs | {key: self._measure()}
+            missing = [name for name in self.reported if f"val_{name}" not in logs]
+            if self.validation is not None and missing:
+                logs = logs | self._measure(missing)
             if self.model.count_params() > 20e6:  # Writing this much is a noticeable pause.
                 options.say("Saving the run.")
             self._record(logs)
@@ -135,14 +140,17 @@ class Loop:
 
     def _batches(self) -> TFDataset:
         """The rest of this epoch: a function of the seed, the epoch and the place in it."""
+        return self._read(self.trainee.config.replace(image_size=self._image_size()), self._steps())
+
+    def _read(self, config: ModelConfig, steps: range) -> TFDataset:
         seed = tf.constant([self.options.seed, self.progress.epoch], tf.int64)
         return pipeline.batches(
             self.train,
-            self.trainee.config.replace(image_size=self._image_size()),
+            config,
             self.device_batch,
             Augmenter(self.recipe.augment, hash((self.options.seed, self.progress.epoch))),
             tf.data.Dataset.from_tensors(seed),
-            self._steps(),
+            steps,
             self.recipe.batch_size if self.recipe.epochs else None,
         )
 
@@ -171,21 +179,24 @@ class Loop:
             with replicas.on_host():
                 copy = self.network.reconfigure(dtype=saved_precision(self.model), **own)
                 self.folder.write(MODEL, copy.save)
+            for name, save in self.options.task.companions(self.trainee).items():
+                self.folder.write(name, save)
 
-    def _measure(self) -> float:
-        """Takes a figure that Keras cannot add up batch by batch from the task's report."""
-        assert self.validation_split is not None
-        found = outputs_for_batches(self.trainee, self.validation, verbose=False)
-        report = self.options.task.report(
-            self.trainee, self.trainee.config, self.validation_split, found
-        )
-        if (value := getattr(report, self.monitor)) is None:
+    def _measure(self, names: list[str]) -> dict[str, float]:
+        """Takes the figures that `fit` does not log from the task's report."""
+        split = self.validation_split
+        assert split is not None
+        batches = pipeline.prepare(split, self.trainee, self.device_batch)
+        found = outputs_for_batches(self.trainee, batches, verbose=False)
+        report = self.options.task.report(self.trainee, self.trainee.config, split, found)
+        logs = {f"val_{name}": getattr(report, name) for name in names}
+        if None in logs.values():
             raise ValueError(
                 f"The validation images all have one label, so {self.monitor} cannot be measured. "
                 "Choose another `monitor`, or a larger validation split."
             )
-        self.options.say(f"val_{self.monitor}: {value:.4f}")
-        return value
+        self.options.say(" - ".join(f"{key}: {value:.4f}" for key, value in logs.items()))
+        return logs
 
     def _variables(self) -> dict[str, keras.Variable]:
         """Weights, the optimiser's state and each random generator's, by their lasting names."""

@@ -10,6 +10,7 @@ from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.models import ImageModel
 from keras_vit.tasks import title_of
+from keras_vit.training import comparison
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 
@@ -19,7 +20,13 @@ _SPLITS = ("validation", "test")
 
 
 def as_call(
-    model: Any, dataset: Any, recipe: Any, output: Any, seed: int, overrides: Mapping[str, Any]
+    model: Any,
+    dataset: Any,
+    recipe: Any,
+    output: Any,
+    optional: Mapping[str, Any],
+    seed: int,
+    overrides: Mapping[str, Any],
 ) -> str:
     """Writes a call of `train` out. An object stands as the name of its argument."""
 
@@ -29,6 +36,7 @@ def as_call(
 
     given = {"model": model, "dataset": dataset, "recipe": recipe, "output": output}
     arguments = [written(name, value) for name, value in given.items()]
+    arguments += [f"{name}={written(name, x)}" for name, x in optional.items() if x is not None]
     arguments += [f"{name}={value!r}" for name, value in {"seed": seed, **overrides}.items()]
     return f"keras_vit.training.train({', '.join(arguments)})"
 
@@ -59,6 +67,9 @@ def page(
     rows = [[title_of(name), *(metrics.get(f"{x}_{name}") for x in splits)] for name in names]
     if rows:
         document.table(["", *splits], rows)
+    if options.course:
+        document.table(*comparison.table(metrics))
+        document.text(comparison.sentence(metrics))
     if report is not None:
         images = f"{report.examples:,} {'test' if dataset.test else 'validation'} images"
         document.text(f"The sections after the curves are about the {images}.")
@@ -71,7 +82,7 @@ def page(
     if report is not None:
         options.task.describe(report, document)
     elif predictions:
-        document.heading("Answers for training images")
+        document.heading("Answers for training images" if options.task.has_labels else "Examples")
         document.figure(predictions, "Images with the model's answers")
 
     document.heading("The data")

@@ -62,16 +62,23 @@ class Recipe(Record):
         monitor: The measure on the validation split that picks the best epoch: "loss", or a figure
             of the task's report such as "balanced_accuracy", "macro_f1", "auc" or "log_loss". The
             default is the accuracy, the mean IoU, or for regression the loss.
-        loss: "softmax", "sigmoid", or "masked" for masked patch prediction.
+        loss: "softmax", "sigmoid", "masked" for masked patch prediction, or "autoencoder" for a
+            masked autoencoder.
         label_smoothing: The share of each label that is spread over all classes.
         balance_classes: Whether the loss makes up for classes with few images.
         linear_probe: Whether to compute features once, and train only the head on them.
         mask_target: What a masked patch predicts; see `MaskedPatchModel`.
         mask_rate: The share of patches that is selected for prediction.
+        decoder: Settings of a masked autoencoder's decoder; see `MaskedAutoencoder`.
+        temperature: What a teacher's and its student's logits are divided by. With one, the loss
+            is their divergence, and `train` needs a `teacher`.
+        fixed_targets: Whether the teacher answers once for each whole image, and not for each crop
+            and blend that the student sees.
         augment: As for `data.prepare`.
         curriculum: Smaller image sizes to pass through, in order, before the model's own.
         curriculum_fraction: The share of the epochs that those sizes divide among them.
-        by_preset: Fields that change with the architecture, by the start of a preset's name.
+        by_preset: Fields that change with the architecture, by the start of a preset's name. The
+            entry "scratch" is for any other model whose weights are random.
         checkpoint_decides: Fields that the starting checkpoint decides, until you set them. It
             has its own "learning_rate", "head_rate" and "layer_decay". With "load_weights", a
             checkpoint that is given by its path keeps its weights.
@@ -110,6 +117,9 @@ class Recipe(Record):
     linear_probe: bool = False
     mask_target: str = "mean_color"
     mask_rate: float = 0.5
+    decoder: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    temperature: float | None = None
+    fixed_targets: bool = False
     augment: Any = None
     curriculum: tuple[tuple[int, int], ...] = ()
     curriculum_fraction: float = 0.5
@@ -131,11 +141,14 @@ class Recipe(Record):
             "beta_2",
         ):
             check_field(self, name, checks.rate)
-        for name in ("load_weights", "rematerialize", "balance_classes", "linear_probe"):
+        flags = ("load_weights", "rematerialize", "balance_classes", "linear_probe")
+        for name in (*flags, "fixed_targets"):
             check_field(self, name, checks.flag)
         check_field(self, "image_size", bounds.image_size, optional=True)
         check_field(self, "architecture", _mapping)
         check_field(self, "by_preset", _mapping)
+        check_field(self, "decoder", _mapping)
+        check_field(self, "temperature", checks.positive, optional=True)
         check_field(self, "checkpoint_decides", _decided_fields)
         check_field(self, "batch_size", bounds.batch_size)
         check_field(self, "optimizer", checks.choice, _OPTIMIZERS)
@@ -156,6 +169,12 @@ class Recipe(Record):
             raise ValueError(
                 "A linear probe sees each image once, so it takes `augment=[]`, no curriculum, "
                 'no masking and one learning rate. Start from the recipe "linear_probe".'
+            )
+        needs_labels = self.linear_probe or self.balance_classes or self.label_smoothing
+        if self.temperature and (needs_labels or self_supervision(self)):
+            raise ValueError(
+                "A student learns from its teacher's answers alone, so it takes no `linear_probe`, "
+                '`balance_classes`, `label_smoothing` or masking. Start from the recipe "distill".'
             )
 
     def replace(self, **changes: Any) -> Self:
@@ -216,7 +235,7 @@ class Recipe(Record):
         )
 
     def make_loss(self, class_weights: Any = None) -> CrossEntropy | None:
-        """Returns the loss. Masked patch prediction has its own, and gets `None`."""
+        """Returns the loss for labels. A model that masks patches has its own, and gets `None`."""
         if self_supervision(self):
             return None
         return CrossEntropy(self.loss, self.label_smoothing, class_weights)
@@ -233,9 +252,10 @@ def open_rates(recipe: Recipe) -> list[str]:
     return [name for name in usual if name in recipe.checkpoint_decides]
 
 
-def for_preset(recipe: Recipe, preset: str | None) -> Recipe:
+def for_preset(recipe: Recipe, preset: str | None, is_random: bool = False) -> Recipe:
     """Returns the recipe with its `by_preset` entry for that preset applied."""
     entries = [v for k, v in recipe.by_preset.items() if f"{preset}_".startswith(f"{k}_")]
+    entries += [recipe.by_preset.get("scratch", {})] if is_random else []
     return recipe.replace(**(entries[0] if entries else {}), by_preset={})
 
 

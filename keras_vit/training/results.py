@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from keras_vit import figures
-from keras_vit.config import TASKS, task_of
+from keras_vit.config import TASKS, headless, task_of
 from keras_vit.data import Dataset, Split, prepare
 from keras_vit.documents import as_png
 from keras_vit.figures import Figure
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measuring
-from keras_vit.training import overview
+from keras_vit.training import comparison, overview
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import CURVES, HISTORY, METRICS, PAGE, PREDICTIONS, RunFolder
+from keras_vit.training.targets import Targets, without_labels
 
 _BOOKKEEPING = ("learning_rate", "image_size", "seconds", "updates")
 
@@ -38,12 +39,11 @@ def write_results(
         "seconds": round(progress.seconds, 1),
         **{f"validation_{key[4:]}": value for key, value in best.items() if key.startswith("val_")},
     }
-    report, shown = None, b""
+    report, name = None, "test" if dataset.test is not None else "validation"
+    split, model = getattr(dataset, name), options.plan.place(model)
+    model.compile()  # This also frees the run's optimiser, twice the model's memory.
     if options.task.has_labels:
-        model = options.plan.place(model)
-        model.compile()  # This also frees the run's optimiser, twice the model's memory.
-        name = "test" if dataset.test is not None else "validation"
-        if (split := getattr(dataset, name)) is not None:
+        if split is not None:
             report, figures_found = _measure(model, split, recipe, options)
             metrics |= {
                 f"{name}_{key}": value
@@ -52,8 +52,16 @@ def write_results(
             }
         if dataset.test is not None:
             metrics["test_examples"] = len(dataset.test)
-        shown = as_png(predictions(model, split or dataset.train))
+        picture = predictions(model, split or dataset.train)
+    else:
+        picture = options.task.sketch(model, recipe, _some_images(model, split or dataset.train))
+    if shown := b"" if picture is None else as_png(picture):
         folder.write(PREDICTIONS, lambda path: path.write_bytes(shown))
+    if options.course:
+        metrics.pop("test_loss", None)  # It is of the labels, and the other loss is of the teacher.
+        metrics |= comparison.compare(
+            model, Targets(options.course.teacher, folder, options), dataset
+        )
     folder.write(CURVES, curves(history := progress.by_key()).savefig)
     drawn = (curves(history, [name]) for name in _measures(history))  # Apart, to suit a phone.
     page = overview.page(model, dataset, recipe, options, metrics, report, drawn, shown)
@@ -95,9 +103,17 @@ def figure(value: float) -> str:
 
 def predictions(model: ImageModel, split: Any) -> Figure:
     """Has the model's task draw evenly spaced images of a split."""
-    chosen = split.subset(np.unique(np.linspace(0, len(split) - 1, 18).astype(int)))
-    found = outputs_for_batches(model, prepare(chosen, model, 6), verbose=False)
+    found = outputs_for_batches(model, prepare(_spread(split), model, 6), verbose=False)
     return task_of(model.config).picture(model.config, found)
+
+
+def _some_images(model: ImageModel, split: Any) -> np.ndarray:
+    batches = prepare(without_labels(_spread(split)), headless(model.config), 18)
+    return next(batches.as_numpy_iterator())[0]
+
+
+def _spread(split: Split) -> Split:
+    return split.subset(np.unique(np.linspace(0, len(split) - 1, 18).astype(int)))
 
 
 def _measures(history: dict[str, list[Any]]) -> list[str]:

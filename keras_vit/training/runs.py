@@ -15,16 +15,17 @@ from keras_vit.backend import Plan, replicas, tf
 from keras_vit.config import checks, task_of
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, weights
-from keras_vit.training import probe, roster, sweep
+from keras_vit.tasks import MaskedAutoencoder, Task
+from keras_vit.training import probe, roster, sweep, targets
 from keras_vit.training.callbacks import Progress
-from keras_vit.training.catalog import get_recipe
-from keras_vit.training.loop import Loop
+from keras_vit.training.course import course_for
+from keras_vit.training.lessons import loop_for
 from keras_vit.training.options import Options, verbosity
 from keras_vit.training.overview import as_call, typed_command
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.results import write_results
-from keras_vit.training.settings import resolve, settle
-from keras_vit.training.start import Start, starting_model
+from keras_vit.training.settings import resolve, settle, taught
+from keras_vit.training.start import Start, is_random, starting_model
 from keras_vit.training.store import (
     CHECKPOINT,
     CURVES,
@@ -60,11 +61,13 @@ class Run:
 
 
 def train(
-    model: Start = None,
+    model: Start | MaskedAutoencoder = None,
     dataset: data.Dataset | str | os.PathLike[str] = SAMPLE,
     recipe: str | Recipe = "finetune",
     output: str | os.PathLike[str] | None = None,
     *,
+    teacher: Any = None,
+    unlabelled: Any = None,
     seed: int = 0,
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
     checkpoint_minutes: float = 10,
@@ -79,13 +82,19 @@ def train(
     settings as they were, and keeps any distribution or precision that is already set.
 
     Args:
-        model: A `ViT` or a `BiT`, which is trained in place; anything that `from_preset`
-            takes, which gets the recipe's architecture and a head for the data; or `None`
-            for the recipe's own model.
+        model: A `ViT`, a `BiT` or a `MaskedAutoencoder`, which is trained in place; anything that
+            `from_preset` takes, which gets the recipe's architecture and a head for the data; or
+            `None` for the recipe's own model.
         dataset: The result of `data.load`, or anything that it takes.
         recipe: A name from `list_recipes()`, or a `Recipe`.
         output: The folder for the model, the metrics, the settings, the history and the
             pictures. With `None`, nothing is kept on disk.
+        teacher: A classifier for the model to learn from, in place of the labels: a model, or the
+            name of a preset, a run, a run of folds or an export. A SigLIP or a CLIP without a
+            head classifies by the names of the data's classes. Data without labels takes the
+            teacher's classes. With a teacher, the default recipe is "distill".
+        unlabelled: More images for the teacher to answer for: anything that `data.load` or
+            `data.prepare` takes.
         seed: Decides new weights, the data's order, augmentation and dropout.
         callbacks: Keras callbacks.
         checkpoint_minutes: The longest time between checkpoints. Each epoch ends with one too.
@@ -105,16 +114,24 @@ def train(
         raise ValueError("A run on several hosts needs `output`: a folder that they all share.")
     if steps_per_execution is None:
         steps_per_execution = 16 if plan.devices.platform == "tpu" else 1
-    get_recipe(recipe, **overrides)  # A slip shows before the data is scanned, not after.
+    given = {"teacher": teacher, "unlabelled": unlabelled}
+    command = typed_command.get() or as_call(model, dataset, recipe, output, given, seed, overrides)
+    recipe = taught(recipe, overrides, teacher is not None)  # A slip shows before a long scan.
     folder = None if output is None else RunFolder(output)
 
-    command = typed_command.get() or as_call(model, dataset, recipe, output, seed, overrides)
-
     # Resolve the settings.
+    start = model
+    if isinstance(model, MaskedAutoencoder):
+        model, recipe = model.vit, "mae" if recipe == "finetune" else recipe
+        overrides = {"mask_rate": start.mask_rate} | overrides
     if not isinstance(dataset, data.Dataset):
         own = task_of(model.config) if isinstance(model, ImageModel) else None
         dataset = data.load(dataset, task=own.name if own and own.method != "classify" else None)
-    recipe, task = resolve(model, dataset, recipe, overrides)
+    course = course_for(dataset, teacher, unlabelled)
+    recipe, task = resolve(model, dataset, recipe, overrides, course)
+    task = task.begun_from(
+        None if start is model and is_random(model, recipe) else start or recipe.preset
+    )
     options = Options(
         task,
         checks.integer("seed", seed, 0),
@@ -127,30 +144,37 @@ def train(
             "jit_compile": jit_compile,
         },
         command,
+        course,
     )
 
     # Build the model.
     keras.utils.set_random_seed(seed)
-    model = starting_model(model, dataset, recipe, options.say)
+    model = starting_model(model, dataset, recipe, task, options.say)
+    if course:
+        course.teacher.meet(model)
     plan.adopt(model, saved_precision(model))
 
     with contextlib.ExitStack() as stack:
         place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        recipe, dataset = settle(stack.enter_context(place), model, dataset, recipe, seed, plan)
+        recipe, dataset = settle(stack.enter_context(place), model, dataset, recipe, options)
 
         # Fit it, unless that has been done.
         if place.has(METRICS):
             options.say(f"The run in {place.path} is already complete.")
-            _load_best(model, place)
+            _load_best(model, place, task)
         else:
             place.check_free(CHECKPOINT, MODEL, HISTORY, CURVES, PREDICTIONS, PAGE)
             options.say(f"{dataset}\n{plan}")
             with plan.scope():
+                if course:
+                    course.teacher.move(plan)
                 _fit_past_bad_files(model, dataset, recipe, place, options)
 
         # Report.
         model.compile()  # The run's own optimiser has decayed to a rate of zero.
         place.remove(CHECKPOINT)
+        if course:
+            place.discard(targets.PART)
         metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
     if not replicas.hosts()[0]:
         task.doubt(dataset, metrics, history)
@@ -170,11 +194,12 @@ def _fit_past_bad_files(
             write_results(folder, model, dataset, used, progress, options)
             return
         except tf.errors.OpError:
-            # One of several hosts cannot turn back alone.
-            sound = roster.without_new_faults(dataset) if replicas.hosts()[1] == 1 else None
-            if sound is None:
+            if replicas.hosts()[1] > 1:  # One of several hosts cannot turn back alone.
                 raise
-            dataset = sound
+            sound = roster.without_new_faults(dataset)
+            if sound is None and not (options.course and options.course.drops_new_faults(folder)):
+                raise
+            dataset = sound or dataset
 
 
 def _fit(
@@ -190,22 +215,25 @@ def _fit(
         recipe = recipe.replace(learning_rate=rate)
 
     replicas.check_batch_size(recipe.batch_size)
+    count = len(options.course.pool(split) if options.course else split)
+    more = f" and {count - len(split):,} more without labels" if count > len(split) else ""
     options.say(
         f"Training {model.config.source or 'a new ' + type(model).__name__} "
-        f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name} at "
+        f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{more} at "
         f"{'x'.join(map(str, model.image_size))}."
     )
     if recipe.linear_probe:
         progress = probe.train(model, split, validation, recipe, folder, options)
     else:
-        progress = Loop(model, split, validation, recipe, folder, options).run()
-    _load_best(model, folder)
+        progress = loop_for(options)(model, split, validation, recipe, folder, options).run()
+    _load_best(model, folder, options.task)
     return recipe, progress
 
 
-def _load_best(model: ImageModel, folder: RunFolder) -> None:
+def _load_best(model: ImageModel, folder: RunFolder, task: Task) -> None:
     if not folder.has(MODEL):
         raise FileNotFoundError(f"The run in {folder.path} has lost its {MODEL}. Use a new folder.")
     with replicas.on_host():
         best = ImageModel.from_preset(folder.path / MODEL).get_weights()
     model.set_weights(best)
+    task.restore(folder.path)

@@ -1,31 +1,35 @@
 """A run's settings: resolved once, recorded in its folder, and compared when it resumes."""
 
 import dataclasses
+import statistics
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import Plan
 from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, checks, create, fields_of
 from keras_vit.data import (
     SPLITS,
     Dataset,
     FileSplit,
+    Readable,
     copy_numbers,
     drawn_by,
     fingerprint,
+    first_images,
     hold_out,
     is_sample,
     pictures_digest,
 )
 from keras_vit.models import ImageModel, saved_precision, weights
-from keras_vit.tasks import Task
+from keras_vit.tasks import Imitation, Task
 from keras_vit.training import roster
 from keras_vit.training.catalog import get_recipe
+from keras_vit.training.course import Course
+from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe, deciding_fields, for_preset, open_rates
-from keras_vit.training.start import Start, run_task
+from keras_vit.training.start import Start, is_random, run_task
 from keras_vit.training.store import RunFolder
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
@@ -35,17 +39,24 @@ _IN_THE_MODEL = ("preset", "load_weights", "architecture", "image_size", "by_pre
 
 
 def resolve(
-    start: Start, dataset: Dataset, recipe: str | Recipe, overrides: dict[str, Any]
+    start: Start,
+    dataset: Dataset,
+    recipe: str | Recipe,
+    overrides: dict[str, Any],
+    course: Course | None,
 ) -> tuple[Recipe, Task]:
     """Returns the recipe for this model and this data, and what it is to learn."""
     if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
         recipe = get_recipe(recipe, **_QUICK)
     name, recipe = recipe, get_recipe(recipe, **overrides)
-    if isinstance(start, ImageModel):
-        recipe = for_preset(recipe, start.config.source)
-    else:
-        recipe = for_preset(recipe, recipe.preset if start is None else str(start))
+    preset = start.config.source if isinstance(start, ImageModel) else start or recipe.preset
+    recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
     task = run_task(start, dataset, recipe)
+    if course is not None:
+        task = task if dataset.class_names else Imitation(course.teacher.config)
+        is_usual_student = preset == "vit_compact" and not isinstance(start, ImageModel)
+        if is_usual_student and not recipe.image_size and _side_of(dataset) > 48:
+            recipe = recipe.replace(image_size=64)
     usual = task.recipe_defaults(name, dataset) if isinstance(name, str) else {}
     given = {*overrides, *(["epochs"] if "steps" in overrides else [])}
     recipe = recipe.replace(**{key: value for key, value in usual.items() if key not in given})
@@ -57,10 +68,34 @@ def resolve(
     return recipe.replace(**changes), task
 
 
+def taught(recipe: str | Recipe, overrides: dict[str, Any], has_teacher: bool) -> str | Recipe:
+    """Returns the recipe as a teacher changes it, or refuses one that lacks its teacher."""
+    recipe = "distill" if has_teacher and recipe == "finetune" else recipe
+    given = get_recipe(recipe, **overrides)
+    if not has_teacher and (given.temperature or given.fixed_targets):
+        raise ValueError(
+            "This recipe distils, so it needs a `teacher` (--teacher): a tuned model, its run or "
+            "its export, or a SigLIP or a CLIP that classifies by the classes' names."
+        )
+    if has_teacher and not given.temperature:
+        usual = get_recipe("distill").temperature
+        recipe = get_recipe(recipe, temperature=usual, label_smoothing=0.0)
+        get_recipe(recipe, **overrides)
+    return recipe
+
+
+def _side_of(dataset: Dataset) -> float:
+    """Returns the usual shorter side of the first few training images."""
+    if not isinstance(split := dataset.train, Readable):
+        return 0
+    return statistics.median(min(image.shape[:2]) for image in first_images(split, 9))
+
+
 def settle(
-    folder: RunFolder, model: ImageModel, dataset: Dataset, recipe: Recipe, seed: int, plan: Plan
+    folder: RunFolder, model: ImageModel, dataset: Dataset, recipe: Recipe, options: Options
 ) -> tuple[Recipe, Dataset]:
     """Claims the folder. Returns the recipe with its default rates, and the run's own data."""
+    plan, course = options.plan, options.course
     earlier = folder.settings() if folder.has_work() else {}
     dataset = _in_the_runs_order(_as_the_run_drew_it(dataset, earlier), model, earlier)
     if earlier:
@@ -82,8 +117,9 @@ def settle(
         of_data |= {key: earlier[key] for key in of_data if key in earlier}
     settings = {
         "recipe": _recipe_record(recipe),
-        "seed": seed,
+        "seed": options.seed,
         **of_data,
+        **(course.record(folder) if course else {}),
         "model": {
             "class": type(model).__name__,
             "dtype": saved_precision(model),
@@ -102,6 +138,8 @@ def settle(
     )
     if own is None:
         roster.remember(folder, dataset)
+    if course:
+        course.begin(folder, dataset)
     return recipe, dataset
 
 

@@ -24,6 +24,17 @@ from keras_vit.training.recipe import Recipe, self_supervision
 Start = ImageModel | str | os.PathLike[str] | None
 
 
+def is_random(start: Start, recipe: Recipe) -> bool:
+    """Whether a run's model begins with no checkpoint's weights."""
+    if isinstance(start, ImageModel):
+        return not start.config.source and not weights.origins.get(start)
+    preset = recipe.preset if start is None else start
+    if preset in PRESETS and PRESETS[str(preset)].address is None:
+        return True
+    is_kept = preset not in PRESETS and "load_weights" in recipe.checkpoint_decides
+    return preset is None or not (recipe.load_weights or is_kept)
+
+
 def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:
     """Returns what a run learns: the recipe decides, or else the user's model, or else the data."""
     config = start.config if isinstance(start, ImageModel) else None
@@ -31,12 +42,16 @@ def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:
 
 
 def starting_model(
-    start: Start, dataset: Dataset, recipe: Recipe, say: Callable[[str], None] = note
+    start: Start,
+    dataset: Dataset,
+    recipe: Recipe,
+    task: Task | None = None,
+    say: Callable[[str], None] = note,
 ) -> ImageModel:
     """Returns the model that the recipe asks for, or the user's own once it is checked."""
     if dataset.train is None:
         raise ValueError(f"{dataset.name} has no training split.")
-    task = run_task(start, dataset, recipe)
+    task = task or run_task(start, dataset, recipe)
     if isinstance(start, ImageModel):
         model = start
         model.config = task.adopt(model.config, dataset)

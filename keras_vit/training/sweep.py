@@ -7,7 +7,7 @@ import keras
 from keras_vit.data import Split, hold_out
 from keras_vit.models import ImageModel
 from keras_vit.training.callbacks import DivergenceError
-from keras_vit.training.loop import Loop
+from keras_vit.training.lessons import loop_for
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import SWEEP, RunFolder
@@ -39,9 +39,8 @@ def best_rate(
             )
             try:
                 with folder.part(part) as inner:
-                    score = (
-                        Loop(model.reconfigure(), train, dev, trial, inner, quiet).run().best_score
-                    )
+                    loop = loop_for(options)(model.reconfigure(), train, dev, trial, inner, quiet)
+                    score = loop.run().best_score
             except DivergenceError:
                 score = None
             scores[str(rate)] = score

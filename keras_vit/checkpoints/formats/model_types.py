@@ -82,7 +82,7 @@ _SHARED = [
 ]
 _PROJECTIONS = {f"attention/{name}": f"{name[0]}_proj" for name in ("query", "key", "value")}
 
-_VIT_BLOCK = {
+VIT_BLOCK = {
     "attention_norm": "layernorm_before",
     "mlp_norm": "layernorm_after",
     "mlp/expand": "intermediate.dense",
@@ -92,7 +92,7 @@ _VIT = ModelType(
     "vit",
     _keys(**_AS_BERT, norm_epsilon=("layer_norm_eps", 1e-12)),
     {"ViTModel": {}, "ViTForImageClassification": {}},
-    [*_SHARED, *block_rules("encoder.layer", _VIT_BLOCK)],
+    [*_SHARED, *block_rules("encoder.layer", VIT_BLOCK)],
     "vit.",
     "vit",
 )

@@ -1,0 +1,80 @@
+"""Pre-training with a masked autoencoder, as a run's task."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit import figures
+from keras_vit.config import TASKS, ModelConfig, note
+from keras_vit.figures import Figure
+from keras_vit.optimization import AdamW
+from keras_vit.tasks.masked_autoencoder import MaskedAutoencoder
+from keras_vit.tasks.pretext import Pretext
+from keras_vit.tasks.reconstruction import reconstructed
+from keras_vit.tasks.stored_decoders import FILE, StoredDecoder
+from keras_vit.tasks.task import Task
+
+_SHOWN = 6
+
+
+class Autoencoding(Pretext):
+    """A run's model is the ViT. Its decoder comes from the same start, and is kept beside it."""
+
+    name = "autoencoder"
+    own_loss = "MaskedAutoencoder has its own loss, on the pixels of the hidden patches."
+
+    def __init__(
+        self, decoder: StoredDecoder | None = None, given: MaskedAutoencoder | None = None
+    ) -> None:
+        self.decoder, self.given = decoder, given
+
+    def optimizer(self, config: ModelConfig) -> keras.Optimizer:
+        return AdamW(1e-4, weight_decay=0.05, beta_2=0.95)
+
+    def begun_from(self, start: Any) -> Task:
+        if isinstance(start, MaskedAutoencoder):
+            return Autoencoding(StoredDecoder.copy_of(start.decoder), start)
+        if isinstance(start, str | os.PathLike):
+            return Autoencoding(StoredDecoder.of(start))
+        if start is not None and start.config.family == "mae":
+            note(
+                "A ViT holds no decoder, so a new one is trained. To go on with the checkpoint's, "
+                "pass its name, or `MaskedAutoencoder.from_preset(...)`."
+            )
+        return Autoencoding()
+
+    def trainee(self, model: keras.Model, recipe: Any) -> MaskedAutoencoder:
+        settings = {**(self.decoder.settings if self.decoder else {}), **recipe.decoder}
+        trainee = MaskedAutoencoder(model, recipe.mask_rate, settings)
+        if self.decoder:
+            self.decoder.fill(trainee.decoder)
+        return trainee
+
+    def companions(self, trainee: keras.Model) -> dict[str, Callable[[Path], object]]:
+        return {FILE: StoredDecoder.copy_of(trainee.decoder).save}
+
+    def restore(self, folder: Path) -> None:
+        self.decoder = StoredDecoder.of(folder)
+        if self.decoder and self.given is not None:
+            self.decoder.fill(self.given.decoder)
+
+    def sketch(self, model: keras.Model, recipe: Any, images: np.ndarray) -> Figure:
+        """Draws a row of originals, one of what the encoder sees, and one of reconstructions."""
+        trainee = self.trainee(model, recipe)
+        found = reconstructed(trainee, images[:: -(-len(images) // _SHOWN)])
+        count = len(found.original)
+        figure, axes = figures.panels(3 * count, count, 1.8, 2.0)
+        titles = [title for title in ("original", "masked", "reconstruction") for _ in range(count)]
+        for ax, pixels, title in zip(axes, np.concatenate(found), titles, strict=True):
+            figures.show(ax, pixels, title, fontsize=9)
+        if trainee.decoder.settings.normalize_pixels:
+            caveat = "Each restored patch has the original's brightness and contrast."
+            figure.supxlabel(caveat, fontsize=9, wrap=True)
+        return figure
+
+
+TASKS[Autoencoding.name] = Autoencoding()

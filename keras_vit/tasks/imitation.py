@@ -1,0 +1,36 @@
+"""Learning a teacher's classes from images that have no labels."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit import figures
+from keras_vit.config import ModelConfig, task_of
+from keras_vit.data import Dataset
+from keras_vit.figures import Figure
+from keras_vit.inference import forward, likeliest
+from keras_vit.tasks.task import Task
+
+
+class Imitation(Task):
+    """A run's task where only the teacher says what the classes are. The student's is its task."""
+
+    name = "distillation"
+    has_labels = False
+
+    def __init__(self, teacher: ModelConfig) -> None:
+        self.teacher = teacher
+
+    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
+        names, count = self.teacher.class_names, self.teacher.num_classes
+        head = {"class_names": names} if names else {"num_classes": count}
+        return {"task": task_of(self.teacher).name, **head}
+
+    def sketch(self, model: keras.Model, recipe: Any, images: np.ndarray) -> Figure:
+        """Draws each image under the student's answer."""
+        figure, axes = figures.panels(len(images), 6, 1.8, 2.2)
+        for ax, image, logits in zip(axes, images, forward(model, images, 6), strict=True):
+            [(name, chance)] = likeliest(logits, model.config, 1)
+            figures.show(ax, image, f"{figures.short(name)} {chance:.0%}", fontsize=9)
+        return figure

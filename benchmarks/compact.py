@@ -59,7 +59,8 @@ def main() -> None:
         model = ViT.from_preset("vit_compact", False, class_names=cifar.class_names, **architecture)
         if name == "mimetic":
             mimic(model)
-        recipe = training.get_recipe("cifar_compact", epochs=arguments.epochs, **changes)
+        changes = {"epochs": arguments.epochs, "augment": ["pad_crop", "flip"], **changes}
+        recipe = training.get_recipe("cifar_compact", **changes)
         metrics = training.train(model, cifar, recipe, arguments.runs / name).metrics
         accuracy, seconds = metrics["validation_accuracy"], metrics["seconds"]
         print(f"{name}: {accuracy:.3f}, {model.count_params():,} weights, {seconds:.0f} s")

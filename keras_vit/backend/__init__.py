@@ -31,4 +31,12 @@ from keras_vit.backend.primitives import (
     without_drawing,
 )
 from keras_vit.backend.sharding import LAYOUTS, splitting
-from keras_vit.backend.tf_data import TFDataset, fold, graph_function, is_tf_dataset, tensorflow, tf
+from keras_vit.backend.tf_data import (
+    TFDataset,
+    fold,
+    graph_function,
+    is_tf_dataset,
+    tensorflow,
+    tf,
+    untuned,
+)

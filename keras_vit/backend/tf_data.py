@@ -50,6 +50,17 @@ def graph_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return tf.autograph.experimental.do_not_convert(lambda *args: function(*args))
 
 
+def untuned(dataset: TFDataset) -> TFDataset:
+    """Returns the data set without tf.data's tuning thread.
+
+    On busy cores that thread can miss the signal to stop. A finished pass then waits for it to
+    wake, which takes as long as the pass did, up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 def fold(seed: Tensor, number: Any) -> Tensor:
     """Derives another stateless seed. TensorFlow scrambles seeds, so they need only differ.
 

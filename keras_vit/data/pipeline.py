@@ -2,13 +2,14 @@
 
 import functools
 import math
+import os
 import random
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf
+from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf, untuned
 from keras_vit.config import (
     ModelConfig,
     bounds,
@@ -231,14 +232,15 @@ def batches(
 
     first = tf.data.Dataset.from_tensors(tf.zeros([2], tf.int64)) if seeds is None else seeds
     dataset = first.flat_map(graph_function(one_pass))
-    dataset = dataset.map(graph_function(example), tf.data.AUTOTUNE, deterministic=True)
+    cores = os.cpu_count() or 1
+    dataset = dataset.map(graph_function(example), cores, deterministic=True)
     dataset = dataset.batch(largest, drop_remainder=steps is not None)
     # Keras layers draw from one random state, so they must see the batches in order.
-    dataset = dataset.map(graph_function(finish), None if augmenter.layers else tf.data.AUTOTUNE)
+    dataset = dataset.map(graph_function(finish), None if augmenter.layers else min(cores, 8))
     dataset = dataset.skip(replayed)
     count = math.ceil(len(split) / batch_size) if steps is None else len(steps)
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-    dataset = dataset.prefetch(tf.data.AUTOTUNE)
+    dataset = untuned(dataset.prefetch(tf.data.AUTOTUNE))  # This buffer still grows as needed.
     dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
     dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
     return dataset

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_vit.backend import Tensor, graph_function, tf
+from keras_vit.backend import Tensor, graph_function, tf, untuned
 from keras_vit.data import decoding
 from keras_vit.data.splits import ArraySplit, FileSplit, Found, Readable, Split
 from keras_vit.images import label_maps, pictures, reading
@@ -104,7 +104,7 @@ def _each_mask(split: Split) -> Iterator[tuple[tuple[int, ...], dict[int, int]]]
 def whole_pairs(split: Readable, count: int = -1) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields images and their masks, in stored order and at their own sizes."""
     read = graph_function(lambda record: read_pair(split, record))
-    yield from split.one_pass(None).take(count).map(read).prefetch(2).as_numpy_iterator()
+    yield from untuned(split.one_pass(None).take(count).map(read).prefetch(2)).as_numpy_iterator()
 
 
 def read_pair(split: Readable, record: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from keras_vit.backend import Tensor, TFDataset, tf
+from keras_vit.backend import Tensor, TFDataset, graph_function, tf
 from keras_vit.config import warn
 from keras_vit.data import decoding, names
 from keras_vit.images import as_pixels
@@ -343,7 +343,8 @@ class ArraySplit(_Indexed):
 
 def first_images(split: Readable, count: int) -> list[Tensor]:
     """Decodes a split's first images at their own sizes."""
-    return [split.read(x, decoding.Window())[0] for x in split.one_pass(None).take(count)]
+    read = graph_function(lambda record: split.read(record, decoding.Window())[0])
+    return list(split.one_pass(None).take(count).map(read))
 
 
 def compact_labels(split: Split) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf
+from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf, untuned
 from keras_vit.data import decoding
 from keras_vit.data.splits import Readable, is_multi_hot
 from keras_vit.images import as_pixels, label_maps, pictures
@@ -158,7 +158,7 @@ def _labels(records: TFDataset) -> np.ndarray | None:
     if "label" not in records.element_spec:
         return None
     batches = records.map(graph_function(lambda record: record["label"])).batch(4096)
-    return np.concatenate(list(batches.as_numpy_iterator()) or [np.zeros(0, int)])
+    return np.concatenate(list(untuned(batches).as_numpy_iterator()) or [np.zeros(0, int)])
 
 
 def from_tf_data(dataset: TFDataset) -> StreamSplit:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_vit import figures
-from keras_vit.config import TASKS, ModelConfig, note
+from keras_vit.config import TASKS, ModelConfig, warn
 from keras_vit.figures import Figure
 from keras_vit.optimization import AdamW
 from keras_vit.tasks.masked_autoencoder import MaskedAutoencoder
@@ -41,7 +41,7 @@ class Autoencoding(Pretext):
         if isinstance(start, str | os.PathLike):
             return Autoencoding(StoredDecoder.of(start))
         if start is not None and start.config.family == "mae":
-            note(
+            warn(
                 "A ViT holds no decoder, so a new one is trained. To go on with the checkpoint's, "
                 "pass its name, or `MaskedAutoencoder.from_preset(...)`."
             )

@@ -132,6 +132,11 @@ class MaskedAutoencoder(AroundViT, Fitting, keras.Model):
         if hidden is None:
             shape, seed = (ops.shape(images)[0], self.num_patches), self.seeds if training else 0
             hidden = keras.random.uniform(shape, dtype="float32", seed=seed)
+        if tuple(hidden.shape[1:]) != (self.num_patches,):
+            raise ValueError(
+                f"`hidden` needs a score for each of an image's {self.num_patches} patches. "
+                f"Received the shape {tuple(hidden.shape)}."
+            )
         order = ops.argsort(ops.cast(hidden, "float32"), axis=1)
         ranks, visible = ops.argsort(order, axis=1), order[:, : self.num_visible]
         tokens = Encoder.of(self.vit)(images, keep=visible, training=training).tokens

@@ -19,6 +19,10 @@ from keras_vit.config import versions
 from keras_vit.layers import Restorer
 
 FILE = "decoder.npz"
+_MISFIT = (
+    "A decoder keeps its sizes, its `channels` and its class token. To change those, start a new "
+    "one from the encoder alone: `ViT.from_preset(...)`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +74,12 @@ class StoredDecoder:
         """Gives a decoder these weights."""
         named = _named(decoder)
         wanted = {name: Outline(tuple(weight.shape), "block") for name, weight in named.items()}
-        arrays = {name: read() for name, read in self.read(wanted).items()}
+        try:
+            arrays = {name: read() for name, read in self.read(wanted).items()}
+        except ValueError as error:
+            raise ValueError(f"{error} {_MISFIT}") from error
         if {name: x.shape for name, x in arrays.items()} != {n: x.shape for n, x in wanted.items()}:
-            raise ValueError(
-                "The stored decoder does not fit these settings. For a new decoder, pass the "
-                "encoder alone: `ViT.from_preset(...)`."
-            )
+            raise ValueError(f"The stored decoder's weights have other shapes. {_MISFIT}")
         for name, weight in named.items():
             weight.assign(arrays[name].astype(weight.dtype, order="C"))
 

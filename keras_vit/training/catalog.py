@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_vit.checkpoints import USUAL_RATES
 from keras_vit.config import checks
-from keras_vit.data import FixedCrop, Flip, MixUp, PadCrop, RandAugment, RandomCrop
+from keras_vit.data import FixedCrop, Flip, MixUp, PadCrop, RandAugment, RandomCrop, RandomErasing
 from keras_vit.optimization import CLIP_NORM, WEIGHT_DECAY
 from keras_vit.training.recipe import Recipe
 
@@ -85,7 +85,7 @@ _CIFAR = Recipe(
 _COMPACT = Recipe(
     preset="vit_compact",
     **_FROM_SCRATCH,
-    epochs=40,
+    epochs=50,
     batch_size=128,
     optimizer="muon",
     learning_rate=5e-3,
@@ -93,7 +93,7 @@ _COMPACT = Recipe(
     decay="linear",
     weight_decay=0.1,
     label_smoothing=0.1,
-    augment=(PadCrop(), Flip()),
+    augment=(PadCrop(), Flip(), RandomErasing()),
 )
 _OF_MUON = ("batch_size", "optimizer", "warmup", "decay", "weight_decay", "clip_norm")
 

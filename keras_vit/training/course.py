@@ -1,12 +1,12 @@
 """What a student learns from beside its data set: a teacher, and images without labels."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from keras_vit import data, outputs
-from keras_vit.config import note
 from keras_vit.data import (
     SPLITS,
     Dataset,
@@ -49,7 +49,7 @@ class Course:
             self.extra, described = own, earlier["unlabelled"]
         return {"teacher": {"test_answers": answers}, "unlabelled": described}
 
-    def begin(self, folder: RunFolder, dataset: Dataset) -> None:
+    def begin(self, folder: RunFolder, dataset: Dataset, say: Callable[[str], None]) -> None:
         """Records the unlabelled images, and finds those that the data set has too."""
         if not folder.has_work():
             roster.remember(_place(folder), self.extra)
@@ -57,7 +57,7 @@ class Course:
         splits = [x for name in SPLITS if isinstance(x := getattr(dataset, name), FileSplit)]
         self._known = {found.digest for split in splits for found in split.found}
         if copies := len(self.extra.train or ()) - len(self._unlabelled() or ()):
-            note(f"{copies:,} unlabelled images are left out, since {dataset.name} has them too.")
+            say(f"{copies:,} unlabelled images are left out, since {dataset.name} has them too.")
 
     def drops_new_faults(self, folder: RunFolder) -> bool:
         """Leaves out the unlabelled files that have gone bad, and says whether there were any."""

@@ -139,7 +139,7 @@ def settle(
     if own is None:
         roster.remember(folder, dataset)
     if course:
-        course.begin(folder, dataset)
+        course.begin(folder, dataset, options.say)
     return recipe, dataset
 
 

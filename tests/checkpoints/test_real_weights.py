@@ -8,9 +8,10 @@ import torch
 import transformers
 from PIL import Image
 
-from keras_vit import ViT, data, evaluation, inspection, zero_shot
+from keras_vit import MaskedAutoencoder, ViT, data, evaluation, inspection, zero_shot
 from keras_vit.checkpoints.presets import PRESETS
 from tests.helpers import ROOT, close, numpy
+from tests.tasks.test_autoencoder import against
 
 pytestmark = pytest.mark.hub
 
@@ -132,3 +133,11 @@ def test_new_fixed_positions_are_those_that_mae_was_published_with():
     published = ViT.from_preset("mae_b16").get_layer("embedding").positions.table
     new = ViT(positions="fixed", num_layers=1).get_layer("embedding").positions.table
     close(numpy(new), numpy(published))
+
+
+@pytest.mark.any_backend
+def test_the_autoencoders_loss_and_reconstruction(photos):
+    peer = transformers.ViTMAEForPreTraining.from_pretrained(PRESETS["mae_b16"].repository)
+    model = MaskedAutoencoder.from_preset("mae_b16")
+    images = np.stack([Image.open(path).convert("RGB").resize((224, 224)) for path in photos])
+    against(peer.eval(), model, images, 1e-3)

@@ -60,6 +60,9 @@ def decoder_settings(files: Files) -> dict[str, Any] | None:
 
 def decoder_weights(files: Files, wanted: Mapping[str, Outline]) -> dict[str, LazyArray]:
     """Returns the decoder's weights, or raises for one that is missing or misshapen."""
-    stored = open_safetensors(files)
-    tensors = {name: tensor for name, tensor in stored.items() if name.startswith("decoder.")}
+    tensors = {
+        name.replace("decoder_encoder.layer.", "decoder_layers."): tensor  # As version 5 saves it.
+        for name, tensor in open_safetensors(files).items()
+        if name.startswith("decoder.")
+    }
     return _FORMAT.read(files.name, ModelConfig(), tensors, wanted)

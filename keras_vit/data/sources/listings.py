@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.backend import graph_function
+from keras_vit.backend import graph_function, untuned
 from keras_vit.config import ModelConfig, listed, some, task_of
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
@@ -68,7 +68,7 @@ def image_sources(images: Any) -> Iterable[Any]:
         return images.images
     if isinstance(images, StreamSplit):
         stored = images.records.map(graph_function(lambda record: record["image"]))
-        return _Counted(stored.as_numpy_iterator(), len(images))
+        return _Counted(untuned(stored).as_numpy_iterator(), len(images))
     if isinstance(images, str | os.PathLike) and os.path.isdir(os.path.expanduser(images)):
         if found := list(filter(may_be_image, names.files(os.path.expanduser(images)))):
             return found

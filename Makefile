@@ -46,6 +46,8 @@ test-colab: wheel
 
 test-slow: $(VENV)/.tests
 	KERAS_BACKEND=torch $(PYTEST) -m slow
+	KERAS_BACKEND=jax $(PYTEST) -m "slow and not any_backend"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "slow and not any_backend"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

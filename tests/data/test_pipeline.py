@@ -15,6 +15,11 @@ pytestmark = pytest.mark.any_backend
 CONFIG = ViTConfig(image_size=(16, 24), patch_size=8, num_classes=3)
 
 
+def test_no_tuning_thread_can_hold_up_the_end_of_a_pass():
+    batches = data.prepare(pixels(), CONFIG).map(lambda images: images)
+    assert batches.options().autotune.enabled is False
+
+
 def collect(batches):
     parts = list(batches.as_numpy_iterator())
     return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)

@@ -35,6 +35,7 @@ def test_counts_match_pytorchs_counter_on_transformers_models():
     [
         {"pre_logits_dim": 8},
         {"merge_tokens": 3, "lora_rank": 2},
+        {"stem": {"stages": ((4,), (6, 8))}, "patch_size": 2},
         {"stem": {"depths": (2, 1), "width": 32}, "patch_size": 1, "image_size": (16, 32)},
         {"mlp": "locality", "pooling": "average"},
         {"merge_tokens": 8, "pooling": "average", "patch_size": 8, "num_layers": 3},

@@ -11,6 +11,7 @@ from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 STATISTICS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.3)}
 FAMILIES = {
     "plain": lambda: tiny(**STATISTICS),
+    "convolutions": lambda: tiny(stem={"stages": ((4,), (8,))}, patch_size=2, **STATISTICS),
     "hybrid": lambda: tiny(stem={"depths": (1,), "width": 32}, patch_size=2, **STATISTICS),
     "bit": lambda: BiT(depths=(1, 1), width=32, image_size=16, num_classes=3),
 }

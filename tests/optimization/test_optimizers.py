@@ -5,7 +5,7 @@ import torch
 
 from keras_vit import BiT
 from keras_vit.optimization.optimizers import rate_scales
-from keras_vit.training import AdamW, MomentumSGD, WarmupDecay, get_recipe
+from keras_vit.training import AdamW, MomentumSGD, Muon, WarmupDecay, get_recipe
 from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 
 
@@ -36,6 +36,27 @@ def test_steps_match_pytorchs_optimisers(kind):
         close([numpy(weight) for weight in ours], path[-1], 1e-6)
     average = np.average(path, axis=0, weights=[0.9**3, 0.9**2, 0.9, 1])
     close([numpy(weight) for weight in optimizer.averages], average, 1e-6)
+
+
+def test_muon_is_pytorchs_for_kernels_and_adamw_for_the_rest():
+    rng, shapes = np.random.default_rng(0), {"kernel": (3, 3, 2, 6), "bias": (6,)}
+    start = [rng.normal(size=shape).astype("float32") for shape in shapes.values()]
+    ours = [keras.Variable(w, name=name) for w, name in zip(start, shapes, strict=True)]
+    theirs = [torch.tensor(w.reshape(-1, 6), requires_grad=True) for w in start]
+    peers = [
+        torch.optim.Muon(theirs[:1], 0.1, weight_decay=0.3, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[1:], 0.1, weight_decay=0),
+    ]
+    optimizer = Muon(0.1, weight_decay=0.3)
+    for _ in range(3):
+        gradients = [rng.normal(size=w.shape).astype("float32") for w in start]
+        optimizer.apply([keras.ops.convert_to_tensor(g) for g in gradients], ours)
+        for peer, weight, gradient in zip(peers, theirs, gradients, strict=True):
+            weight.grad = torch.tensor(gradient.reshape(-1, 6))
+            peer.step()
+    # PyTorch orthogonalises in bfloat16. The kernel's entries have moved by about 0.05.
+    for own, weight, tolerance in zip(ours, theirs, (3e-3, 1e-5), strict=True):
+        close(numpy(own).reshape(-1, 6), weight.detach().numpy(), tolerance)
 
 
 def test_only_kernels_decay_and_lower_blocks_go_slower():

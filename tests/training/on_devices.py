@@ -80,6 +80,22 @@ def other_tasks():
     return found
 
 
+def small_models(folder):
+    """A student of both kinds of targets, and a masked autoencoder."""
+    dataset = data.Dataset("made up", NAMES, split(11), split(5))
+    settings = {"epochs": 1, "batch_size": 8, "optimizer": "sgd", "learning_rate": 0.05}
+    teacher = trained(new_model(image_size=12), 1)
+    taught = settings | {"teacher": teacher, "unlabelled": split(9), "augment": ["flip"]}
+    found = {}
+    for recipe in ("distill", "distill_once"):
+        done = training.train(new_model(), dataset, recipe, Path(folder, recipe), **taught)
+        figures = [done.metrics[name] for name in ("validation_loss", "agreement")]
+        found[recipe] = [*flat(done.model), *figures, *done.history["loss"]]
+    # Each device draws masks of its own, so only the loss's size can be compared.
+    done = training.train(new_model(), dataset, "mae", Path(folder, "mae"), **settings)
+    return {"students": found, "autoencoder": done.history["loss"] + done.history["val_loss"]}
+
+
 def largest_share():
     """The most that one device holds of a model's weights and optimiser state."""
     model = new_model(hidden_dim=128, mlp_dim=512)
@@ -146,7 +162,7 @@ def host(folder, layout, dies):
 
 
 def main():
-    if sys.argv[1] == "two_tensorflow_devices":
+    if keras.config.backend() == "tensorflow":
         import tensorflow as tf
 
         parts = [tf.config.LogicalDeviceConfiguration()] * 2

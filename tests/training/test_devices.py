@@ -68,7 +68,7 @@ def test_two_tensorflow_devices_give_one_devices_results(one_device, tmp_path):
     assert found["data"]["said"] == "2 × CPU (data-parallel) in float32"
 
 
-def two_hosts(*arguments):
+def two_hosts(*arguments, job="host"):
     """Starts two processes that bind and connect to loopback alone."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -82,7 +82,7 @@ def two_hosts(*arguments):
     code = f"{QUICK_START}from tests.training import loopback; {MAIN}"
     return [
         subprocess.Popen(
-            [sys.executable, "-c", code, "host", *map(str, arguments)],
+            [sys.executable, "-c", code, job, *map(str, arguments)],
             env=os.environ | shared | {"KERAS_DISTRIBUTION_PROCESS_ID": index},
             cwd=ROOT,
         )
@@ -119,6 +119,18 @@ def test_two_hosts_resume_after_a_kill_and_give_one_hosts_results(one_device, tm
         on_devices.flat(keras.models.load_model(tmp_path / "model.keras")),
         first["default"]["weights"],
     )
+
+
+@pytest.mark.slow
+def test_small_models_train_on_several_devices_as_on_one(tmp_path):
+    if BACKEND == "tensorflow":
+        python(MAIN, "small_models", tmp_path)
+    else:
+        hosts = two_hosts(tmp_path, job="small_models")
+        assert statuses(hosts, hosts) == [0, 0]
+    found, expected = result(tmp_path), on_devices.small_models(tmp_path / "alone")
+    same(found["students"], expected["students"])
+    close(found["autoencoder"], expected["autoencoder"], 0.3)
 
 
 @pytest.fixture

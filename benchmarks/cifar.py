@@ -4,16 +4,20 @@ python benchmarks/cifar.py DATA RUNS [EXPERIMENT...]
 """
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from keras_vit import data, training
 
-EXPERIMENTS = ("plain", "locality", "curriculum", "masked", "few_pretrained", "few_scratch")
+EXPERIMENTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "plain": ("cifar", {}),
+    "locality": ("cifar_locality", {"curriculum": []}),
+    "curriculum": ("cifar_locality", {}),
+}
 
 
 def first_of_each_class(split: data.Split, count: int) -> data.Split:
@@ -24,31 +28,12 @@ def first_of_each_class(split: data.Split, count: int) -> data.Split:
     )
 
 
-def run(name: str, cifar: data.Dataset, runs: Path) -> training.Run:
-    """Carries out one experiment. "few_pretrained" starts from the model of "masked"."""
-    few = dataclasses.replace(
-        cifar,
-        train=first_of_each_class(cifar.train, 500),
-        validation=first_of_each_class(cifar.validation, 50),
-    )
-    unlabelled = dataclasses.replace(cifar, validation=few.validation)  # The loss reads no label.
-    model, dataset, recipe, overrides = {
-        "plain": (None, cifar, "cifar", {}),
-        "locality": (None, cifar, "cifar_locality", {"curriculum": []}),
-        "curriculum": (None, cifar, "cifar_locality", {}),
-        "masked": (None, unlabelled, "cifar_masked", {"epochs": 6}),
-        "few_pretrained": (runs / "masked", few, "cifar", {"epochs": 20}),
-        "few_scratch": (None, few, "cifar", {"epochs": 20}),
-    }[name]
-    return training.train(model, dataset, recipe, runs / name, **overrides)
-
-
 def draw(runs: Path) -> None:
-    """Draws the validation curves of the first three experiments, as far as they have run."""
+    """Draws the validation curves of the experiments, as far as they have run."""
     figure = Figure((9, 3.4), dpi=110, layout="constrained")
     labels = ("plain", "locality", "locality with curriculum")
     for ax, key in zip(figure.subplots(1, 2), ("accuracy", "loss"), strict=True):
-        for name, label in zip(EXPERIMENTS, labels, strict=False):
+        for name, label in zip(EXPERIMENTS, labels, strict=True):
             if (file := runs / name / "history.json").exists():
                 values = json.loads(file.read_text())[f"val_{key}"]
                 ax.plot(range(1, len(values) + 1), values, label=label)
@@ -63,11 +48,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a folder with train/CLASS and test/CLASS")
     parser.add_argument("runs", type=Path)
-    parser.add_argument("experiments", nargs="*", default=EXPERIMENTS, help=str(EXPERIMENTS))
+    parser.add_argument(
+        "experiments", nargs="*", default=list(EXPERIMENTS), help=", ".join(EXPERIMENTS)
+    )
     arguments = parser.parse_args()
     cifar = data.load(arguments.data)
     for name in arguments.experiments:
-        print(name, run(name, cifar, arguments.runs).metrics, flush=True)
+        recipe, changes = EXPERIMENTS[name]
+        run = training.train(None, cifar, recipe, arguments.runs / name, **changes)
+        print(name, run.metrics, flush=True)
     draw(arguments.runs)
 
 

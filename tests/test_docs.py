@@ -15,12 +15,14 @@ from keras_vit.backend.tf_data import tf
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
 from tests.models.test_words import with_words
 from tests.scenes import scene_folder
+from tests.tasks.test_autoencoder import saved_peer
 
 pytestmark = pytest.mark.any_backend
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
     '"vit_b16"': '"tiny.keras"',
     '"dinov2_s14"': '"tiny.keras"',
+    '"mae_b16"': '"mae"',
     '"vit_r50_b16"': '"vit_r_ti16", load_weights=False',
     '"bit_r152x4"': '"bit_r50x1", depths=[1], width=32',
     '"oxford_iiit_pet"': '"photos"',
@@ -30,6 +32,7 @@ STAND_INS = {
     ),
     '"siglip_b16", ["cat", "dog"]': '"words", ["red", "blue"]',
     "[2, 5, 8, 11]": "[0]",
+    '"more_photos"': '"photos/train/red"',
 }
 
 
@@ -72,6 +75,8 @@ def test_a_pages_examples_run(page, a_users_folder):
         scene_folder(Path("camvid"), 6)
     if "siglip_b16" in "".join(examples(page)):
         with_words("siglip", Path("words"))
+    if "mae_b16" in "".join(examples(page)):
+        saved_peer(Path("mae"))
     for source in examples(page):
         for real, small in STAND_INS.items():
             source = source.replace(real, small)

@@ -91,7 +91,8 @@ class Restorer(keras.layers.Layer):
         )
         self.embedding.build(input_shape)
         shape = (None, self.prefix + self.grid[0] * self.grid[1], width)
-        for layer in (self.positions, *self.blocks, self.norm, self.head):
+        layers: list[keras.Layer] = [self.positions, *self.blocks, self.norm, self.head]
+        for layer in layers:
             layer.build(shape)
 
     def call(self, tokens: Tensor, ranks: Tensor, training: bool | None = None) -> Tensor:

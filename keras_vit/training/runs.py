@@ -122,8 +122,8 @@ def train(
     # Resolve the settings.
     start = model
     if isinstance(model, MaskedAutoencoder):
+        overrides = {"mask_rate": model.mask_rate} | overrides
         model, recipe = model.vit, "mae" if recipe == "finetune" else recipe
-        overrides = {"mask_rate": start.mask_rate} | overrides
     if not isinstance(dataset, data.Dataset):
         own = task_of(model.config) if isinstance(model, ImageModel) else None
         dataset = data.load(dataset, task=own.name if own and own.method != "classify" else None)

@@ -1,6 +1,7 @@
 """A teacher's answers for a run's images. They are kept on disk, since they are slow to get."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import time
@@ -82,7 +83,7 @@ class Targets:
             is_due = time.monotonic() - saved_at >= 60 * self.options.checkpoint_minutes
             if replicas.gather(np.int32(is_due)).any() or count == total:
                 parts = [np.concatenate(parts)]
-                self.folder.write(name, lambda path, x=parts[0]: np.savez(path, rows=x, key=key))
+                self.folder.write(name, functools.partial(np.savez, rows=parts[0], key=key))
                 saved_at = time.monotonic()
         return parts[0]
 

@@ -32,6 +32,9 @@ class Pool(Readable):
             pool.common_channels = channels
         return pool
 
+    def digests(self) -> list[int]:
+        return self.first.digests() + self.second.digests()
+
     def content(self) -> bytes:
         return bytes(self.first.content()) + bytes(self.second.content())
 

@@ -149,6 +149,10 @@ class Readable(Split):
         """Returns the same images, each with its row of numbers for a label and with no weight."""
 
     @abc.abstractmethod
+    def digests(self) -> list[int]:
+        """Returns a number for each image, which its exact copies share within this process."""
+
+    @abc.abstractmethod
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         """Returns one pass over undecoded records, shuffled if there is a seed."""
 
@@ -189,12 +193,6 @@ class _Indexed(Readable):
     @labels.setter
     def labels(self, labels: np.ndarray | None) -> None:
         self.stored_labels = labels
-
-    def relabelled(self, rows: np.ndarray) -> Readable:
-        split = copy.copy(self)
-        split.stored_labels, split.class_names, split.weights = rows, [], None
-        split.has_several_labels, split.task = False, None
-        return split
 
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:
@@ -275,6 +273,14 @@ class FileSplit(_Indexed):
         split.weights = _rows(self.weights, indices)
         return split.for_task(self.task)
 
+    def relabelled(self, rows: np.ndarray) -> Readable:
+        split = FileSplit(self.paths, self.found, rows, [])
+        split.has_several_labels = False
+        return split
+
+    def digests(self) -> list[int]:
+        return [found.digest for found in self.found]
+
     def for_channels(self, channels: int) -> Readable:
         for form, path in dict(zip(self.forms, self.paths, strict=True)).items():
             if form.bands != channels:  # One that does not fit fails now, and by its name.
@@ -330,6 +336,14 @@ class ArraySplit(_Indexed):
         return ArraySplit(self.images[indices], labels, self.class_names, weights).for_task(
             self.task
         )
+
+    def relabelled(self, rows: np.ndarray) -> Readable:
+        split = ArraySplit(self.images, rows, [])
+        split.has_several_labels = False
+        return split
+
+    def digests(self) -> list[int]:
+        return [hash(image.tobytes()) for image in self.images]
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         return decoding.crop(tf.gather(_captured(self.images), record), window), self._label(record)

@@ -75,13 +75,21 @@ class StreamSplit(Readable):
         pairs = tf.data.Dataset.zip(self.records, tf.data.Dataset.from_tensor_slices(rows))
         paired = graph_function(lambda record, row: {"image": record["image"], "label": row})
         split = StreamSplit(pairs.map(paired), self.count, [])
-        # Its files can no longer be shuffled, so it is dealt into groups as a sorted one is.
-        split.has_several_labels, split._is_sorted = False, True
+        split.has_several_labels, split._is_sorted = False, self._is_sorted
         return split
+
+    def digests(self) -> list[int]:
+        records = untuned(self.records).as_numpy_iterator()
+        return [hash(_as_bytes(record["image"])) for record in records]
+
+    def repeats_itself(self) -> bool:
+        """Whether a second reading begins as the first did."""
+        again = (record["image"] for record in self.records.take(16).as_numpy_iterator())
+        return self.content() == b"".join(map(_as_bytes, again))
 
     def content(self) -> Any:
         """Only the first few, since to read a stream through may take an hour."""
-        return b"".join(x if isinstance(x, bytes) else x.tobytes() for x in self.first_images)
+        return b"".join(map(_as_bytes, self.first_images))
 
     def one_pass(self, seed: Tensor | None) -> TFDataset:
         if seed is None:
@@ -131,6 +139,10 @@ class StreamSplit(Readable):
 
     def weight(self, record: Tensor) -> Tensor | None:
         return tf.cast(tf.reshape(record["weight"], []), tf.float32) if "weight" in record else None
+
+
+def _as_bytes(image: Any) -> bytes:
+    return image if isinstance(image, bytes) else image.tobytes()
 
 
 def _shuffle(records: TFDataset, capacity: int, seed: Tensor) -> TFDataset:

@@ -27,6 +27,10 @@ class Imitation(Task):
         head = {"class_names": names} if names else {"num_classes": count}
         return {"task": task_of(self.teacher).name, **head}
 
+    def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
+        takes_names = not config.class_names and config.num_classes == self.teacher.num_classes
+        return config.replace(class_names=self.teacher.class_names) if takes_names else config
+
     def sketch(self, model: keras.Model, recipe: Any, images: np.ndarray) -> Figure:
         """Draws each image under the student's answer."""
         figure, axes = figures.panels(len(images), 6, 1.8, 2.2)

@@ -79,7 +79,7 @@ def sentence(metrics: dict[str, Any]) -> str:
     text = f"The student runs {ratio:.1f} times as fast as the teacher."
     if "agreement" in metrics:
         text += (
-            f" They were compared on {metrics['compared_on']:,} held-out images, and give the "
+            f" They were compared on {metrics['compared_on']:,} images, and give the "
             f"same answer for {metrics['agreement']:.1%}."
         )
     return text

@@ -10,10 +10,10 @@ from keras_vit import data, outputs
 from keras_vit.data import (
     SPLITS,
     Dataset,
-    FileSplit,
     Pool,
     Readable,
     Split,
+    StreamSplit,
     pictures_digest,
     pipeline,
 )
@@ -37,7 +37,14 @@ class Course:
         else:
             split = None if unlabelled is None else pipeline.as_split(unlabelled)
             self.extra = Dataset("unlabelled", [], split)
+        if isinstance(split, StreamSplit) and not split.repeats_itself():
+            raise ValueError(
+                "`unlabelled` gives other images each time that it is read, so the teacher's "
+                "answers could not be matched to them. Remove its `shuffle` and any random `map`, "
+                "and call `list_files` with `shuffle=False`. The run shuffles and augments itself."
+            )
         self._known: set[int] = set()
+        self._chosen: Readable | None = None
 
     def record(self, folder: RunFolder) -> dict[str, Any]:
         """Returns what a run's settings say of the course. Images that went bad are excused."""
@@ -51,37 +58,37 @@ class Course:
 
     def begin(self, folder: RunFolder, dataset: Dataset, say: Callable[[str], None]) -> None:
         """Records the unlabelled images, and finds those that the data set has too."""
+        if self.extra.train is None:
+            return
         if not folder.has_work():
             roster.remember(_place(folder), self.extra)
-        self._record_faults(folder)
-        splits = [x for name in SPLITS if isinstance(x := getattr(dataset, name), FileSplit)]
-        self._known = {found.digest for split in splits for found in split.found}
-        if copies := len(self.extra.train or ()) - len(self._unlabelled() or ()):
+        splits = [x for name in SPLITS if (x := getattr(dataset, name)) is not None]
+        self._known = {digest for split in splits for digest in split.digests()}
+        self._choose(folder)
+        if copies := len(self.extra.train) - len(self._chosen or ()):
             say(f"{copies:,} unlabelled images are left out, since {dataset.name} has them too.")
 
     def drops_new_faults(self, folder: RunFolder) -> bool:
         """Leaves out the unlabelled files that have gone bad, and says whether there were any."""
-        sound = roster.without_new_faults(self.extra)
-        self.extra = sound or self.extra
-        self._record_faults(folder)
-        return sound is not None
+        if (sound := roster.without_new_faults(self.extra)) is None or sound.train is None:
+            return False
+        self.extra = sound
+        self._choose(folder)
+        return True
 
-    def _record_faults(self, folder: RunFolder) -> None:
+    def _choose(self, folder: RunFolder) -> None:
+        """An exact copy of one of the data set's images is left out, since that may be held out."""
         if self.extra.skipped:
             _place(folder).write_json(SKIPPED, self.extra.skipped)
-
-    def _unlabelled(self) -> Split | None:
-        """An exact copy of one of the data set's files is left out, since that may be held out."""
-        if not isinstance(split := self.extra.train, FileSplit):
-            return split
-        is_new = np.array([found.digest not in self._known for found in split.found])
-        return split.subset(is_new) if is_new.any() else None
+        split = self.extra.train
+        assert isinstance(split, Readable)
+        is_new = np.array([digest not in self._known for digest in split.digests()])
+        self._chosen = split if is_new.all() else split.subset(is_new) if is_new.any() else None
 
     def pool(self, train: Split) -> Readable:
         """Returns all the images to learn from."""
-        more = self._unlabelled()
-        assert isinstance(train, Readable) and isinstance(more, Readable | None)
-        return train if more is None else Pool(train, more)
+        assert isinstance(train, Readable)
+        return train if self._chosen is None else Pool(train, self._chosen)
 
 
 def course_for(dataset: Dataset, teacher: Any, unlabelled: Any) -> Course | None:

@@ -122,7 +122,10 @@ def train(
     # Resolve the settings.
     start = model
     if isinstance(model, MaskedAutoencoder):
-        overrides = {"mask_rate": model.mask_rate} | overrides
+        overrides = {
+            "mask_rate": model.mask_rate,
+            "decoder": model.decoder.settings.to_dict(),
+        } | overrides
         model, recipe = model.vit, "mae" if recipe == "finetune" else recipe
     if not isinstance(dataset, data.Dataset):
         own = task_of(model.config) if isinstance(model, ImageModel) else None

@@ -53,7 +53,13 @@ def resolve(
     recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
     task = run_task(start, dataset, recipe)
     if course is not None:
-        task = task if dataset.class_names else Imitation(course.teacher.config)
+        task = task if dataset.num_classes > 1 else Imitation(course.teacher.config)
+        freezes = recipe.architecture.get("lora_rank") or recipe.architecture.get("frozen_blocks")
+        if freezes and is_random(start, recipe):
+            raise ValueError(
+                "LoRA and frozen blocks would keep this student's weights random. Choose a student "
+                "that has trained ones, such as `vit_ti16` (--preset)."
+            )
         is_usual_student = preset == "vit_compact" and not isinstance(start, ImageModel)
         if is_usual_student and not recipe.image_size and _side_of(dataset) > 48:
             recipe = recipe.replace(image_size=64)

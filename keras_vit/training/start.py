@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS, shared_classes
 from keras_vit.config import (
     ViTConfig,
@@ -25,9 +26,10 @@ Start = ImageModel | str | os.PathLike[str] | None
 
 
 def is_random(start: Start, recipe: Recipe) -> bool:
-    """Whether a run's model begins with no checkpoint's weights."""
+    """Whether a run's model begins with weights that have never been trained."""
     if isinstance(start, ImageModel):
-        return not start.config.source and not weights.origins.get(start)
+        shifts = (weight for weight in start.weights if weight.name == "beta")  # They start at 0.
+        return not start.config.source and not any(replicas.to_host(x).any() for x in shifts)
     preset = recipe.preset if start is None else start
     if preset in PRESETS and PRESETS[str(preset)].address is None:
         return True

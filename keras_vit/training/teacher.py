@@ -11,11 +11,13 @@ from scipy import special
 
 from keras_vit import export
 from keras_vit.backend import Plan
-from keras_vit.config import ModelConfig, config_of, some, task_of
+from keras_vit.config import ModelConfig, config_of, some, task_of, warn
 from keras_vit.data import ArraySplit
 from keras_vit.inference import forward, gives_probabilities
 from keras_vit.models import Answering, Ensemble, ImageModel, is_run_of_folds, zero_shot
 from keras_vit.tasks import head_indices
+
+_SIGNED = 32  # The most outputs in a signature.
 
 
 def open_model(name: str | os.PathLike[str]) -> Any:
@@ -37,7 +39,7 @@ class Teacher:
         if isinstance(source, str | os.PathLike):
             self.model = open_model(source)
             is_bare = not self.model.config.num_classes
-            if is_bare and self.model.config.family in ("clip", "siglip") and class_names:
+            if is_bare and self.model.config.family in ("clip", "siglip") and class_names[1:]:
                 self.model = zero_shot(source, class_names, multi_label=multi_label)
         elif not isinstance(source, keras.Model | Answering):
             raise TypeError(f"`teacher` must be a model, or the name of one. Received {source!r}.")
@@ -51,7 +53,7 @@ class Teacher:
                 "or --classes."
             )
         self._columns: np.ndarray | None = None
-        self._outputs = 0
+        self._student = ModelConfig()
         self._signature: list[float] = []
 
     def meet(self, student: ImageModel) -> None:
@@ -60,12 +62,13 @@ class Teacher:
             raise ValueError("A model cannot teach itself. Pass `teacher=model.reconfigure()`.")
         if (task := task_of(student.config)).method != "classify":
             raise ValueError(f'A student must classify, and this one\'s task is "{task.name}".')
-        if student.config.multi_label and not self.config.multi_label:
+        is_ours = isinstance(self.model, Answering)  # Any other model does not say what it does.
+        if student.config.multi_label and is_ours and not self.config.multi_label:
             raise ValueError(
                 "The student gives an image several labels, but the teacher picks one class. Use "
                 "a teacher with `multi_label=True`."
             )
-        self._columns, self._outputs = _columns(self.config, student.config), student.num_classes
+        self._columns, self._student = _columns(self.config, student.config), student.config
 
     def move(self, plan: Plan) -> None:
         """Takes on the run's devices and its precision. A user's own model stays as it is."""
@@ -79,8 +82,8 @@ class Teacher:
         is_single = found.shape[-1] == 1
         if gives_probabilities(self.model):
             squashed = np.clip(found.astype("float64"), 1e-12, 1 - 1e-12)
-            found = special.logit(squashed) if is_single else np.log(squashed)
-        if is_single and self._outputs == 2:  # One output decides between two classes.
+            found = (special.logit if is_single or self._student.multi_label else np.log)(squashed)
+        if is_single and self._student.num_classes == 2:  # One output decides between two classes.
             found = np.hstack([np.zeros_like(found), found])
         return (found if self._columns is None else found[:, self._columns]).astype("float32")
 
@@ -89,7 +92,8 @@ class Teacher:
 
         Another machine rounds differently, so an `earlier` signature that is close comes back.
         """
-        found = forward(self.model, _noise(self.config, 4), 4)[:, :4].ravel()
+        step = -(-self.config.num_classes // _SIGNED)
+        found = forward(self.model, _noise(self.config, 3), 3)[:, ::step].ravel()
         is_same = np.shape(earlier) == found.shape and np.allclose(
             found, earlier, rtol=0, atol=0.02 * np.ptp(found)
         )
@@ -99,7 +103,9 @@ class Teacher:
     @property
     def identity(self) -> Any:
         """What its answers depend on beside the images, as JSON values."""
-        return self._signature, None if self._columns is None else self._columns.tolist()
+        own, student = self.config, self._student
+        sides = (own.class_names, own.num_classes, student.class_names, student.num_classes)
+        return self._signature, *sides, student.multi_label
 
 
 def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
@@ -120,6 +126,12 @@ def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
         raise ValueError(
             f"The teacher has {teacher.num_classes} outputs and the student has "
             f"{student.num_classes}. To match them, both need `class_names`."
+        )
+    if not teacher.class_names and all(map(str.isdecimal, names)) and names != sorted(names):
+        warn(
+            "The teacher's classes have no names, so they are taken to be in the order of the "
+            f"numbers: {some(names)}. If it learned them in the order of text, with 10 before 2, "
+            "build the student with `class_names=sorted(dataset.class_names)`."
         )
     return columns
 

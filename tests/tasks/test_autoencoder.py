@@ -11,6 +11,7 @@ from keras_vit import MaskedAutoencoder, ViT, ViTConfig, data, training
 from keras_vit.layers import DecoderConfig
 from tests.checkpoints import peers
 from tests.helpers import TINY, close, colour_folder, numpy, pixels, tiny, trained
+from tests.scenes import scene_folder
 from tests.training.test_survival import at, interrupt, same
 
 RUN = {
@@ -132,6 +133,14 @@ class TestOnOneBackend:
             close(*new)
             close(new[0], old, 2e-3)  # One step of Adam.
         assert not np.array_equal(before[0], model.decoder.get_weights()[0])
+
+    def test_the_images_of_masks_can_be_pre_trained_on(self, tmp_path):
+        scene_folder(folder := tmp_path / "scenes", 4)
+        for path in folder.rglob("00.png"):
+            Image.open(path).resize((21, 23), Image.Resampling.NEAREST).save(path)
+        dataset = data.load(folder, task="segmentation", validation_fraction=0)
+        training.train(None, dataset, "cifar_mae", tmp_path / "run", **RUN | {"epochs": 1})
+        assert (tmp_path / "run/predictions.png").exists()
 
     def test_another_size(self, tmp_path):
         saved_peer(tmp_path)

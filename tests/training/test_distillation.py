@@ -191,6 +191,13 @@ class TestOnOneBackend:
             (teacher := Teacher(source, NAMES, False)).meet(student())
             close(*(special.softmax(x, axis=1) for x in (teacher(pixels(), 2), expected)))
 
+        with pytest.warns(UserWarning, match="10 before 2"):
+            Teacher(tiny(num_classes=2), [], False).meet(tiny(class_names=["2", "10"]))
+        (teacher := Teacher(by_colour(16, [keras.layers.Activation("sigmoid")]), [], True)).meet(
+            student(multi_label=True)
+        )
+        close(teacher(pixels(), 2), by_colour(16)(pixels().astype("float32")).detach(), 1e-3)
+
         single = trained(tiny(num_classes=1))
         (teacher := Teacher(single, [], False)).meet(tiny(num_classes=2))
         chance = special.expit(single.predict_on_batch(pixels()))[:, 0]
@@ -230,6 +237,26 @@ class TestOnOneBackend:
         training.train(student(), dataset, "distill_once", **options)
         assert 12 + 12 in asked and "1 unlabelled" in "".join(capsys.readouterr())
 
+    @pytest.mark.parametrize("form", [np.array, tf.data.Dataset.from_tensor_slices])
+    def test_nor_are_they_from_arrays_or_streams(self, form, tmp_path):
+        images = pixels(9)
+        own, held = (pipeline.as_split(form(part)) for part in (images[:2], images[2:5]))
+        dataset = data.Dataset("noise", [], own, held)
+        course = course_for(dataset, by_colour(), form(images))
+        course.begin(training.RunFolder(tmp_path), dataset, print)
+        [found] = data.prepare(course.pool(own).relabelled(np.zeros((6, 3))), student())
+        close(found[0].numpy(), images[[0, 1, 5, 6, 7, 8]])
+
+    def test_answers_for_other_classes_are_not_used(self, tmp_path, shown, blank_pictures):
+        dataset = data.Dataset("noise", [], ArraySplit(pixels(8), None, []))
+        for names in (list("abcde"), list("abcdef")):
+            teacher = trained(student(class_names=names))
+            options = FROM_SCRATCH | {"teacher": teacher, "callbacks": at(0, 0, interrupt)}
+            with pytest.raises(KeyboardInterrupt):
+                training.train(None, dataset, "distill_once", tmp_path, augment=[], **options)
+        images, targets = shown[-1][:2]
+        close(targets, special.softmax(teacher.predict_on_batch(images) / 2, axis=1))
+
     def test_an_unlabelled_file_that_goes_bad_costs_only_itself(
         self, photos, more, tmp_path, blank_pictures
     ):
@@ -265,6 +292,7 @@ class TestOnOneBackend:
 
         for start in (None, "vit_compact", student()):
             assert (recipe(start).optimizer, recipe(start).steps) == ("muon", 4000)
+        assert recipe(trained(student()).reconfigure(num_classes=5)).optimizer == "adamw"
         assert (recipe(None, epochs=3).epochs, recipe(None, epochs=3).steps) == (3, None)
         assert recipe("dinov2_s14", load_weights=False).optimizer == "muon"
         assert (recipe("dinov2_s14").optimizer, recipe("dinov2_s14").epochs) == ("adamw", 10)
@@ -273,20 +301,23 @@ class TestOnOneBackend:
 
     def test_what_cannot_work_says_why(self, photos, more, monkeypatch):
         own, usual = student(), {"teacher": by_colour()}
+        shuffled = tf.data.Dataset.from_tensor_slices(pixels(20)).shuffle(20)
         for model, options, message in [
             (None, {"recipe": "distill"}, "needs a `teacher`"),
             (None, {"unlabelled": more}, "need a `teacher`"),
+            (None, usual | {"unlabelled": shuffled}, "Remove its `shuffle`"),
+            (None, usual | {"architecture": {"lora_rank": 2}}, "weights random"),
             (own, {"teacher": own}, "teach itself"),
             (own, {"teacher": tiny(num_classes=0)}, "no head"),
             (own, {"teacher": tiny(num_classes=5)}, "both need `class_names`"),
             (own, {"teacher": tiny(class_names=["red", "blue"])}, "does not know: 'green'"),
             (own, {"teacher": tiny(task="regression")}, "must classify"),
-            (student(multi_label=True), usual, "picks one class"),
+            (student(multi_label=True), {"teacher": own}, "picks one class"),
             (own, usual | {"recipe": "linear_probe"}, "answers alone"),
             (own, usual | {"balance_classes": True}, "answers alone"),
         ]:
             with pytest.raises(ValueError, match=message):
-                training.train(model, photos, **options, verbose=0)
+                training.train(model, photos, **options, **SHORT)
         monkeypatch.setenv("KERAS_VIT_MAX_TEACHER_TARGETS", "20")
         with pytest.raises(ValueError, match="KERAS_VIT_MAX_TEACHER_TARGETS"):
             training.train(own, photos, **usual, **SHORT)

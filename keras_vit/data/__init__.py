@@ -36,6 +36,7 @@ from keras_vit.data.splits import (
     first_images,
     is_multi_hot,
     pictures_digest,
+    without_labels,
 )
 from keras_vit.data.streams import StreamSplit
 from keras_vit.images import read_image

@@ -355,6 +355,12 @@ class ArraySplit(_Indexed):
         return np.ascontiguousarray(self.images).data
 
 
+def without_labels(split: Split) -> Readable:
+    """Returns the images with a label that means nothing, since MixUp needs one to blend."""
+    assert isinstance(split, Readable)
+    return split.relabelled(np.zeros((len(split), 1), "float32"))
+
+
 def first_images(split: Readable, count: int) -> list[Tensor]:
     """Decodes a split's first images at their own sizes."""
     read = graph_function(lambda record: split.read(record, decoding.Window())[0])

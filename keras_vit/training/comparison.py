@@ -7,10 +7,10 @@ import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.config import task_of
-from keras_vit.data import Augmenter, Dataset, Split, pipeline
+from keras_vit.data import Augmenter, Dataset, Split, pipeline, without_labels
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import Ensemble, ImageModel
-from keras_vit.training.targets import BATCH, Targets, without_labels
+from keras_vit.training.targets import BATCH, Targets
 from keras_vit.training.teacher import images_per_second
 
 _MOST_IMAGES = 2000  # A teacher is slow, and these give an accuracy to within two points.

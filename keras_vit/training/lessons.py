@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_vit.backend import TFDataset, graph_function, replicas, tf
 from keras_vit.config import task_of
-from keras_vit.data import Readable, Split, pictures_digest, pipeline
+from keras_vit.data import Readable, Split, pictures_digest, pipeline, without_labels
 from keras_vit.inference import probabilities
 from keras_vit.models import ImageModel
 from keras_vit.optimization import Accuracy, Divergence, ExactMatch, Unweighted
@@ -15,7 +15,7 @@ from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe, deciding_fields
 from keras_vit.training.store import RunFolder
-from keras_vit.training.targets import BATCH, TARGETS, Targets, without_labels
+from keras_vit.training.targets import BATCH, TARGETS, Targets
 from keras_vit.training.teacher import images_per_second
 
 _LONG = 600  # Seconds of a teacher's work that are worth a word beforehand.

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit.backend import TFDataset, replicas, tf
 from keras_vit.config import ModelConfig, warn
-from keras_vit.data import Augmenter, Split, pipeline
+from keras_vit.data import Augmenter, Split, pipeline, without_labels
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
@@ -34,6 +34,8 @@ class Loop:
         folder: RunFolder,
         options: Options,
     ) -> None:
+        if train.task and not options.task.has_labels:  # Masks would limit the augmentation.
+            train, validation = without_labels(train), validation and without_labels(validation)
         self.model, self.train, self.recipe = model, train, recipe
         self.folder, self.options = folder, options
         self.updates_per_epoch = math.ceil(len(train) / recipe.batch_size)

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_vit import figures
 from keras_vit.config import TASKS, headless, task_of
-from keras_vit.data import Dataset, Split, prepare
+from keras_vit.data import Dataset, Split, prepare, without_labels
 from keras_vit.documents import as_png
 from keras_vit.figures import Figure
 from keras_vit.inference import outputs_for_batches
@@ -16,7 +16,7 @@ from keras_vit.training.callbacks import Progress
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import CURVES, HISTORY, METRICS, PAGE, PREDICTIONS, RunFolder
-from keras_vit.training.targets import Targets, without_labels
+from keras_vit.training.targets import Targets
 
 _BOOKKEEPING = ("learning_rate", "image_size", "seconds", "updates")
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras_vit import outputs
 from keras_vit.backend import TFDataset, replicas
 from keras_vit.config import Limit, ModelConfig
-from keras_vit.data import Augmenter, Readable, Split, pictures_digest, pipeline
+from keras_vit.data import Augmenter, Split, pictures_digest, pipeline, without_labels
 from keras_vit.training.options import Options
 from keras_vit.training.store import RunFolder
 from keras_vit.training.teacher import Teacher
@@ -86,9 +86,3 @@ class Targets:
                 self.folder.write(name, functools.partial(np.savez, rows=parts[0], key=key))
                 saved_at = time.monotonic()
         return parts[0]
-
-
-def without_labels(split: Split) -> Readable:
-    """Returns the images with a label that means nothing, since MixUp needs one to blend."""
-    assert isinstance(split, Readable)
-    return split.relabelled(np.zeros((len(split), 1), "float32"))

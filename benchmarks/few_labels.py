@@ -14,7 +14,8 @@ from keras_vit import data, training
 
 TEACHER_SIZE = 126
 # These take the same time.
-PRE_TRAINING = {"mae": ("cifar_mae", 16), "masked": ("cifar_masked", 8)}
+PRE_TRAINING = {"mae": ("cifar_mae", 8), "masked": ("cifar_masked", 4)}
+FINE_TUNING = {"optimizer": "muon", "epochs": 30}
 
 
 def of_each_class(split: data.Split, start: int, stop: int) -> data.Split:
@@ -43,11 +44,11 @@ def experiments(cifar: data.Dataset, runs: Path) -> dict[str, tuple[Any, ...]]:
         "teacher": ("dinov2_s14", for_large, "finetune", {"image_size": TEACHER_SIZE, "epochs": 3}),
         "student": (None, thousand, "distill_once", taught),
         "labels_alone": (None, thousand, "cifar_compact", {"steps": 1000}),
-        "no_pre_training": (None, five_thousand, "cifar", {}),
+        "no_pre_training": (None, five_thousand, "cifar", FINE_TUNING),
     }
     for name, (recipe, epochs) in PRE_TRAINING.items():
         found[name] = (None, unlabelled, recipe, {"epochs": epochs})
-        found[f"after_{name}"] = (runs / name, five_thousand, "cifar", {})
+        found[f"after_{name}"] = (runs / name, five_thousand, "cifar", FINE_TUNING)
     return found
 
 

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from keras_vit import figures
+from keras_vit.config import TASKS
 from keras_vit.training import overview, results
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
@@ -28,4 +29,5 @@ def blank_pictures(monkeypatch):
     """Drawing a run's pictures takes longer than a tiny run does."""
     for name in ("curves", "predictions"):
         monkeypatch.setattr(results, name, lambda *_: figures.new_figure(1, 1))
+    monkeypatch.setattr(type(TASKS["autoencoder"]), "sketch", lambda *_: None)
     monkeypatch.setattr(overview, "page", lambda *_: "")

@@ -12,7 +12,7 @@ from keras_vit.layers import DecoderConfig
 from tests.checkpoints import peers
 from tests.helpers import TINY, close, colour_folder, numpy, pixels, tiny, trained
 from tests.scenes import scene_folder
-from tests.training.test_survival import at, interrupt, same
+from tests.training.test_survival import copying, same
 
 RUN = {
     "architecture": TINY | {"num_layers": 1},
@@ -62,18 +62,18 @@ def test_the_loss_and_the_predictions_are_transformers(normalizes, tmp_path):
 
 def test_a_run_resumes_exactly_and_keeps_its_decoder(tmp_path, blank_pictures):
     photos, folder = colour_folder(tmp_path / "photos", 7), tmp_path / "run"
-    with pytest.raises(KeyboardInterrupt):
-        training.train(None, photos, "cifar_mae", folder, callbacks=at(1, 1, interrupt), **RUN)
-    resumed = training.train(None, photos, "cifar_mae", folder, **RUN)
-    same(resumed, training.train(None, photos, "cifar_mae", **RUN))
+    callbacks = copying(tmp_path / "whole", folder, 1, 1)
+    expected = training.train(
+        None, photos, "cifar_mae", tmp_path / "whole", callbacks=callbacks, **RUN
+    )
+    assert (folder / "checkpoint.npz").exists()
+    same(resumed := training.train(None, photos, "cifar_mae", folder, **RUN), expected)
 
     assert type(keras.models.load_model(folder / "model.keras")) is ViT
     again = MaskedAutoencoder.from_preset(folder)
     again.compile()
     loss = again.evaluate(data.prepare(data.load(photos).validation, again, 8), verbose=0)
     close(loss, resumed.metrics["validation_loss"])
-    with Image.open(folder / "predictions.png") as picture:
-        assert picture.height > 600  # Three rows.
 
 
 def test_it_trains_with_fit_and_is_saved_whole(tmp_path):
@@ -140,7 +140,8 @@ class TestOnOneBackend:
             Image.open(path).resize((21, 23), Image.Resampling.NEAREST).save(path)
         dataset = data.load(folder, task="segmentation", validation_fraction=0)
         training.train(None, dataset, "cifar_mae", tmp_path / "run", **RUN | {"epochs": 1})
-        assert (tmp_path / "run/predictions.png").exists()
+        with Image.open(tmp_path / "run/predictions.png") as picture:
+            assert picture.height > 600  # Three rows.
 
     def test_another_size(self, tmp_path):
         saved_peer(tmp_path)

@@ -21,7 +21,7 @@ from keras_vit.training.teacher import Teacher
 from tests.helpers import COLOURS, TINY, close, colour_folder, photo, pixels, tiny, trained
 from tests.models.test_words import with_words
 from tests.test_cli import call
-from tests.training.test_survival import at, interrupt, same
+from tests.training.test_survival import at, copying, interrupt, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run ends at")
 
@@ -72,10 +72,11 @@ def test_the_loss_is_the_divergence_at_a_temperature(kind):
 
 def test_a_run_resumes_exactly(photos, more, tmp_path, blank_pictures):
     options = FROM_SCRATCH | {"teacher": by_colour(), "unlabelled": more, "checkpoint_minutes": 0}
-    with pytest.raises(KeyboardInterrupt):
-        training.train(None, photos, output=tmp_path, callbacks=at(1, 2, interrupt), **options)
-    resumed = training.train(None, photos, output=tmp_path, **options)
-    same(resumed, training.train(None, photos, **options))
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    callbacks = copying(whole, killed, 1, 2)
+    expected = training.train(None, photos, output=whole, callbacks=callbacks, **options)
+    assert (killed / "checkpoint.npz").exists()
+    same(resumed := training.train(None, photos, output=killed, **options), expected)
     assert {"agreement", "val_agreement", "val_accuracy"} < resumed.history.keys()
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 import signal
 
 import keras
@@ -62,6 +63,11 @@ def at(epoch, batch, action):
 
 def interrupt(_):
     raise KeyboardInterrupt
+
+
+def copying(folder, copy, epoch, batch):
+    """Returns callbacks that copy a run's folder as a kill at that moment would leave it."""
+    return at(epoch, batch, lambda _: shutil.copytree(folder, copy))
 
 
 def same_weights(run, expected):

@@ -16,7 +16,7 @@ from keras_vit import ViT, data, training
 # Each changes one thing: in the model, and in the recipe.
 TRIALS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "kept": ({}, {}),
-    "no_convolutions": ({"stem": None, "patch_size": 4, "num_layers": 2}, {}),  # As much work.
+    "no_convolutions": ({"stem": None, "patch_size": 4, "num_layers": 2}, {}),
     "adamw": ({}, {"optimizer": "adamw", "learning_rate": 1.5e-3}),
     "attention_pooling": ({"pooling": "attention"}, {}),
     "locality": ({"mlp": "locality"}, {}),

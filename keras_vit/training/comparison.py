@@ -69,7 +69,7 @@ def table(metrics: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
         if f"student_{name}" in metrics
     ]
     speeds = [metrics[f"{role}_images_per_second"] for role in ("teacher", "student")]
-    rows.append(["Images a second", *(round(x) if x >= 10 else x for x in speeds)])
+    rows.append(["Images a second", *(round(x) if x >= 10 else str(x) for x in speeds)])
     return ["", "teacher", "student"], rows
 
 

@@ -73,7 +73,9 @@ class Targets:
         if done == total:
             return parts[0]
 
-        self.options.say(f"The teacher answers for {total - done:,} batches of {what} images.")
+        self.options.say(
+            f"The teacher {'goes on with' if done else 'answers for'} the {what} images."
+        )
         bar = keras.utils.Progbar(total, verbose=int(self.options.verbose == 1))
         saved_at = time.monotonic()
         for count, (images, *_) in enumerate(batches.skip(done).as_numpy_iterator(), done + 1):

@@ -32,6 +32,7 @@ COUNTS = {
 
 
 @pytest.mark.parametrize(("name", "count"), COUNTS.items())
+@pytest.mark.any_backend
 def test_parameter_counts_are_the_papers(name, count):
     kind = BiT if name.startswith("bit") else ViT
     try:

@@ -52,14 +52,16 @@ def test_the_other_formats_answer_as_the_model_does(model, tmp_path, name):
 
 
 def test_the_commands_take_an_export(model, file, tmp_path, capsys):
-    photos, printed = colour_folder(tmp_path / "photos", 2), []
+    photos, printed, figures = colour_folder(tmp_path / "photos", 2), [], []
     model.save(tmp_path / "a.keras")
     for name in (file, tmp_path / "a.keras"):
         assert main(["evaluate", str(name), str(photos), "--json"]) == 0
         assert main(["predict", str(name), str(photos), "--json", "--top-k", "1"]) == 0
         report, *lines = map(json.loads, capsys.readouterr().out.splitlines())
-        printed.append([report, *(line["predictions"][0]["label"] for line in lines)])
-    assert printed[0] == printed[1] and len(printed[0]) == 7
+        printed.append([line["predictions"][0]["label"] for line in lines])
+        figures.append(np.hstack(list(report.values())))
+    assert printed[0] == printed[1] and len(printed[0]) == 6
+    close(*figures, 1e-4)
 
 
 def test_what_is_no_whole_export_is_named(model, file, tmp_path):

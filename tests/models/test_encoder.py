@@ -28,6 +28,7 @@ class Gate(MLP):
         return tokens * self.pre_norm(tokens)
 
 
+@pytest.mark.any_backend
 def test_a_new_mlp_is_one_table_entry(monkeypatch, tmp_path):
     def gate(x, w, name, grid):
         return x * special.expit(reference.dense(x, w, f"{name}/pre_norm"))

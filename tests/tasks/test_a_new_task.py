@@ -52,6 +52,7 @@ def entered(monkeypatch):
     monkeypatch.setitem(TASKS, Lopsidedness.name, Lopsidedness())
 
 
+@pytest.mark.any_backend
 def test_a_run_trains_saves_and_reports_it(tmp_path):
     dataset = data.Dataset("halves", [], split(64, 0), split(16, 1), split(16, 2))
     size = {"preset": None, "architecture": TINY | {"num_layers": 1}, "batch_size": 8}

@@ -65,7 +65,7 @@ def run(output, **options):
     return {"weights": flat(done.model), "metrics": losses}
 
 
-def other_tasks():
+def other_tasks(_folder=None):
     """A run on numbers and one on masks, each with short last batches."""
     images, masks = scenes(16, (8, 8))
     found = {}
@@ -115,7 +115,6 @@ def refusal(action):
 
 def eight_jax_devices(folder):
     found = {"default": run(folder, device_batch_size=1, steps_per_execution=4)}
-    found["tasks"] = other_tasks()
     found["left"] = keras.distribution.distribution()
     for layout in ("data", "sharded", "tensor"):
         found[layout] = {"said": str(training.setup_devices(layout, verbose=False)), **fit()}
@@ -132,7 +131,7 @@ def eight_jax_devices(folder):
 
 
 def two_tensorflow_devices(folder):
-    found = {"default": run(folder, device_batch_size=4), "tasks": other_tasks()}
+    found = {"default": run(folder, device_batch_size=4)}
     found["left"] = replicas.strategy()
     found["data"] = {"said": str(training.setup_devices(verbose=False)), **fit()}
 

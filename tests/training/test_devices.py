@@ -46,7 +46,6 @@ def test_each_layout_on_eight_devices_gives_one_devices_results(one_device, tmp_
     python(MAIN, "eight_jax_devices", tmp_path, JAX_NUM_CPU_DEVICES="8")
     found = result(tmp_path)
     same(found["default"], one_device["run"])
-    same(found["tasks"], on_devices.other_tasks())
     assert found["left"] is None
     for layout in ("data", "sharded", "tensor"):
         same(found[layout], one_device["fit"])
@@ -62,7 +61,6 @@ def test_two_tensorflow_devices_give_one_devices_results(one_device, tmp_path):
     python(MAIN, "two_tensorflow_devices", tmp_path)
     found = result(tmp_path)
     same(found["default"], one_device["run"])
-    same(found["tasks"], on_devices.other_tasks())
     same(found["data"], one_device["fit"])
     assert found["left"] is None and found["overflow_skipped"]
     assert found["data"]["said"] == "2 × CPU (data-parallel) in float32"
@@ -119,6 +117,13 @@ def test_two_hosts_resume_after_a_kill_and_give_one_hosts_results(one_device, tm
         on_devices.flat(keras.models.load_model(tmp_path / "model.keras")),
         first["default"]["weights"],
     )
+
+
+@pytest.mark.slow
+@only("jax", "tensorflow")
+def test_numbers_and_masks_train_on_several_devices_as_on_one(tmp_path):
+    python(MAIN, "other_tasks", tmp_path, JAX_NUM_CPU_DEVICES="8")
+    same(result(tmp_path), on_devices.other_tasks())
 
 
 @pytest.mark.slow

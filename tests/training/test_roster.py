@@ -52,6 +52,7 @@ def test_a_run_inside_the_data_is_no_part_of_it(place, tmp_path):
         shutil.rmtree(tmp_path / place / ".keras_vit", ignore_errors=True)  # As 0.1.0 left it.
 
 
+@pytest.mark.any_backend
 def test_a_run_names_a_file_that_goes_bad_and_goes_on(tmp_path):
     photos = data.load(colour_folder(tmp_path / "photos"))
     cut, gone = photos.train.paths[0], photos.validation.paths[0]

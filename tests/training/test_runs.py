@@ -34,7 +34,7 @@ def test_a_run_leaves_its_model_and_its_report(colours, tmp_path):
     assert list((tmp_path / "tb/validation").glob("events.*"))
     assert {path.name for path in tmp_path.iterdir()} - {"tb", ".keras_vit"} == {
         *("model.keras", "metrics.json", "settings.json", "history.json"),
-        *("curves.png", "predictions.png"),
+        *("curves.png", "predictions.png", "report.html"),
     }
     assert json.loads((tmp_path / "metrics.json").read_text())["test_accuracy"] == 1
     assert json.loads((tmp_path / "settings.json").read_text())["recipe"]["epochs"] == 3
@@ -77,6 +77,7 @@ def test_a_curriculum_grows_under_one_schedule(colours):
     assert loss == pytest.approx(run.history["val_loss"][run.metrics["best_epoch"] - 1], abs=1e-5)
 
 
+@pytest.mark.any_backend
 def test_bit_trains_and_evaluates_through_the_same_functions(colours, tmp_path):
     model = BiT(depths=[1], width=8, groups=2, image_size=16, class_names=colours.class_names)
     training.train(model, colours, output=tmp_path, epochs=4, **QUICK)

@@ -1,6 +1,7 @@
 """Runs the manual's Python examples, with tiny stand-ins for what would be downloaded."""
 
 import ast
+import json
 import re
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 import keras_vit
 from keras_vit.backend.tf_data import tf
+from keras_vit.export.description import describe
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
 from tests.models.test_words import with_words
 from tests.scenes import scene_folder
@@ -89,6 +91,27 @@ def test_a_pages_examples_run(page, a_users_folder):
             assert shown == names["model"].classify("cat.jpg")[0][0][0]
     for model in (value for value in names.values() if isinstance(value, keras_vit.ViT)):
         assert np.isfinite(model.embed("cat.jpg")).all()
+
+
+@pytest.mark.parametrize("size", [(50, 83), (83, 50)])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {},
+        {"crop_fraction": 0.875, "interpolation": "bicubic"},
+        {"crop_fraction": 0.875, "stretch_before_crop": True},
+    ],
+)
+def test_the_deployed_example_resizes_as_the_model_does(rule, size, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = trained(tiny(image_size=(16, 24), class_names=["a", "b", "c"], **rule))
+    Path("photos.onnx.json").write_text(json.dumps(describe(model, "onnx", int8=False)))
+    photo(*size).save("cat.jpg")
+    session = mock.Mock(run=lambda _, inputs: [model.predict_on_batch(inputs["images"])])
+    monkeypatch.setattr("onnxruntime.InferenceSession", lambda _: session)
+    exec(examples(ROOT / "docs/photos.md")[-1], names := {})
+    odds = np.exp(names["logits"][0])
+    close(odds / odds.sum(), [chance for _, chance in sorted(model.classify("cat.jpg")[0])], 1e-5)
 
 
 def code_in_tables(page):

@@ -11,6 +11,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 # No library is to ask a cloud's metadata server where it runs.
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
+# Some tests import the hub's client before this package can turn its telemetry off.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_XET_TELEMETRY_ENABLED="0")
 
 import hypothesis
 import keras

@@ -71,7 +71,7 @@ def parser() -> argparse.ArgumentParser:
         "--images", dest="image_folder", metavar="DIR", help="a table's images (default: beside it)"
     )
     add("--file-column", metavar="NAME", help="a table's column of file names")
-    add("--sample", metavar="FILE", help="a sample submission (default: one beside the table)")
+    add("--sample-submission", dest="sample", metavar="FILE", help="default: one beside the table")
     add("--probabilities", action="store_true", help="for a table, write these in place of labels")
     add("--output", metavar="DIR", help="write a segmentation model's masks and overlays")
     add(
@@ -147,7 +147,7 @@ def parser() -> argparse.ArgumentParser:
     add("--models", metavar="MODEL", nargs="+", required=True, help="presets, or saved models")
     add("--fractions", metavar="F", type=float, nargs="+", default=[1.0], help="of the data")
     add("--recipe", metavar="R", default="pretrain_imagenet")
-    _add_data_arguments(add)
+    _add_data_arguments(add, has_masks=False)
     _add_run_arguments(add)
 
     command("check", "Print versions and devices, and try a small fit, save and reload on them.")
@@ -158,7 +158,7 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _add_data_arguments(add: Any) -> None:
+def _add_data_arguments(add: Any, has_masks: bool = True) -> None:
     add("--skip-corrupt", action="store_true", help="leave out images that are damaged or missing")
     add("--images", metavar="DIR", help="a label file's images (default: in its folder)")
     add("--file-column", metavar="NAME", help="a label file's column of file names")
@@ -171,7 +171,9 @@ def _add_data_arguments(add: Any) -> None:
     add("--split-column", metavar="NAME", help="its column of splits")
     add("--group-column", metavar="NAME", help="its column of patients or such, to keep together")
     add("--label-separator", metavar="TEXT", help='between the labels of one image, or "" for none')
-    add("--class-names", metavar="FILE", help="the classes of masks, in place of a classes.txt")
+    if has_masks:
+        summary = "the classes of masks, in place of a classes.txt"
+        add("--class-file", dest="class_names", metavar="FILE", help=summary)
 
 
 def _add_run_arguments(add: Any) -> None:

@@ -66,6 +66,11 @@ def test_a_run_of_folds_answers_as_an_ensemble(tmp_path, capsys, blank_pictures)
         ViT.from_preset(run)
     with pytest.raises(ValueError, match="must not differ in `image_size`"):
         Ensemble([tiny(), tiny(image_size=8)])
+    with pytest.raises(ValueError, match="how they crop"):
+        Ensemble([tiny(), tiny(crop_fraction=1.0)])
+    assert Ensemble([tiny(crop_fraction=0.9), tiny(crop_fraction=16 / 17)]).image_size == (16, 16)
+    unlabelled = ["--recipe", "cifar_mae", "--folds", 2, "--output", tmp_path / "none"]
+    assert "learns without" in call(capsys, "train", photos, *unlabelled)[2]
 
 
 @pytest.fixture

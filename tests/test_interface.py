@@ -56,8 +56,7 @@ def flags():
     [commands] = (a for a in parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, sub in commands.choices.items():
         for a in sub._actions:
-            name = a.option_strings[-1] if a.option_strings else a.metavar
-            if name != "--help":
+            for name in set(a.option_strings or [a.metavar]) - {"-h", "--help"}:
                 yield f"keras-vit {command} {name} nargs={a.nargs} default={a.default!r}"
                 yield from (f"keras-vit {command} {name} {choice}" for choice in a.choices or ())
 

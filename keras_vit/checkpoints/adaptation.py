@@ -100,7 +100,7 @@ def _for_a_new_head(
     """Returns the changes, with the old head's settings undone."""
     head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
     # New classes are plain ones. Numbers stay numbers, and masks stay masks.
-    is_plain = task_of(old).method == "classify" or asked.get("num_classes") == 0
+    is_plain = task_of(old).classifies or asked.get("num_classes") == 0
     task = None if is_plain or "multi_label" in asked else old.task
     head |= {"head_bias": 0.0, "task": task, "cosine_head": False}
     changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes

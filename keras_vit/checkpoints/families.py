@@ -16,6 +16,10 @@ TRAITS: dict[str, dict[str, Any]] = {
     "siglip": {"pooling": "attention"},
 }
 
+# The families whose checkpoints hold more than the encoder.
+WITH_TEXT = ("clip", "siglip")
+WITH_DECODER = ("mae",)
+
 # Fine-tuning rates, measured by benchmarks/defaults.py. The head's is a multiple of the first.
 USUAL_RATES: dict[str, Any] = {"learning_rate": 3e-4, "head_rate": 5.0, "layer_decay": 0.9}
 _GENTLE = {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}

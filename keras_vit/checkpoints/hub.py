@@ -1,13 +1,19 @@
 """Fetches a checkpoint's files from the Hugging Face hub, through its cache."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
+
+# The client and its downloader report their use to the hub, unless these say otherwise.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_XET_TELEMETRY_ENABLED", "0")
 
 import huggingface_hub
 from huggingface_hub import errors
 
-from keras_vit.checkpoints.tensors import PICKLES
+from keras_vit.checkpoints.tensors import PICKLES, read_json
+from keras_vit.config import warn
 
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w./-]+?))?/?")
 _CONVERSION_BOT = "SFconvertbot"
@@ -45,8 +51,10 @@ class Repository:
     def has(self, file: str) -> bool:
         try:
             return self._checksum(file, self.revision) is not None
-        except Exception:  # Offline. A conversion was only ever looked for if there is a pickle.
-            return file in PICKLES and self._conversion_note().exists()
+        except Exception as error:
+            if not self._conversion_note().exists():
+                raise self._failure(file, error) from error
+            return file in PICKLES  # A conversion was only ever looked for if there is a pickle.
 
     def converted(self) -> "Repository | None":
         """Finds the pull request in which the hub's own bot converted these very weights."""
@@ -58,20 +66,30 @@ class Repository:
                 discussion_type="pull_request",
                 discussion_status="open",
             )
-            pickles = [self._checksum(file, self.revision) for file in PICKLES]
+            files = self._pickles()
+            pickles = [self._checksum(file, self.revision) for file in files]
             for revision in (request.git_reference for request in requests):
-                if revision and pickles == [self._checksum(file, revision) for file in PICKLES]:
+                if revision and pickles == [self._checksum(file, revision) for file in files]:
                     break
             else:
+                with contextlib.suppress(OSError):  # An earlier conversion is of older weights.
+                    note.unlink()
                 return None
-        except Exception:
+        except Exception as error:
             revision = note.read_text() if note.exists() else None
+            if revision is None:
+                warn(str(self._failure("the list of converted copies", error)))
         if revision is None or revision == self.revision:
             return None
         with contextlib.suppress(OSError):  # The note only serves later, offline use.
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(revision)
         return Repository(f"{self.name}@{revision}")
+
+    def _pickles(self) -> list[str]:
+        """An index of shards stays the same when they are trained again, so they count too."""
+        index = self.find(PICKLES[1])
+        return [*PICKLES, *sorted(set(read_json(index)["weight_map"].values() if index else ()))]
 
     def _checksum(self, file: str, revision: str | None) -> str | None:
         address = huggingface_hub.hf_hub_url(self.repository, file, revision=revision)

@@ -81,6 +81,7 @@ def read(
             checkpoint = _translated(_read_files(_repository(row.address), load_weights), outline)
     else:
         checkpoint = _translated(_read_files(_repository(name), load_weights), outline)
+        name = name.rstrip("/")
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)

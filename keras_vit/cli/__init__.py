@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from _keras_vit_launcher.arguments import parser
 from keras_vit.cli import commands
+from keras_vit.cli.predicting import ReportedError
 
 # What the library raises for a mistake of the user's, or for a fault of their machine.
 _EXPLAINED = (ValueError, TypeError, OSError, ImportError, FloatingPointError, MemoryError)
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         try:
             contextvars.copy_context().run(getattr(commands, arguments.command), arguments)
-        except commands.ReportedError:
+        except ReportedError:
             return 1
         except BrokenPipeError:  # The reader has had enough, as `head` soon has.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

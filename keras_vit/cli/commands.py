@@ -8,16 +8,15 @@ from argparse import Namespace
 from typing import Any
 
 from keras_vit import data as datasets
-from keras_vit import evaluation, inspection, outputs, training
+from keras_vit import evaluation, inspection, training
 from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
-from keras_vit.cli import answers
-from keras_vit.cli.submission import Submission
+from keras_vit.cli.predicting import open_named
+from keras_vit.cli.predicting import predict as predict
 from keras_vit.config import as_table, checks, fields_of, say, task_of, warn
 from keras_vit.documents import cell_text
-from keras_vit.inference import with_progress
-from keras_vit.models import ImageModel, guards, zero_shot
+from keras_vit.models import ImageModel, zero_shot
 from keras_vit.tasks import choose_task
 from keras_vit.training import comparison, diagnosis, folds, overview, results
 
@@ -32,10 +31,6 @@ _DATA_OPTIONS = (
     "group_column",
     "class_names",
 )
-
-
-class ReportedError(Exception):
-    """Ends a command that has told of its faults as it met them."""
 
 
 def data(arguments: Namespace) -> None:
@@ -89,108 +84,18 @@ def _teaching(arguments: Namespace, dataset: datasets.Dataset) -> dict[str, Any]
     return {"teacher": teacher, "unlabelled": unlabelled}
 
 
-def predict(arguments: Namespace) -> None:
-    """Give a model's answers for images, and for the images in folders."""
-    checks.integer("--top-k", arguments.top_k)
-    others, count, faults = list[str](), 0, 0
-    requests = _requests(arguments)
-    with contextlib.redirect_stdout(sys.stderr):
-        model = _open(arguments.model, arguments.classes)
-        guards.check_head(model)
-
-    def tell(error: Exception) -> None:
-        nonlocal faults
-        faults += 1
-        print(f"keras-vit: error: {error}", file=sys.stderr)
-
-    paths = answers.image_paths(arguments.images, others, tell)
-    answering = answers.BY_METHOD[task_of(model.config).method](model, arguments)
-    if requests:
-        _hand_in(requests, answering, arguments)
-        return
-    table = answers.csv_writer(arguments.csv, answering.columns()) if arguments.csv else None
-    with table or contextlib.nullcontext() as write:
-        for image, answer in answering.each(paths, tell):
-            count += 1
-            if write:
-                write(image, answer)
-            if arguments.json or not (write or arguments.output):
-                form = answers.as_json if arguments.json else answers.as_text
-                print(form(image, answer), flush=True)
-        if others:
-            warn(f"{len(others):,} files are not images, such as {others[0]}.")
-        if not count:  # Raised here, it leaves an earlier file of predictions as it is.
-            where = ", ".join(arguments.images)
-            raise ReportedError if faults else ValueError(f"There are no images in {where}.")
-    if arguments.csv and not arguments.json:
-        print(f"The predictions for {count:,} images are in {arguments.csv}")
-    if arguments.output and not arguments.json:
-        print(f"The masks and overlays of {count:,} images are in {arguments.output}")
-    if faults:
-        raise ReportedError
-
-
-def _requests(arguments: Namespace) -> datasets.Requests | None:
-    """Returns the table that `predict` was given in place of images, if it was."""
-    tables = [x for x in arguments.images if x.lower().endswith((".csv", ".tsv", ".jsonl"))]
-    options = (
-        arguments.image_folder,
-        arguments.file_column,
-        arguments.sample,
-        arguments.probabilities,
-    )
-    if not tables and any(options):
-        raise ValueError(
-            "--images, --file-column, --sample and --probabilities are for a table of images, such "
-            "as test.csv."
-        )
-    if tables and arguments.images[1:]:
-        raise ValueError(
-            "Pass a table alone. If its images are elsewhere, name their folder with --images."
-        )
-    return (
-        datasets.read_requests(tables[0], arguments.image_folder, arguments.file_column)
-        if tables
-        else None
-    )
-
-
-def _hand_in(
-    requests: datasets.Requests, answering: answers.Answerer, arguments: Namespace
-) -> None:
-    """Writes a row for each of a table's rows, or nothing: a part would only be rejected later."""
-    config = answering.model.config
-    if task_of(config).has_masks or not arguments.csv or arguments.json:
-        raise ValueError(
-            "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
-            "masks or for --json, pass the folder of the images."
-        )
-    form = Submission(requests, config, arguments.sample, arguments.probabilities)
-    outputs.check([arguments.csv], "holds no predictions")
-
-    def stop(error: Exception) -> None:
-        raise error
-
-    found = answering.outputs(with_progress(requests.paths), stop)
-    with outputs.table(arguments.csv, form.header, for_programs=True) as add:
-        for name, (_, row) in zip(form.ids, found, strict=True):
-            add(form.row(name, row))
-    asked = f", as {form.sample.name} asks" if form.sample else ""
-    say(f"{arguments.csv} has {form.meaning} for {len(form.ids):,} rows{asked}.")
-
-
 def evaluate(arguments: Namespace) -> None:
     """Measure a model on the test split, or else the validation split, or else all images."""
     if arguments.shots:
         _few_shot(arguments)
         return
     with contextlib.redirect_stdout(sys.stderr):
-        model = None if arguments.zero_shot else _open(arguments.model, None)
+        model = None if arguments.zero_shot else open_named(arguments.model, None)
         dataset = _load(arguments, validation_fraction=0, **_options_for(model, arguments))
         name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
         split = getattr(dataset, name)
         if model is None:
-            model = _open(arguments.model, dataset.class_names, split.multi_label)
+            model = open_named(arguments.model, dataset.class_names, split.multi_label)
         report = evaluation.evaluate(
             model, split, verbose=sys.stderr.isatty(), views=arguments.views
         )
@@ -208,17 +113,11 @@ def evaluate(arguments: Namespace) -> None:
 
 def _options_for(model: Any, arguments: Namespace) -> dict[str, Any]:
     """Returns how to read the labels that a model is to be measured against."""
-    if model is None or (task := task_of(model.config)).method == "classify":
+    if model is None or (task := task_of(model.config)).classifies:
         return {}
     is_table = os.path.exists(arguments.data) and not task.has_masks
     columns = arguments.label_column or (model.class_names if is_table else None)
     return {"task": task.name, "label_column": columns}
-
-
-def _open(name: str, words: list[str] | None, multi_label: bool = False) -> Any:
-    if words is not None:
-        return zero_shot(name, words, multi_label=multi_label)
-    return training.open_model(name)
 
 
 def _few_shot(arguments: Namespace) -> None:
@@ -311,7 +210,7 @@ def scaling(arguments: Namespace) -> None:
 
 
 def _load(arguments: Namespace, **options: Any) -> datasets.Dataset:
-    flags = {name: getattr(arguments, name) for name in _DATA_OPTIONS}
+    flags = {name: value for name, value in vars(arguments).items() if name in _DATA_OPTIONS}
     return datasets.load(arguments.data, **flags | options)
 
 

@@ -131,7 +131,7 @@ def _shared_ids(sample: Sheet, columns: list[int], table: Sheet) -> tuple[int, l
                 return theirs, [known[name] for name in ids]
     raise ValueError(
         f"No column of {sample.name} has the same IDs as one of {table.name}. Pass the right "
-        "sample as --sample."
+        "sample as --sample-submission."
     )
 
 
@@ -141,7 +141,8 @@ def _sample_beside(table: Path) -> Path | None:
         return table
     if found[1:]:
         raise ValueError(
-            f"There are several samples: {some([x.name for x in found])}. Pass one as --sample."
+            f"There are several samples: {some([x.name for x in found])}. Pass one as "
+            "--sample-submission."
         )
     return found[0] if found else None
 

@@ -29,7 +29,7 @@ class Audit:
         suspects: The images whose labels are likeliest to be wrong, the likeliest first. Each has
             its `image`, `split` and `label`, a `suggested` label, and a `score` that is above 0
             where the suggestion fits much better.
-        copies: A dict for each group of copies, with its `images` and their `splits` and `labels`,
+        groups: A dict for each group of copies, with its `images` and their `splits` and `labels`,
             and whether it is `exact`, `crosses_splits`, and `labels_differ`.
 
     Example:
@@ -39,21 +39,21 @@ class Audit:
 
     examples: int
     suspects: list[dict[str, Any]]
-    copies: list[dict[str, Any]]
+    groups: list[dict[str, Any]]
 
     @property
     def duplicates(self) -> list[list[str]]:
         """The images of each group of copies."""
-        return [group["images"] for group in self.copies]
+        return [group["images"] for group in self.groups]
 
     def __repr__(self) -> str:
         likely = sum(suspect["score"] > 0 for suspect in self.suspects)
         crossing, differing = (
-            sum(group[key] for group in self.copies) for key in ("crosses_splits", "labels_differ")
+            sum(group[key] for group in self.groups) for key in ("crosses_splits", "labels_differ")
         )
         return (
             f"Images: {self.examples:,}, of which {likely:,} look much more like another label.\n"
-            f"Groups of copies: {len(self.copies):,}, of which {crossing:,} cross a split and "
+            f"Groups of copies: {len(self.groups):,}, of which {crossing:,} cross a split and "
             f"{differing:,} differ in their labels."
         )
 

@@ -28,8 +28,11 @@ class ExportedModel(Answering):
         'openvino'
     """
 
-    def __init__(self, path: Path, described: dict[str, Any], is_exact: bool = True) -> None:
-        self._path, self._described, self._is_exact = path, described, is_exact
+    runtime: str
+
+    def __init__(self, path: str | os.PathLike[str], *, dtype: str = "float32") -> None:
+        self._path, self._is_exact = Path(path), dtype == "float32"
+        self._described = described = description.read(self._path)
         self.runtime = _fastest_runtime(described)
         self._outputs = self._runner(described["output"]["name"])
         blank = np.zeros((1, *described["input"]["shape"][1:]), "float32")
@@ -126,7 +129,7 @@ def load(path: str | os.PathLike[str], *, dtype: str = "float32") -> ExportedMod
             "files, runs, and folders for transformers or timm."
         )
     try:
-        return ExportedModel(path, description.read(path), is_exact=dtype == "float32")
+        return ExportedModel(path, dtype=dtype)
     except (ImportError, OSError, MemoryError, ValueError):
         raise
     except Exception as error:  # Each runtime has exceptions of its own.

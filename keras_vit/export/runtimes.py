@@ -1,6 +1,7 @@
 """Runs each format. A runner maps a batch of images to the outputs, or to the features."""
 
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,18 @@ def openvino(path: Path, tensor: str, is_inner: bool = False, is_exact: bool = F
     model = core.read_model(_with_output(path, tensor) if is_inner else path)
     options = {"INFERENCE_PRECISION_HINT": "f32"} if is_exact else {}
     compiled = core.compile_model(model, "CPU", options)
-    return lambda images: compiled(images)[tensor]
+    return _one_at_a_time(lambda images: compiled(images)[tensor])
+
+
+def _one_at_a_time(run: Runner) -> Runner:
+    """OpenVINO and LiteRT keep one set of buffers, which a server's threads must not share."""
+    lock = threading.Lock()
+
+    def locked(images: np.ndarray) -> np.ndarray:
+        with lock:
+            return run(images)
+
+    return locked
 
 
 def _with_output(path: Path, tensor: str) -> bytes:
@@ -56,7 +68,7 @@ def litert(path: Path, tensor: str) -> Runner:
     module = libraries.load("ai_edge_litert.interpreter")
     options = {"model_content": path.read_bytes(), "num_threads": os.cpu_count()}
     signature = module.Interpreter(**options).get_signature_runner()
-    return lambda images: signature(images=images)[tensor]
+    return _one_at_a_time(lambda images: signature(images=images)[tensor])
 
 
 def saved_model(path: Path, tensor: str) -> Runner:

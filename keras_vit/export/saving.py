@@ -97,7 +97,7 @@ def save(
     with replicas.on_host():
         original = _for_export(model)
         changed = _with_merging(original, merge_tokens)
-    if for_hub and (task := task_of(changed.config)).method != "classify":
+    if for_hub and not (task := task_of(changed.config)).classifies:
         raise ValueError(
             f"A folder for {kind} cannot hold this head for {task.name}. Export ONNX, LiteRT or a "
             "SavedModel, or just the encoder: `model.reconfigure(num_classes=0)`."
@@ -118,7 +118,8 @@ def save(
     with outputs.writing(description.beside(path)) as notes, outputs.writing(path) as whole:
         draft = notes.parent / f"model{path.suffix.lower()}"  # Converters go by the ending.
         described = _write(changed, kind, draft, int8, None if images is None else pixels)
-        found = comparing.outputs(ExportedModel(draft, described), pixels)
+        description.beside(draft).write_text(json.dumps(described, indent=2) + "\n")
+        found = comparing.outputs(ExportedModel(draft), pixels)
         with replicas.on_host():
             expected, agreement = comparing.outputs(changed, pixels), None
             exactness = "int8" if int8 else "merged" if described["merge_tokens"] else "exact"
@@ -127,7 +128,7 @@ def save(
             if images is not None:
                 expected = expected if changed is original else comparing.outputs(original, pixels)
                 agreement = comparing.agreement(found, expected, changed.config)
-        notes.write_text(json.dumps(described, indent=2) + "\n")
+        shutil.move(description.beside(draft), notes)
         shutil.move(draft, whole)
     if int8 and images is None:
         warn(
@@ -187,7 +188,7 @@ def _write(
         warn("With the `openvino` extra, these images would calibrate a faster int8 file.")
     with converters.quietly():
         if int8 and not calibrates:
-            integers.as_they_come(draft, keeps_head=task_of(model.config).method != "classify")
+            integers.as_they_come(draft, keeps_head=not task_of(model.config).classifies)
         graph = onnx.load(draft)
         if calibrates and pixels is not None:
             graph = integers.calibrated(graph, pixels[:: -(-len(pixels) // _CALIBRATION_IMAGES)])

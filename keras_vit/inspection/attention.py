@@ -122,7 +122,7 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         (1, 4, 4)
     """
     config = vit_config(model)
-    if not config.num_classes or task_of(config).method != "classify":
+    if not config.num_classes or not task_of(config).classifies:
         raise NotApplicableError(
             "A class map needs a classification head, and this model has none."
         )

@@ -65,7 +65,7 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
 
     for number, (name, pixels) in enumerate(zip(names, inputs, strict=True), 1):
         page.heading(os.fspath(name) if isinstance(name, str | os.PathLike) else f"Image {number}")
-        if model.num_classes and task_of(model.config).method == "classify":
+        if model.num_classes and task_of(model.config).classifies:
             answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(pixels, 3)[0])
             page.text(" · ".join(answers))
         for kind, plot in _IMAGE_PLOTS.items():

@@ -8,15 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_vit.config import task_of
+from keras_vit.config import covered_size, keeps_shape, task_of
 from keras_vit.inference import averaged, forward
 from keras_vit.models.image_model import ImageModel, is_run_of_folds
 from keras_vit.models.methods import Answering, source_size
 
-_SHARED = (
-    *("task", "num_classes", "class_names", "image_size", "channels"),
-    *("interpolation", "crop_fraction", "stretch_before_crop"),
-)
+_SHARED = ("task", "num_classes", "class_names", "image_size", "channels", "interpolation")
 
 
 class Ensemble(Answering):
@@ -32,6 +29,8 @@ class Ensemble(Answering):
         [[('naevus', 0.91)]]
     """
 
+    models: list[Any]
+
     def __init__(self, models: Sequence[Any]) -> None:
         self.models = list(models)
         if not self.models or not all(isinstance(model, Answering) for model in self.models):
@@ -40,6 +39,9 @@ class Ensemble(Answering):
         for name in _SHARED:
             if len({getattr(model.config, name) for model in self.models}) > 1:
                 raise ValueError(f"The models of an ensemble must not differ in `{name}`.")
+        # An export knows its resizing only in whole pixels, so `crop_fraction` itself may differ.
+        if len({(covered_size(m.config), keeps_shape(m.config)) for m in self.models}) > 1:
+            raise ValueError("The models of an ensemble must not differ in how they crop an image.")
         if task_of(self.config).has_masks:
             self.source_size = source_size(self.models[0])
 

@@ -83,7 +83,7 @@ class Meanings(NamedTuple):
 
 def _files(preset: str | os.PathLike[str]) -> Any:
     is_row = preset in checkpoints.PRESETS
-    if is_row and checkpoints.PRESETS[str(preset)].family not in ("clip", "siglip"):
+    if is_row and checkpoints.PRESETS[str(preset)].family not in checkpoints.WITH_TEXT:
         raise text.no_text(preset)
     if (files := checkpoints.files_of(preset)) is None:
         raise text.no_text(preset)

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_vit import figures
+from keras_vit.checkpoints import WITH_DECODER
 from keras_vit.config import TASKS, ModelConfig, warn
 from keras_vit.figures import Figure
 from keras_vit.optimization import AdamW
@@ -40,7 +41,7 @@ class Autoencoding(Pretext):
             return Autoencoding(StoredDecoder.copy_of(start.decoder), start)
         if isinstance(start, str | os.PathLike):
             return Autoencoding(StoredDecoder.of(start))
-        if start is not None and start.config.family == "mae":
+        if start is not None and start.config.family in WITH_DECODER:
             warn(
                 "A ViT holds no decoder, so a new one is trained. To go on with the checkpoint's, "
                 "pass its name, or `MaskedAutoencoder.from_preset(...)`."
@@ -78,3 +79,11 @@ class Autoencoding(Pretext):
 
 
 TASKS[Autoencoding.name] = Autoencoding()
+
+
+def unwrapped(start: Any, recipe: Any, overrides: dict[str, Any]) -> tuple[Any, Any, dict]:
+    """Returns the arguments of `train`, with an autoencoder as its ViT and a recipe's fields."""
+    if not isinstance(start, MaskedAutoencoder):
+        return start, recipe, overrides
+    own = {"mask_rate": start.mask_rate, "decoder": start.decoder.settings.to_dict()}
+    return start.vit, "mae" if recipe == "finetune" else recipe, own | overrides

@@ -84,6 +84,7 @@ class MaskedAutoencoder(AroundViT, Fitting, keras.Model):
     def from_preset(
         cls,
         preset: str | os.PathLike[str],
+        *,
         mask_rate: float = 0.75,
         decoder: Mapping[str, Any] | None = None,
         **overrides: Any,

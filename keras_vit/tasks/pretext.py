@@ -32,7 +32,7 @@ class Pretext(Task):
             raise ValueError(self.own_loss)
         return loss, metrics, weighted
 
-    def recipe_changes(self, recipe: Any) -> dict[str, Any]:
+    def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
         if recipe.curriculum:
             raise ValueError("Masking patches needs one image size. Set `curriculum=[]`.")
         return {}

@@ -19,7 +19,7 @@ from keras_vit.optimization import ScaledError, Unweighted, objectives
 from keras_vit.tasks import residuals
 from keras_vit.tasks.residuals import RegressionReport, caption
 from keras_vit.tasks.statistics import Worst
-from keras_vit.tasks.task import Outputs, Task, check_own_task, check_task, refuse_settings
+from keras_vit.tasks.task import Outputs, Task, check_own_task, check_task
 
 _SCALE = "target_scale"
 _SAMPLE = 10_000  # The labels that give the scale, where they come only with their images.
@@ -119,9 +119,11 @@ class Regression(Task):
         fields = {"augment": self.augment, "label_smoothing": 0.0, "loss": "softmax"}
         return fields
 
-    def recipe_changes(self, recipe: Any) -> dict[str, Any]:
-        refuse_settings(self, recipe, "balance_classes", "label_smoothing")
-        return super().recipe_changes(recipe)
+    def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
+        for name in ("balance_classes", "label_smoothing"):
+            if getattr(recipe, name):
+                raise ValueError(f"`{name}` does not apply to regression. Leave it out.")
+        return super().recipe_changes(recipe, dataset)
 
     def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
         return {"weighted_metrics": [Unweighted(keras.metrics.MeanAbsoluteError("mae"))]}

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import Function, replicas
+from keras_vit.backend import Function
 from keras_vit.config import (
     POSITIONS,
     TASKS,
@@ -99,9 +99,10 @@ class Segmentation(Task):
         return x, y
 
     def adapt(self, model: keras.Model, split: Split) -> None:
-        size = model.get_layer("head").source_size
-        if split.task == self.name and not replicas.to_host(size).any():
-            size.assign(np.array(pixel_labels.survey(split).size, "float32"))
+        """Tiles are cut at the scale that the model last learned from."""
+        if split.task == self.name:
+            size = np.array(pixel_labels.survey(split).size, "float32")
+            model.get_layer("head").source_size.assign(size)
 
     def begin_fit(self, model: keras.Model, x: Any, y: Any) -> Any:
         if hasattr(x, "prepared_from"):

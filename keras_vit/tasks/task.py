@@ -39,6 +39,11 @@ class Task:
     # the best epoch by default. Without any, the loss does.
     measures: Mapping[str, int] = {}
 
+    @property
+    def classifies(self) -> bool:
+        """Whether its answers are classes of the whole image."""
+        return self.method == "classify"
+
     # The labels
 
     def claims(self, data: Dataset | Split) -> bool:
@@ -132,9 +137,10 @@ class Task:
         """Returns the fields in which a named recipe differs for this task, unless they are set."""
         return {}
 
-    def recipe_changes(self, recipe: Any) -> dict[str, Any]:
+    def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
         """Returns the fields of a recipe that this task needs otherwise, or refuses the recipe."""
-        return {"augment": self.augment} if recipe.augment == augmenter.DEFAULT else {}
+        is_default = recipe.augment == augmenter.DEFAULT
+        return {"augment": self.augment_for(dataset.class_names)} if is_default else {}
 
     def begun_from(self, start: Any) -> "Task":
         """Returns the task of a run that was given this model or name, which may hold more."""
@@ -213,7 +219,7 @@ def check_task(task: Task, data: Dataset | Split) -> None:
             f'The labels are for {data.task}, but the model\'s task is "{task.name}". Build it '
             f'with `task="{data.task}"` and the data\'s `class_names=`.'
         )
-    if data.task is None and data.class_names and task.method != "classify":
+    if data.task is None and data.class_names and not task.classifies:
         raise ValueError(
             f'The model\'s task is "{task.name}", but the labels were read as classes. Load the '
             f'data with `task="{task.name}"` (--task).'
@@ -224,10 +230,3 @@ def check_own_task(task: Task, config: ModelConfig, data: Dataset | Split) -> No
     """Refuses a model of another task than the one that was chosen for it and the data."""
     check_task(task_of(config), data)
     check_task(task, data)
-
-
-def refuse_settings(task: Task, recipe: Any, *names: str) -> None:
-    """Refuses a recipe that sets any of these fields, which mean nothing for the task."""
-    for name in names:
-        if getattr(recipe, name):
-            raise ValueError(f"`{name}` does not apply to {task.name}. Leave it out.")

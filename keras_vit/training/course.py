@@ -1,6 +1,7 @@
 """What a student learns from beside its data set: a teacher, and images without labels."""
 
 import os
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,20 @@ from keras_vit.data import (
     Readable,
     Split,
     StreamSplit,
+    first_images,
     pictures_digest,
     pipeline,
 )
+from keras_vit.tasks import Imitation, Task
 from keras_vit.training import roster
+from keras_vit.training.catalog import get_recipe
+from keras_vit.training.recipe import Recipe
+from keras_vit.training.start import Start, is_random
 from keras_vit.training.store import SETTINGS, SKIPPED, RunFolder
 from keras_vit.training.teacher import Teacher
+
+# The usual student is made for 32 pixels. For images past that first side, it gets the second.
+_SMALL_SIDE, _SIZE_FOR_PHOTOS = 48, 64
 
 
 class Course:
@@ -45,6 +54,21 @@ class Course:
             )
         self._known: set[int] = set()
         self._chosen: Readable | None = None
+
+    def for_student(
+        self, start: Start, dataset: Dataset, recipe: Recipe, task: Task
+    ) -> tuple[Recipe, Task]:
+        """Returns the recipe and the task as this student needs them, or refuses the student."""
+        freezes = recipe.architecture.get("lora_rank") or recipe.architecture.get("frozen_blocks")
+        if freezes and is_random(start, recipe):
+            raise ValueError(
+                "LoRA and frozen blocks would keep this student's weights random. Choose a student "
+                "that has trained ones, such as `vit_ti16` (--preset)."
+            )
+        is_usual_student = (start or recipe.preset) == get_recipe("distill").preset
+        if is_usual_student and not recipe.image_size and _side_of(dataset) > _SMALL_SIDE:
+            recipe = recipe.replace(image_size=_SIZE_FOR_PHOTOS)
+        return recipe, task if dataset.num_classes > 1 else Imitation(self.teacher.config)
 
     def record(self, folder: RunFolder) -> dict[str, Any]:
         """Returns what a run's settings say of the course. Images that went bad are excused."""
@@ -103,6 +127,29 @@ def course_for(dataset: Dataset, teacher: Any, unlabelled: Any) -> Course | None
     if dataset.task:
         raise ValueError(f"Only classifiers can be distilled, and this data is for {dataset.task}.")
     return Course(Teacher(teacher, dataset.class_names, dataset.multi_label), unlabelled)
+
+
+def taught(recipe: str | Recipe, overrides: dict[str, Any], has_teacher: bool) -> str | Recipe:
+    """Returns the recipe as a teacher changes it, or refuses one that lacks its teacher."""
+    recipe = "distill" if has_teacher and recipe == "finetune" else recipe
+    given = get_recipe(recipe, **overrides)
+    if not has_teacher and (given.temperature or given.fixed_targets):
+        raise ValueError(
+            "This recipe distils, so it needs a `teacher` (--teacher): a tuned model, its run or "
+            "its export, or a SigLIP or a CLIP that classifies by the classes' names."
+        )
+    if has_teacher and not given.temperature:
+        usual = get_recipe("distill").temperature
+        recipe = get_recipe(recipe, temperature=usual, label_smoothing=0.0)
+        get_recipe(recipe, **overrides)
+    return recipe
+
+
+def _side_of(dataset: Dataset) -> float:
+    """Returns the usual shorter side of the first few training images."""
+    if not isinstance(split := dataset.train, Readable):
+        return 0
+    return statistics.median(min(image.shape[:2]) for image in first_images(split, 9))
 
 
 def _place(folder: RunFolder) -> RunFolder:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data
-from keras_vit.config import checks, say, task_of
+from keras_vit.config import checks, fields_of, say, task_of
 from keras_vit.data import fold_numbers
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel
 from keras_vit.tasks import write_rows
 from keras_vit.training import roster
+from keras_vit.training.catalog import get_recipe
 from keras_vit.training.options import verbosity
+from keras_vit.training.recipe import self_supervision
 from keras_vit.training.results import figure, headlines
 from keras_vit.training.runs import train
 from keras_vit.training.store import FOLDS, RunFolder
@@ -36,6 +38,9 @@ def train_each(
     checks.integer("--folds", count, 2)
     if not dataset.class_names:
         raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
+    fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
+    if self_supervision(get_recipe(recipe, **fields)):
+        raise ValueError("Folds measure a model against labels, and this recipe learns without.")
     folds = dataset.folds(count, seed)
     divided = dataset.full_train or dataset.train
     assert divided is not None

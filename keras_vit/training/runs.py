@@ -15,16 +15,16 @@ from keras_vit.backend import Plan, replicas, tf
 from keras_vit.config import checks, task_of
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, weights
-from keras_vit.tasks import MaskedAutoencoder, Task
+from keras_vit.tasks import MaskedAutoencoder, Task, unwrapped
 from keras_vit.training import probe, roster, sweep, targets
 from keras_vit.training.callbacks import Progress
-from keras_vit.training.course import course_for
+from keras_vit.training.course import course_for, taught
 from keras_vit.training.lessons import loop_for
 from keras_vit.training.options import Options, verbosity
 from keras_vit.training.overview import as_call, typed_command
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.results import write_results
-from keras_vit.training.settings import resolve, settle, taught
+from keras_vit.training.settings import resolve, settle
 from keras_vit.training.start import Start, is_random, starting_model
 from keras_vit.training.store import (
     CHECKPOINT,
@@ -78,8 +78,9 @@ def train(
 ) -> Run:
     """Trains by a recipe, keeps the best epoch and tests it. Called again, it resumes.
 
-    The run uses all the devices, as `setup_devices` would choose them. It leaves Keras's global
-    settings as they were, and keeps any distribution or precision that is already set.
+    The run uses all the devices, as `setup_devices` would choose them. It keeps any distribution
+    or precision that is already set, and leaves both as they were. It reseeds the global random
+    generators from `seed`.
 
     Args:
         model: A `ViT`, a `BiT` or a `MaskedAutoencoder`, which is trained in place; anything that
@@ -121,15 +122,10 @@ def train(
 
     # Resolve the settings.
     start = model
-    if isinstance(model, MaskedAutoencoder):
-        overrides = {
-            "mask_rate": model.mask_rate,
-            "decoder": model.decoder.settings.to_dict(),
-        } | overrides
-        model, recipe = model.vit, "mae" if recipe == "finetune" else recipe
+    model, recipe, overrides = unwrapped(start, recipe, overrides)
     if not isinstance(dataset, data.Dataset):
         own = task_of(model.config) if isinstance(model, ImageModel) else None
-        dataset = data.load(dataset, task=own.name if own and own.method != "classify" else None)
+        dataset = data.load(dataset, task=own.name if own and not own.classifies else None)
     course = course_for(dataset, teacher, unlabelled)
     recipe, task = resolve(model, dataset, recipe, overrides, course)
     task = task.begun_from(
@@ -193,8 +189,9 @@ def _fit_past_bad_files(
         if dataset.skipped:
             folder.write_json(SKIPPED, dataset.skipped)
         try:
-            used, progress = _fit(model, dataset, recipe, folder, options)
-            write_results(folder, model, dataset, used, progress, options)
+            divided = _as_the_recipe_divides(dataset, recipe)
+            used, progress = _fit(model, divided, recipe, folder, options)
+            write_results(folder, model, divided, used, progress, options)
             return
         except tf.errors.OpError:
             if replicas.hosts()[1] > 1:  # One of several hosts cannot turn back alone.
@@ -205,6 +202,13 @@ def _fit_past_bad_files(
             dataset = sound or dataset
 
 
+def _as_the_recipe_divides(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:
+    """The paper's run after a sweep trains on the held-out images too, so none can measure it."""
+    if not isinstance(recipe.learning_rate, tuple) or dataset.full_train is None:
+        return dataset
+    return dataclasses.replace(dataset, train=dataset.full_train, validation=None, full_train=None)
+
+
 def _fit(
     model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
 ) -> tuple[Recipe, Progress]:
@@ -212,8 +216,6 @@ def _fit(
     split, validation = dataset.train, dataset.validation
     assert split is not None
     if isinstance(recipe.learning_rate, tuple):
-        if dataset.full_train is not None:  # The paper's final runs use all the training data.
-            split, validation = dataset.full_train, None
         rate = sweep.best_rate(model, split, recipe, folder, options)
         recipe = recipe.replace(learning_rate=rate)
 

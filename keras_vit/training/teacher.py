@@ -11,6 +11,7 @@ from scipy import special
 
 from keras_vit import export
 from keras_vit.backend import Plan
+from keras_vit.checkpoints import WITH_TEXT
 from keras_vit.config import ModelConfig, config_of, some, task_of, warn
 from keras_vit.data import ArraySplit
 from keras_vit.inference import forward, gives_probabilities
@@ -39,12 +40,12 @@ class Teacher:
         if isinstance(source, str | os.PathLike):
             self.model = open_model(source)
             is_bare = not self.model.config.num_classes
-            if is_bare and self.model.config.family in ("clip", "siglip") and class_names[1:]:
+            if is_bare and self.model.config.family in WITH_TEXT and class_names[1:]:
                 self.model = zero_shot(source, class_names, multi_label=multi_label)
         elif not isinstance(source, keras.Model | Answering):
             raise TypeError(f"`teacher` must be a model, or the name of one. Received {source!r}.")
         self.config = config_of(self.model)
-        if (task := task_of(self.config)).method != "classify":
+        if not (task := task_of(self.config)).classifies:
             raise ValueError(f'A teacher must classify, and this one\'s task is "{task.name}".')
         if not self.config.num_classes:
             raise ValueError(
@@ -60,7 +61,7 @@ class Teacher:
         """Matches its outputs to the student's by their names."""
         if student is self.model:
             raise ValueError("A model cannot teach itself. Pass `teacher=model.reconfigure()`.")
-        if (task := task_of(student.config)).method != "classify":
+        if not (task := task_of(student.config)).classifies:
             raise ValueError(f'A student must classify, and this one\'s task is "{task.name}".')
         is_ours = isinstance(self.model, Answering)  # Any other model does not say what it does.
         if student.config.multi_label and is_ours and not self.config.multi_label:
@@ -110,9 +111,9 @@ class Teacher:
 
 def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
     """Returns the teacher's output for each of the student's, or `None` if they are in order."""
-    if teacher.num_classes == 1 and student.num_classes == 2 and not teacher.multi_label:
-        return None
     names = list(student.class_names or ())
+    if teacher.num_classes == 1 and student.num_classes == 2 and not teacher.multi_label:
+        return _columns_of_one_output(teacher.class_names, names)
     try:
         columns = head_indices(ArraySplit(np.empty(0), None, names), teacher, strict=True)
     except ValueError:
@@ -134,6 +135,18 @@ def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
             "build the student with `class_names=sorted(dataset.class_names)`."
         )
     return columns
+
+
+def _columns_of_one_output(own: Sequence[str] | None, names: list[str]) -> np.ndarray | None:
+    """A single logit is for the class that it is named after, or else for the second."""
+    if not own or not names or own[0] == names[1]:
+        return None
+    if own[0] != names[0]:
+        raise ValueError(
+            f"The teacher's one output is for {own[0]!r}, which is neither of {some(names)}. Name "
+            "it after its class, with `reconfigure(rename_classes=...)`."
+        )
+    return np.array([1, 0])
 
 
 def _noise(config: ModelConfig, count: int) -> np.ndarray:

@@ -28,18 +28,25 @@ REQUEST = {
     "isPullRequest": True,
     "createdAt": "2024-01-01T00:00:00.000Z",
 }
+REQUESTS = json.dumps({"count": 1, "start": 0, "discussions": [REQUEST]}).encode()
+INDEX = json.dumps({"weight_map": {"head.weight": "1.bin"}}).encode()
 PAGES = {
     "/new/vit/resolve/main/config.json": CONFIG,
     "/new/vit/resolve/main/model.safetensors": WEIGHTS,
     "/old/vit/resolve/main/config.json": CONFIG,
     "/old/vit/resolve/main/pytorch_model.bin": b"a pickle",
     "/old/vit/resolve/refs%2Fpr%2F3/model.safetensors": WEIGHTS,
-    "/api/models/old/vit/discussions": json.dumps(
-        {"count": 1, "start": 0, "discussions": [REQUEST]}
-    ).encode(),
+    "/api/models/old/vit/discussions": REQUESTS,
     "/old/vit/resolve/refs%2Fpr%2F3/pytorch_model.bin": b"a pickle",
     "/old/vit/resolve/v2/config.json": CONFIG,
     "/old/vit/resolve/v2/pytorch_model.bin": b"a later pickle",
+    "/shards/vit/resolve/main/config.json": CONFIG,
+    "/shards/vit/resolve/main/pytorch_model.bin.index.json": INDEX,
+    "/shards/vit/resolve/main/1.bin": b"a later pickle",
+    "/shards/vit/resolve/refs%2Fpr%2F3/pytorch_model.bin.index.json": INDEX,
+    "/shards/vit/resolve/refs%2Fpr%2F3/1.bin": b"a pickle",
+    "/shards/vit/resolve/refs%2Fpr%2F3/model.safetensors": WEIGHTS,
+    "/api/models/shards/vit/discussions": REQUESTS,
     "/pickle/vit/resolve/main/config.json": CONFIG,
     "/pickle/vit/resolve/main/pytorch_model.bin": b"a pickle",
 }
@@ -96,12 +103,18 @@ def test_a_download_is_reused_offline(repository, hub, monkeypatch):
 def test_failures_name_their_cause(hub, monkeypatch):
     with pytest.raises(OSError, match="download config.json from hf://absent/vit.*no such repo"):
         ViT.from_preset("hf://absent/vit")
-    for address in ("hf://pickle/vit", "hf://old/vit@v2"):  # The conversion is of other weights.
+    with pytest.warns(match="list of converted"), pytest.raises(ValueError, match="as a pickle"):
+        ViT.from_preset("hf://pickle/vit")
+    for address in ("hf://shards/vit", "hf://old/vit@v2"):  # The conversion is of other weights.
         with pytest.raises(ValueError, match="only as a pickle"):
             ViT.from_preset(address)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(OSError, match="google/vit-base-patch16-224.*HF_HUB_OFFLINE"):
         ViT.from_preset("vit_b16")
+
+
+def test_an_address_may_end_in_a_slash(hub):
+    assert ViT.from_preset("hf://new/vit/").config.source == "hf://new/vit"
 
 
 def test_a_mistake_is_caught_before_the_download(hub):

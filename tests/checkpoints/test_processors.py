@@ -61,6 +61,20 @@ def test_older_names_and_a_processor_that_was_saved_with_a_tokeniser(tmp_path):
     assert (config.crop_fraction, config.stretch_before_crop) == (0.8, False)
 
 
+def test_of_two_processors_the_one_that_transformers_takes_is_read(tmp_path):
+    opened(tmp_path, "ViT", {"size": 16, "image_mean": 0.25})
+    model = opened(tmp_path, "ViT", {"size": 16, "image_mean": 0.75}, "processor_config.json")
+    close(model.config.mean, [hf.ViTImageProcessorPil.from_pretrained(tmp_path).image_mean] * 3)
+
+
+def test_a_checkpoint_that_predicts_numbers_says_so(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+    config = hf.ViTConfig(num_labels=1, problem_type="regression", **sizes)
+    hf.ViTForImageClassification(config).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="predict numbers"):
+        ViT.from_preset(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("settings", "fault"),
     [

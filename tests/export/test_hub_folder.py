@@ -58,6 +58,11 @@ def test_a_new_head_goes_back_with_its_names(family, changes, tmp_path):
     assert theirs.config.problem_type.startswith("multi") == model.config.multi_label
 
 
+def test_a_single_output_goes_back_as_a_sigmoid(tmp_path):
+    theirs = check_in_transformers(trained(tiny(class_names=["ill"])), tmp_path / "back")
+    assert theirs.config.problem_type == "multi_label_classification"
+
+
 def test_a_resnet_goes_back(tmp_path):
     model = BiT(image_size=32, depths=(1, 1), width=8, groups=4, num_classes=3, kernel_epsilon=1e-8)
     check_in_transformers(trained(model), tmp_path / "back")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -35,6 +36,9 @@ def check_answers(loaded, model):
     close(found[..., 1].astype(float), expected[..., 1].astype(float), 1e-4)
     close(loaded.embed(photos), model.embed(photos), 1e-4)
     close(loaded.predict(pixels(5), 2), model.predict_on_batch(pixels(5)), 1e-4)
+    with ThreadPoolExecutor(4) as server:  # Its threads share the one model.
+        answers = list(server.map(loaded.predict, pixels(40)[:, None]))
+    close(np.concatenate(answers), model.predict_on_batch(pixels(40)), 1e-4)
     assert loaded.classify([]) == [] and loaded.embed([]).shape == (0, 16)
 
 

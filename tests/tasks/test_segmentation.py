@@ -15,6 +15,7 @@ from keras_vit import BiT, ViT, data, evaluation, inspection, training
 from keras_vit.inference import Segmenter, tiling
 from keras_vit.layers.interpolation import resized
 from keras_vit.optimization import MaskLoss
+from keras_vit.training.settings import resolve
 from tests.helpers import TINY, close, numpy, pixels, tiny, trained
 from tests.scenes import NAMES, PAINTS, save, scene_folder, scenes
 from tests.test_cli import call
@@ -44,6 +45,23 @@ def test_a_bare_fit_learns_and_is_saved_with_its_metrics(tmp_path):
     expected = scores(masks, model.segment(images))
     close(loaded.evaluate(images, masks, verbose=0)[1:], expected, 1e-3)
     assert expected[0] > 0.8
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("recipe", ["finetune", training.get_recipe("finetune")])
+def test_no_kind_of_recipe_mirrors_classes_that_have_a_side(recipe, tmp_path):
+    root = scene_folder(tmp_path, names=["body", "left_lung", "right_lung"])
+    lungs = data.load(root, task="segmentation")
+    assert list(resolve(None, lungs, recipe, {}, None)[0].augment) == []
+
+
+@pytest.mark.any_backend
+def test_tiles_have_the_size_of_the_images_that_were_learned_last():
+    model = new_model()
+    model.compile()
+    for size in ((32, 48), (64, 96)):
+        model.fit(data.prepare(scenes(2, size, 8), model, 2, training=True), verbose=0)
+        assert numpy(model.get_layer("head").source_size).tolist() == list(size)
 
 
 def test_the_loss_and_the_resizing_match_pytorchs():

@@ -204,6 +204,15 @@ class TestOnOneBackend:
         chance = special.expit(single.predict_on_batch(pixels()))[:, 0]
         close(special.softmax(teacher(pixels(), 2), axis=1)[:, 1], chance)
 
+    @pytest.mark.parametrize("name", ["cat", "dog"])
+    def test_a_teachers_one_output_is_for_the_class_of_its_name(self, name):
+        single, names = trained(tiny(class_names=[name])), ["cat", "dog"]
+        (teacher := Teacher(single, names, False)).meet(tiny(class_names=names))
+        chance = special.expit(single.predict_on_batch(pixels()))[:, 0]
+        close(special.softmax(teacher(pixels(), 2), axis=1)[:, names.index(name)], chance)
+        with pytest.raises(ValueError, match=f"one output is for '{name}'"):
+            teacher.meet(tiny(class_names=["a", "b"]))
+
     def test_several_labels_for_an_image(self, shown, blank_pictures):
         teacher, images = trained(student(multi_label=True)), pixels(8)
         labels = np.random.default_rng(0).integers(0, 2, (8, 3)).astype("float32")

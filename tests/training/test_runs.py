@@ -121,6 +121,12 @@ class TestRuns:
         assert (run.metrics["learning_rate"], run.metrics["test_accuracy"]) == (0.05, 1)
         assert "on 27 images" in capsys.readouterr().out and not list(output.glob("sweep_*"))
 
+    @pytest.mark.any_backend
+    def test_a_sweep_reports_nothing_of_images_that_it_trained_on(self, tmp_path, blank_pictures):
+        options = {"steps": 1, "batch_size": 8, "learning_rate": [1e-3, 1e-2], "verbose": 0}
+        run = training.train(tiny(), colour_folder(tmp_path, 12), dev_fraction=0.2, **options)
+        assert [key for key in run.metrics if key.startswith(("validation", "test"))] == []
+
     @pytest.mark.parametrize("recipe", ["pretrain_imagenet", "imagenet_s16"])
     def test_pre_training_recipes_learn(self, recipe, colours):
         options = {"architecture": TINY, "image_size": 16, "epochs": 4, "warmup": 0.1}

@@ -32,12 +32,17 @@ _CLASSES: dict[str, dict[str, Any]] = {
 
 def read(files: Files, usual_class: str, channels: int) -> dict[str, Any] | None:
     """Returns our settings for the checkpoint's processor, if it has one."""
-    if path := files.find(FILE):
-        saved = read_json(path)
-    elif path := files.find("processor_config.json"):  # Saved together with a tokeniser.
-        saved = read_json(path).get("image_processor", {})
-    else:
-        return None
+    alone = files.find(FILE)
+    try:
+        with_tokeniser = files.find("processor_config.json")
+    except OSError:  # Offline, a cache that was filled by 0.1.0 cannot say that there is none.
+        if alone is None:
+            raise
+        with_tokeniser = None
+    # transformers prefers the second file too, and leaves a stale first one when it writes that.
+    saved = read_json(with_tokeniser).get("image_processor") if with_tokeniser else None
+    if not saved and alone:
+        saved = read_json(alone)
     return translate(files.name, saved, usual_class, channels) if saved else None
 
 

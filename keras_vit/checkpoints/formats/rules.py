@@ -157,7 +157,7 @@ class Written(NamedTuple):
 _UNCOMPARED = {
     *("source", "family", "class_names", "head_bias", "position_resize", "frozen_blocks"),
     *("dropout", "attention_dropout", "stochastic_depth", "mean", "std", "interpolation"),
-    *("crop_fraction", "stretch_before_crop", "multi_label"),
+    *("crop_fraction", "stretch_before_crop", "multi_label", "task"),
 }
 
 

@@ -27,6 +27,7 @@ from keras_vit.config import (
     resnet_of,
     round_channels,
     stages,
+    warn,
 )
 
 # Left over from pre-training, and no part of an image's features or logits.
@@ -56,6 +57,11 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     stored = open_safetensors(files) if load_weights else {}
     stored = {name.removeprefix(kind.prefix): tensor for name, tensor in stored.items()}
     config = _config(source, settings, kind, _class_of(settings, kind, stored))
+    if config.num_classes and settings.get("problem_type") == "regression":
+        warn(
+            f"{source} was trained to predict numbers. `predict` and `model(images)` return them, "
+            "but `classify` would turn them into probabilities that mean nothing."
+        )
 
     preprocessing = processors.read(files, kind.processor, config.channels) or {}
     size = preprocessing.pop("image_size", config.image_size)
@@ -232,7 +238,8 @@ def _their_settings(config: Any, name: str, their_class: str) -> dict[str, Any]:
         return own | {"model_type": name + "_vision_model" * (kind.prefix == "vision_model.")}
     settings = {"vision_config": own} if kind.prefix == "vision_model." else own
     names = config.class_names or [f"LABEL_{index}" for index in range(config.num_classes)]
-    labels = "multi" if config.multi_label else "single"
+    # A single output is a sigmoid's logit, which transformers counts as a case of several labels.
+    labels = "multi" if config.multi_label or config.num_classes == 1 else "single"
     return settings | {
         "model_type": name,
         "id2label": {str(index): name for index, name in enumerate(names)},

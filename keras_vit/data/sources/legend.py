@@ -39,7 +39,7 @@ def beside(*folders: Path) -> Legend | None:
         if len({tuple(legend.names) for legend in legends}) > 1:
             raise ValueError(
                 f"{folder} has tables of classes that differ: {some([p.name for p in paths])}. "
-                "Pass the one to use as `class_names=` (--class-names)."
+                "Pass the one to use as `class_names=` (--class-file)."
             )
         if legends:
             return max(legends, key=lambda legend: len(legend.colours))

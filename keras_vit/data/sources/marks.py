@@ -11,7 +11,7 @@ from keras_vit.images.label_maps import GREY, LabelMap, count_values
 UNNAMED_PAIR = ["background", "foreground"]
 _WAY_OUT = (
     "List the classes in a classes.txt beside the masks' folder, one to a line, each with its "
-    "value or its colour, as in 'road 128 64 128'. Or pass `class_names=` (--class-names)"
+    "value or its colour, as in 'road 128 64 128'. Or pass `class_names=` (--class-file)"
 )
 
 Table = dict[int, int]

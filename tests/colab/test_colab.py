@@ -93,3 +93,14 @@ def test_a_plain_pip_install_mends_tfds_too():
     python(*PIP, WHEEL)
     assert changed() == {"tensorflow-metadata"} and metadata.version("tensorflow") == version
     python("-c", LOADS_TFDS)
+
+
+def test_words_are_read_with_the_newest_tokenizers():
+    """transformers holds the other tests to an older version, whose tokens these are."""
+    python(*PIP, "--upgrade", "--no-deps", "tokenizers")
+    code = (
+        "from keras_vit.checkpoints import files_of, text\n"
+        "print(text.token_ids(files_of('siglip_b16'), ['A photo of a cat.'])[0][:9])"
+    )
+    tokens = python("-c", code, KERAS_BACKEND="jax").stdout
+    assert json.loads(tokens) == [262, 266, 1304, 267, 262, 266, 2783, 1, 1]

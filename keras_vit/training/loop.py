@@ -102,6 +102,9 @@ class Loop:
             steps=self._steps().stop,
             **params,
         )
+        if progress.epoch < self.epochs and Augmenter(self.recipe.augment).layers:
+            # Keras reads some batches to build its loss, which would advance those layers' seeds.
+            self.trainee.fit(self._batches(), epochs=0, verbose=0)
         callbacks.begin()
         while progress.epoch < self.epochs and not progress.stopped:
             callbacks.set_params(params | {"steps": len(self._steps())})

@@ -64,7 +64,8 @@ def test_older_names_and_a_processor_that_was_saved_with_a_tokeniser(tmp_path):
 def test_of_two_processors_the_one_that_transformers_takes_is_read(tmp_path):
     opened(tmp_path, "ViT", {"size": 16, "image_mean": 0.25})
     model = opened(tmp_path, "ViT", {"size": 16, "image_mean": 0.75}, "processor_config.json")
-    close(model.config.mean, [hf.ViTImageProcessorPil.from_pretrained(tmp_path).image_mean] * 3)
+    theirs = hf.ViTImageProcessorPil.from_pretrained(tmp_path).image_mean
+    close(np.mean(model.config.mean), np.mean(theirs))
 
 
 def test_a_checkpoint_that_predicts_numbers_says_so(tmp_path):

@@ -50,8 +50,8 @@ def test_a_bare_fit_learns_and_is_saved_with_its_metrics(tmp_path):
 @pytest.mark.any_backend
 @pytest.mark.parametrize("recipe", ["finetune", training.get_recipe("finetune")])
 def test_no_kind_of_recipe_mirrors_classes_that_have_a_side(recipe, tmp_path):
-    root = scene_folder(tmp_path, names=["body", "left_lung", "right_lung"])
-    lungs = data.load(root, task="segmentation")
+    scene_folder(tmp_path, names=["body", "left_lung", "right_lung"])
+    lungs = data.load(tmp_path, task="segmentation")
     assert list(resolve(None, lungs, recipe, {}, None)[0].augment) == []
 
 

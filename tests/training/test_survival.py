@@ -15,6 +15,7 @@ from tests.helpers import TINY, close, colour_folder, python, tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 
+KERAS_LAYER = keras.saving.serialize_keras_object(keras.layers.RandomBrightness(0.3))
 # Everything with a state of its own: random layers, accumulation, averaging, a curriculum.
 EVERYTHING = {
     "architecture": TINY | {"dropout": 0.1, "stochastic_depth": 0.2, "num_layers": 1},
@@ -24,7 +25,7 @@ EVERYTHING = {
     "batch_size": 8,
     "device_batch_size": 4,
     "averaging": 0.9,
-    "augment": ["random_crop", "flip", "random_erasing", "mixup"],
+    "augment": ["random_crop", "flip", "random_erasing", "mixup", KERAS_LAYER],
     "checkpoint_minutes": 0,
     "verbose": 0,
 }

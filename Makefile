@@ -8,7 +8,14 @@ OLDEST_BACKEND ?= torch
 CORE := tests/models/test_vit.py tests/models/test_compile.py tests/models/test_savings.py \
 	tests/test_formats.py tests/data/test_keras_cv.py
 
-.PHONY: demo wheel test lint test-any test-colab test-oldest test-slow $(BACKENDS:%=test-%)
+RUNS := tests/training tests/tasks tests/evaluation
+QUICK_models := tests/models tests/layers tests/optimization tests/inspection tests/test_inference.py
+QUICK_data := tests/data tests/test_images.py tests/test_formats.py tests/test_interface.py \
+	tests/test_structure.py --ignore tests/data/test_tfds.py
+IN_PARALLEL := --jobs=2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync)
+
+.PHONY: demo wheel test lint test-any test-any-runs test-any-others test-colab test-oldest \
+	test-quick test-quick-models test-quick-data test-slow $(BACKENDS:%=test-%)
 
 demo: $(VENV)/.package
 	$(BIN)/keras-vit train --output runs/demo
@@ -16,9 +23,18 @@ demo: $(VENV)/.package
 wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
-test: lint
-	$(MAKE) --jobs=2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
-		test-jax test-tensorflow test-any test-colab test-torch test-oldest
+# Colab's tests have an environment of their own, so they run while the main one is installed.
+# The longest jobs come first, so that both cores finish together.
+test: | $(BIN)/python
+	$(MAKE) $(IN_PARALLEL) lint test-colab
+	$(MAKE) $(IN_PARALLEL) test-jax test-tensorflow test-any-others test-any-runs test-torch \
+		test-oldest
+
+test-quick: lint
+	$(MAKE) $(IN_PARALLEL) test-quick-models test-quick-data
+
+test-quick-models test-quick-data: test-quick-%: $(VENV)/.tests
+	KERAS_BACKEND=torch $(PYTEST) -m "not slow and not hub" $(QUICK_$*)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -30,8 +46,13 @@ $(BACKENDS:%=test-%): test-%: $(VENV)/.tests
 	KERAS_BACKEND=$* $(PYTEST) -m "not any_backend and not slow"
 
 # Tests that do not depend on the backend run on PyTorch alone, which has no compile time.
-test-any: $(VENV)/.tests
-	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow"
+test-any: test-any-runs test-any-others
+
+test-any-runs: $(VENV)/.tests
+	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow" $(RUNS)
+
+test-any-others: $(VENV)/.tests
+	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow" $(RUNS:%=--ignore %)
 
 # The oldest Keras that is declared, and KerasCV, lie in a folder that comes first on the path.
 test-oldest: $(VENV)/.oldest
@@ -57,7 +78,7 @@ $(VENV)/.package: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.tests: pyproject.toml tests/without_dependencies.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[test,export,heic,text]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,export,heic,text]"
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/without_dependencies.txt
 	touch $@ $(VENV)/.package
 

@@ -27,10 +27,13 @@ hypothesis.settings.register_profile("quick", derandomize=True, max_examples=20,
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by these marks.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if isinstance(item, pytest.DoctestItem):
             item.add_marker(pytest.mark.any_backend)
+        if item.get_closest_marker("slow_to_compile") and keras.config.backend() != "torch":
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

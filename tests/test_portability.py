@@ -23,6 +23,7 @@ print(json.dumps(found))
 
 
 @pytest.mark.parametrize("other", sorted({"jax", "tensorflow", "torch"} - {keras.config.backend()}))
+@pytest.mark.slow_to_compile
 def test_a_saved_model_continues_training_on_another_backend(other, tmp_path):
     model, images = tiny(class_names=["cat", "chien", "鳥"], num_layers=1), pixels(3)
     model.compile()

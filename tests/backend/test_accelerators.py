@@ -133,9 +133,21 @@ def has_kernel(operation, device):
     ("precision", "make"),
     [
         ("mixed_float16", lambda **k: tiny(merge_tokens=2, rematerialize=True, **k)),
-        ("mixed_bfloat16", lambda **k: tiny(mlp="locality", dropout=0.1, num_layers=1, **k)),
-        ("mixed_float16", lambda **k: MaskedPatchModel(tiny(num_layers=1, **k))),
-        ("float32", lambda **k: BiT(depths=[1], width=8, groups=2, image_size=16, **k)),
+        pytest.param(
+            "mixed_bfloat16",
+            lambda **k: tiny(mlp="locality", dropout=0.1, num_layers=1, **k),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "mixed_float16",
+            lambda **k: MaskedPatchModel(tiny(num_layers=1, **k)),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "float32",
+            lambda **k: BiT(depths=[1], width=8, groups=2, image_size=16, **k),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["merging", "locality", "masked", "bit"],
 )

@@ -33,6 +33,7 @@ def test_rotary_positions_follow_the_size_at_call_time(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["siglip", "clip", "dinov3_plus"])
+@pytest.mark.slow_to_compile
 def test_lora_learns_in_half_precision_and_is_saved(family, tmp_path):
     peers.saved(family, tmp_path)
     model = ViT.from_preset(tmp_path, num_classes=2, lora_rank=2, dtype="mixed_bfloat16")
@@ -61,6 +62,7 @@ class TestPairings:
         head.assign(np.random.default_rng(0).normal(size=head.shape))
         return model
 
+    @pytest.mark.slow
     def test_every_weight_trains_but_fixed_positions(self, model, family, tmp_path):
         before, photos = arrays(model), colour_folder(tmp_path / "photos", 4)
         training.train(model, photos, epochs=2, batch_size=4, learning_rate=0.01, verbose=0)

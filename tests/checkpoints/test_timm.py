@@ -125,6 +125,7 @@ class TestReading:
         ("deit3_small_patch16_224", {}),
     ],
 )
+@pytest.mark.slow_to_compile
 def test_each_family_matches_timm_at_two_sizes(name, arguments, tmp_path):
     library = peers.import_timm()
     arguments = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "num_heads": 2, **arguments}

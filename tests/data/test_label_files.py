@@ -236,3 +236,12 @@ def test_options_need_a_label_file_and_its_size_is_limited(three, monkeypatch):
     monkeypatch.setenv("KERAS_VIT_MAX_LABEL_BYTES", "10")
     with pytest.raises(ValueError, match="limit of 10 bytes.*KERAS_VIT_MAX_LABEL_BYTES"):
         load(three, "id,label\n1,a")
+
+
+@pytest.mark.parametrize("twin", ["Cat", "cat.", "ｃａｔ"])
+def test_labels_and_groups_that_may_be_one_are_named(three, twin):
+    with pytest.warns(UserWarning, match="labels that differ only in case"):
+        load(three, f"file,label\n1.jpg,cat\n2.jpg,{twin}\n3.jpg,cat")
+    with pytest.warns(UserWarning, match="groups that differ only in case"):
+        rows = f"file,label,owner\n1.jpg,a,cat\n2.jpg,b,{twin}\n3.jpg,a,dog"
+        load(three, rows, group_column="owner")

@@ -114,6 +114,7 @@ def test_training_takes_800_images_and_then_200_from_the_validation_part(data_di
     }
 
 
+@pytest.mark.slow
 def test_the_score_waits_for_all_19_tasks(data_dir, tmp_path, capsys):
     tiny(num_layers=1).save(model := tmp_path / "model.keras")
     (data_dir / "resisc45").rename(tmp_path / "later")

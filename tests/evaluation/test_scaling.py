@@ -52,6 +52,7 @@ def test_counts_match_what_the_model_runs(settings, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_command_trains_each_family_on_each_fraction_and_resumes(tmp_path, capsys):
     models = {
         "vit": tiny(num_layers=1),

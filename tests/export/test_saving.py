@@ -30,6 +30,7 @@ def run(path, images):
     return tf.saved_model.load(path).signatures["serving_default"](images=images)["logits"].numpy()
 
 
+@pytest.mark.slow_to_compile
 def test_any_backends_model_exports_with_its_names_and_resizing_rule(tmp_path):
     model = trained(tiny(class_names=["cat", "鳥"], lora_rank=2, crop_fraction=0.8))
     done = export.save(model, tmp_path / "new" / "a.onnx", merge_tokens=2)

@@ -17,6 +17,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.slow_to_compile
 def test_measures_match_numpy_and_leave_the_model_alone(settings):
     model, images = trained(tiny(image_size=SIZE, dropout=0.5, **settings)), pixels(2, SIZE)
     weights, has_token = arrays(model), model.config.class_token

@@ -21,6 +21,7 @@ REFERENCES = {
 
 @pytest.mark.parametrize("method", REFERENCES)
 @pytest.mark.parametrize("size", [(16, 12), (3, 2), (7, 5), (1, 9)])
+@pytest.mark.slow_to_compile
 def test_matrices_reproduce_each_librarys_resize(method, size):
     grid = np.random.default_rng(0).normal(size=(7, 5))
     rows, columns = (numpy(interpolation_matrix(grid.shape[i], size[i], method)) for i in (0, 1))

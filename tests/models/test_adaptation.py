@@ -18,6 +18,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_to_compile
 def test_a_grey_image_gives_the_logits_of_its_rgb_copy(family):
     model, grey = trained(FAMILIES[family]()), pixels(channels=1)
     expected = model.predict_on_batch(grey.repeat(3, axis=-1))
@@ -61,6 +62,7 @@ def test_resizing_interpolates_each_axis_and_keeps_the_class_position():
     ],
     ids=["locality", "2d", "sincos", "hybrid"],
 )
+@pytest.mark.slow_to_compile
 def test_variable_size_equals_a_model_of_each_size(settings, tmp_path):
     model = trained(tiny(**settings))
     model.reconfigure(variable_size=True).save(tmp_path / "model.keras")
@@ -126,6 +128,7 @@ def stem(size=None):
     return keras.Sequential([keras.Input((size, size, 3)), *layers])
 
 
+@pytest.mark.slow_to_compile
 def test_a_keras_model_is_a_stem(tmp_path):
     model = trained(tiny(stem=stem(), patch_size=2))
     model.compile()

@@ -103,6 +103,7 @@ def test_each_loop_looks_at_the_pixels():
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2, "stem": {"depths": ()}}])
+@pytest.mark.slow_to_compile
 def test_an_h5_file_opens_again(settings, tmp_path):
     model = trained(tiny(class_names=["a", "b", "鳥"], num_layers=1, **settings))
     model.compile(metrics=["accuracy", "auc"])
@@ -115,6 +116,7 @@ def test_an_h5_file_opens_again(settings, tmp_path):
     close(found.predict_on_batch(IMAGES), model.predict_on_batch(IMAGES))
 
 
+@pytest.mark.slow_to_compile
 def test_a_checkpoint_that_a_callback_saves_during_a_run_opens(tmp_path, blank_pictures):
     photos, file = data.load(colour_folder(tmp_path / "photos", 4)), tmp_path / "best.keras"
     saver = keras.callbacks.ModelCheckpoint(file, "val_accuracy", save_best_only=True)

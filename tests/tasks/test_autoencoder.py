@@ -60,6 +60,7 @@ def test_the_loss_and_the_predictions_are_transformers(normalizes, tmp_path):
     against(peer, MaskedAutoencoder.from_preset(tmp_path), pixels(), 1e-4)
 
 
+@pytest.mark.slow_to_compile
 def test_a_run_resumes_exactly_and_keeps_its_decoder(tmp_path, blank_pictures):
     photos, folder = colour_folder(tmp_path / "photos", 7), tmp_path / "run"
     callbacks = copying(tmp_path / "whole", folder, 1, 1)

@@ -101,6 +101,7 @@ def test_unsuitable_models_are_explained():
 
 
 @pytest.mark.parametrize("setting", ["dropout", "attention_dropout", "stochastic_depth"])
+@pytest.mark.slow_to_compile
 def test_the_blocks_regularise_while_it_trains(setting):
     def first_loss(rate):
         task = MaskedPatchModel(trained(tiny(**{setting: rate})))

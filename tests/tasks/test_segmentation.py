@@ -88,6 +88,7 @@ def test_the_loss_and_the_resizing_match_pytorchs():
         close(resized(keras.ops.array(logits), *size), theirs.permute(0, 2, 3, 1).numpy())
 
 
+@pytest.mark.slow_to_compile
 def test_a_model_of_variable_size_takes_any():
     model = trained(new_model(variable_size=True, registers=2))
     fixed = model.reconfigure(variable_size=False)

@@ -99,6 +99,7 @@ def statuses(hosts, waited):
 
 @only("jax", "torch")
 @pytest.mark.skipif(sys.platform != "linux", reason="The loopback interface is named for Linux")
+@pytest.mark.slow
 def test_two_hosts_resume_after_a_kill_and_give_one_hosts_results(one_device, tmp_path):
     layout = "sharded" if BACKEND == "jax" else "data"
     hosts = two_hosts(tmp_path, layout, "yes")

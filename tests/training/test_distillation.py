@@ -70,6 +70,7 @@ def test_the_loss_is_the_divergence_at_a_temperature(kind):
     close(Divergence(kind, 3)(p, own), 9 * expected.sum(axis=1).mean())
 
 
+@pytest.mark.slow_to_compile
 def test_a_run_resumes_exactly(photos, more, tmp_path, blank_pictures):
     options = FROM_SCRATCH | {"teacher": by_colour(), "unlabelled": more, "checkpoint_minutes": 0}
     whole, killed = tmp_path / "whole", tmp_path / "killed"

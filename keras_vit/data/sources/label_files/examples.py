@@ -227,10 +227,8 @@ def _labelled(examples: Examples, multi_label: bool) -> Examples:
 def _class_names(tables: list[Table], examples: Examples) -> list[str]:
     found = {label for example in examples.values() for label in example.labels}
     ordered = names.in_order(found.union(*(x.headings for x in tables if len(x.headings) > 1)))
-    spellings: dict[str, str] = {}
-    twins = [(a, b) for b in ordered if (a := spellings.setdefault(names.loose(b), b)) != b]
     name = tables[0].sheet.name
-    if twins:
+    if twins := _twins(ordered):
         warn(
             f"{name} has labels that differ only in case or typography, and they are separate "
             f"classes: {some(twins)}."
@@ -252,7 +250,19 @@ def _warn_of_split_folders(name: str, paths: list[joining.Parts]) -> None:
         )
 
 
+def _twins(values: list[str]) -> list[tuple[str, str]]:
+    """Returns the pairs that may be one value, typed or exported in two ways."""
+    spellings: dict[str, str] = {}
+    firsts = (spellings.setdefault(names.loose(x).rstrip(".\0"), x) for x in values)
+    return [(first, value) for first, value in zip(firsts, values, strict=True) if first != value]
+
+
 def _check_groups(name: str, examples: Examples) -> None:
+    if twins := _twins(sorted({x.group for x in examples.values() if x.group})):
+        warn(
+            f"{name} has groups that differ only in case or typography: {some(twins)}. They are "
+            "taken as separate groups, so they may fall on both sides of a split."
+        )
     firsts: dict[str, _Example] = {}
     crossing = {}
     for example in examples.values():

@@ -239,9 +239,12 @@ def test_options_need_a_label_file_and_its_size_is_limited(three, monkeypatch):
 
 
 @pytest.mark.parametrize("twin", ["Cat", "cat.", "ｃａｔ"])
-def test_labels_and_groups_that_may_be_one_are_named(three, twin):
+def test_labels_that_may_be_one_are_named(three, twin):
     with pytest.warns(UserWarning, match="labels that differ only in case"):
         load(three, f"file,label\n1.jpg,cat\n2.jpg,{twin}\n3.jpg,cat")
-    with pytest.warns(UserWarning, match="groups that differ only in case"):
-        rows = f"file,label,owner\n1.jpg,a,cat\n2.jpg,b,{twin}\n3.jpg,a,dog"
-        load(three, rows, group_column="owner")
+
+
+def test_a_group_is_the_same_in_any_case(three):
+    rows = "file,label,owner\n1.jpg,a,P1\n2.jpg,b,p1\n3.jpg,a,p2"
+    folds = load(three, rows, group_column="owner").folds(2)
+    assert sorted(len(fold.validation) for fold in folds) == [1, 2]

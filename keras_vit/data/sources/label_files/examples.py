@@ -258,11 +258,6 @@ def _twins(values: list[str]) -> list[tuple[str, str]]:
 
 
 def _check_groups(name: str, examples: Examples) -> None:
-    if twins := _twins(sorted({x.group for x in examples.values() if x.group})):
-        warn(
-            f"{name} has groups that differ only in case or typography: {some(twins)}. They are "
-            "taken as separate groups, so they may fall on both sides of a split."
-        )
     firsts: dict[str, _Example] = {}
     crossing = {}
     for example in examples.values():

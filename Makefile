@@ -14,6 +14,10 @@ QUICK_data := tests/data tests/test_images.py tests/test_formats.py tests/test_i
 	tests/test_structure.py --ignore tests/data/test_tfds.py
 IN_PARALLEL := --jobs=2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 
+# Packages are installed uncompiled, and Python compiles only those modules that the tests import.
+# If it could not keep the result, each of the tests' many processes would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo wheel test lint test-any test-any-runs test-any-others test-colab test-oldest \
 	test-quick test-quick-models test-quick-data test-slow $(BACKENDS:%=test-%)
 

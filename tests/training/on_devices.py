@@ -96,6 +96,11 @@ def small_models(folder):
     return {"students": found, "autoencoder": done.history["loss"] + done.history["val_loss"]}
 
 
+def small_models_on_hosts(folder):
+    training.setup_devices(verbose=False)  # JAX must join its cluster before a model is built.
+    return small_models(folder)
+
+
 def largest_share():
     """The most that one device holds of a model's weights and optimiser state."""
     model = new_model(hidden_dim=128, mlp_dim=512)

@@ -132,7 +132,7 @@ def test_small_models_train_on_several_devices_as_on_one(tmp_path):
     if BACKEND == "tensorflow":
         python(MAIN, "small_models", tmp_path)
     else:
-        hosts = two_hosts(tmp_path, job="small_models")
+        hosts = two_hosts(tmp_path, job="small_models_on_hosts")
         assert statuses(hosts, hosts) == [0, 0]
     found, expected = result(tmp_path), on_devices.small_models(tmp_path / "alone")
     same(found["students"], expected["students"])

@@ -38,8 +38,8 @@ class StoredDecoder:
         if model := checkpoints.keras_file(preset):
             is_of_run = model.name == "model.keras" and model.with_name(FILE).is_file()
             return cls._load(model.with_name(FILE)) if is_of_run else None
-        row = checkpoints.PRESETS.get(str(preset)) if isinstance(preset, str) else None
-        if row and row.family not in checkpoints.WITH_DECODER:
+        is_row = preset in checkpoints.PRESETS
+        if is_row and checkpoints.PRESETS[str(preset)].family not in checkpoints.WITH_DECODER:
             return None
         files = checkpoints.files_of(preset)
         if files is None or (settings := mae.decoder_settings(files)) is None:

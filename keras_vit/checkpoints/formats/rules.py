@@ -157,7 +157,7 @@ class Written(NamedTuple):
 _UNCOMPARED = {
     *("source", "family", "class_names", "head_bias", "position_resize", "frozen_blocks"),
     *("dropout", "attention_dropout", "stochastic_depth", "mean", "std", "interpolation"),
-    *("crop_fraction", "stretch_before_crop", "multi_label", "task"),
+    *("crop_fraction", "stretch_before_crop", "multi_label"),
 }
 
 
@@ -166,6 +166,8 @@ def differences(ours: ModelConfig, read_back: ModelConfig) -> list[str]:
 
     def essence(config: Any) -> dict[str, Any]:
         fields = {k: v for k, v in fields_of(config).items() if k not in _UNCOMPARED}
+        if config.num_classes == 1:  # One output is a sigmoid's logit under either task.
+            del fields["task"]
         if isinstance(config, ViTConfig):
             fields["positions"] = "1d" if config.positions == "fixed" else config.positions
             fields["layer_scale"] = config.layer_scale is None

@@ -1,7 +1,6 @@
 """Reads the text tower of a CLIP or a SigLIP checkpoint, and its tokeniser."""
 
 import dataclasses
-import json
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -109,11 +108,13 @@ def token_ids(files: Files, texts: Sequence[str]) -> list[list[int]]:
         raise FileNotFoundError(
             f"{files.name} has no tokenizer.json. Copy it from the model that it was tuned from."
         )
-    tokenizer = Tokenizer.from_str(
-        json.dumps(read_json(path) | {"padding": None, "truncation": None})
-    )
+    tokenizer: Any = Tokenizer.from_str(path.read_text(encoding="utf-8"))
     if hasattr(tokenizer, "compile"):  # From version 1 of the library, only the result encodes.
+        tokenizer.padding = tokenizer.truncation = None
         tokenizer = tokenizer.compile()
+    else:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
     is_clip, (key, *defaults) = settings["model_type"] == "clip", _KEYS["length"]
     length = transformers.tower(settings, "text").get(key, defaults[not is_clip])
 

@@ -212,11 +212,17 @@ def _on_tensorflow(model: keras.Model, images: Any) -> Any:
         images = found.experimental_distribute_values_from_function(
             lambda replica: keras.ops.convert_to_tensor(pieces[replica.replica_id_in_sync_group])
         )
-    # TensorFlow takes the first call of each new model for a needless tracing, and warns.
+    with tracing_quietly():
+        return keras.Model.predict_on_batch(model, images)  # The images have been checked.
+
+
+@contextlib.contextmanager
+def tracing_quietly() -> Iterator[None]:
+    """TensorFlow takes the first calls of each new model for needless tracings, and warns."""
     logger = logging.getLogger("tensorflow")
     logger.addFilter(quiet := lambda record: "retracing" not in record.getMessage())
     try:
-        return keras.Model.predict_on_batch(model, images)  # The images have been checked.
+        yield
     finally:
         logger.removeFilter(quiet)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints.checkpoint import LazyArray
-from keras_vit.config import ModelConfig, checks, some
+from keras_vit.config import ModelConfig, checks, output_names, some
 
 # The weights whose last axis is the classes, each with a new class's first value.
 _BY_CLASS = {
@@ -23,12 +23,12 @@ _BY_CLASS = {
 
 
 def renamed(config: ModelConfig, new_names: Any) -> ModelConfig:
-    """Returns the config with some classes under other names. Unnamed ones go by their indices."""
+    """Returns the config with some classes under other names. Unnamed ones go by their defaults."""
     if not isinstance(new_names, Mapping):
         raise ValueError(
             f'`rename_classes` must be a dict, as in {{"old": "new"}}. Received {new_names!r}.'
         )
-    old = config.class_names or tuple(map(str, range(config.num_classes)))
+    old = output_names(config)
     new_names = {str(name): new for name, new in new_names.items()}
     for name in new_names.keys() - set(old):
         raise ValueError(f"The model has no class {name!r}.{checks.suggestion(name, old)}")

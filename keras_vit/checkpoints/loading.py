@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from keras_vit.checkpoints import presets
-from keras_vit.checkpoints.adaptation import adapt
+from keras_vit.checkpoints.adaptation import adapt, is_head_new
 from keras_vit.checkpoints.checkpoint import Checkpoint, Outline
-from keras_vit.checkpoints.formats import google, timm, transformers
+from keras_vit.checkpoints.formats import google, heads, timm, transformers
 from keras_vit.checkpoints.formats.rules import Foreign
 from keras_vit.checkpoints.tensors import Files, Folder, read_json, refuse_pickle
 from keras_vit.config import ModelConfig, ViTConfig, checks
@@ -84,6 +84,8 @@ def read(
         name = name.rstrip("/")
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
+    if is_head_new(config, overrides) and not overrides.get("keep_classes"):
+        overrides = {"task": None} | overrides  # A new head is for classes, whatever the old was.
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)
 
 
@@ -107,6 +109,7 @@ def _translated(foreign: Foreign, outline: Outliner) -> Checkpoint:
         wanted = outline(config.replace(num_layers=min(config.num_layers, len(tensors) + 1)))
     else:
         wanted = outline(config.replace(depths=[min(n, len(tensors) + 1) for n in config.depths]))
+    wanted = {name: weight for name, weight in wanted.items() if name not in heads.UNITS}
     weights = foreign.format.read(source, config, tensors, wanted)
     roles = {name: weight.role for name, weight in wanted.items()}
     return Checkpoint(config, weights, roles, foreign.defaults)

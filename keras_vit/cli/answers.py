@@ -12,15 +12,22 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.cli.mask_folder import MaskFolder
-from keras_vit.config import task_of
+from keras_vit.config import output_names, task_of
 from keras_vit.data import names
 from keras_vit.images import as_pixels, label_maps, may_be_image
-from keras_vit.inference import Segmenter, ahead, forward, likeliest, with_views
+from keras_vit.inference import (
+    UNREADABLE,
+    Segmenter,
+    ahead,
+    forward,
+    likeliest,
+    readable_batches,
+    with_views,
+)
 from keras_vit.models import source_size
 
 OnError = Callable[[Exception], None]
 _BATCH = 16
-_UNREADABLE = (ValueError, OSError, ImportError)
 
 
 class Answer(NamedTuple):
@@ -50,7 +57,7 @@ class Answerer:
     def __init__(self, model: Any, arguments: Namespace) -> None:
         self.model, self.arguments = model, arguments
         self.run = with_views(model, model.config, arguments.views, _BATCH, alone=True)
-        self.names = model.class_names or list(map(str, range(model.num_classes)))
+        self.names = output_names(model.config)
         if not task_of(model.config).has_masks and (
             arguments.output or arguments.tiles is not None
         ):
@@ -71,19 +78,9 @@ class Answerer:
 
     def outputs(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the model's outputs for each readable image, a batch at a time."""
-
-        def readable() -> Iterator[tuple[str, np.ndarray]]:
-            for path, pixels in ahead(paths, self.model.config, _BATCH):
-                try:
-                    yield path, pixels.result()
-                except _UNREADABLE as error:
-                    on_error(error)
-
-        remaining = readable()
-        while batch := list(itertools.islice(remaining, _BATCH)):
-            read, images = zip(*batch, strict=True)
-            found = forward(self.run, np.stack(images, dtype="float32"), _BATCH, alone=True)
-            yield from zip(read, found, strict=True)
+        coming = ahead(paths, self.model.config, _BATCH)
+        for read, pixels in readable_batches(coming, _BATCH, lambda _, error: on_error(error)):
+            yield from zip(read, forward(self.run, pixels, _BATCH, alone=True), strict=True)
 
     def _answer(self, row: np.ndarray) -> Answer:
         pairs = likeliest(row, self.model.config, self.arguments.top_k)
@@ -96,7 +93,7 @@ class Answerer:
 
 class _Numbers(Answerer):
     def columns(self) -> list[str]:
-        return self.names if self.model.class_names or self.names[1:] else ["value"]
+        return self.names
 
     def _answer(self, row: np.ndarray) -> Answer:
         pairs = list(zip(self.columns(), row, strict=True))
@@ -120,7 +117,7 @@ class _Masks(Answerer):
         for path in paths:
             try:
                 pixels = as_pixels(path, model.config.channels)
-            except _UNREADABLE as error:
+            except UNREADABLE as error:
                 on_error(error)
                 continue
             [(_, mask)] = segmenter.each([pixels])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.config import ModelConfig, some, task_of, warn
+from keras_vit.config import ModelConfig, output_names, some, task_of, warn
 from keras_vit.data import Requests, Sheet, names, read_sheet
 from keras_vit.images import is_named_as_image
 from keras_vit.inference import probabilities
@@ -31,8 +31,7 @@ class Submission:
         self, requests: Requests, config: ModelConfig, sample: str | None, wants_chances: bool
     ) -> None:
         self.config, self.activation = config, task_of(config).activation(config)
-        unnamed = ["value"] if config.num_classes == 1 and not self.activation else None
-        self.names = list(config.class_names or unnamed or map(str, range(config.num_classes)))
+        self.names = output_names(config)
         table = requests.sheet
         assert table.path is not None
         path = sample or _sample_beside(table.path)

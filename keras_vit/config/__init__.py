@@ -29,6 +29,7 @@ from keras_vit.config.records import (
     fields_of,
     headless,
     keeps_shape,
+    output_names,
     task_of,
     weight_channels,
 )

@@ -181,6 +181,11 @@ def task_of(config: ModelConfig) -> "Task":
     return TASKS[config.task]
 
 
+def output_names(config: ModelConfig) -> list[str]:
+    """Returns the name of each output, whether or not the model was given any."""
+    return task_of(config).output_names(config.class_names, config.num_classes)
+
+
 def weight_channels(config: ModelConfig) -> int:
     """Returns the number of channels that the first weights read, after normalisation."""
     return max(config.channels, len(config.mean), len(config.std))

@@ -14,7 +14,7 @@ from keras_vit.data.augmentation.steps import (
     RandomErasing,
 )
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.dividing import copy_numbers, drawn_by, fold_numbers, hold_out
+from keras_vit.data.dividing import copy_numbers, drawn_by, even_spread, fold_numbers, hold_out
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.pool import Pool
 from keras_vit.data.sources import cache, tfds
@@ -36,6 +36,7 @@ from keras_vit.data.splits import (
     first_images,
     is_multi_hot,
     pictures_digest,
+    stated_task,
     without_labels,
 )
 from keras_vit.data.streams import StreamSplit

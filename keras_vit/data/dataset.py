@@ -7,7 +7,7 @@ import numpy as np
 from keras_vit.config import as_table, checks, some
 from keras_vit.data.dividing import fold_numbers
 from keras_vit.data.pixel_labels import MaskSplit, survey
-from keras_vit.data.splits import Split, compact_labels
+from keras_vit.data.splits import Split, compact_labels, stated_task
 
 SPLITS = ("train", "validation", "test")
 _SHOWN = 20  # Classes, and files that were left out.
@@ -54,9 +54,10 @@ class Dataset:
 
     @property
     def task(self) -> str | None:
-        """As a split's: "regression" or "segmentation", or for classes `None`."""
+        """What the labels are for, as a model's `task=` spells it, or `None` without labels."""
         splits = (self.train, self.validation, self.test)
-        return next((split.task for split in splits if split is not None), None)
+        tasks = (split.task for split in splits if split is not None)
+        return "multi_label" if self.multi_label else next(filter(None, tasks), None)
 
     def folds(self, count: int, seed: int = 0) -> list["Dataset"]:
         """Returns a data set for each fold of a cross-validation.
@@ -120,7 +121,7 @@ def _by_class(split: Split, classes: int) -> list[str]:
         return []
     if (labels := compact_labels(split)) is None or labels.ndim > 2:
         return []
-    if split.task:
+    if stated_task(split):
         return [f"{column.mean():.6g} ± {column.std():.3g}" for column in labels.T]
     if labels.ndim == 1:
         return [f"{count:,}" for count in np.bincount(labels.astype(int), minlength=classes)]

@@ -9,13 +9,18 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from keras_vit.config import note, warn
-from keras_vit.data.splits import FileSplit, Split, compact_labels
+from keras_vit.data.splits import FileSplit, Split, compact_labels, stated_task
 
 _ALL_COPIES = (
     "The images are copies of so few others that the validation split shares some with training."
 )
 # The fraction and the seed with which `data.load` divided each split.
 drawn_by: weakref.WeakKeyDictionary[Split, tuple[float, int]] = weakref.WeakKeyDictionary()
+
+
+def even_spread(count: int, most: int) -> np.ndarray:
+    """Returns up to `most` of the indices below `count`, from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).astype(int)
 
 
 def hold_out(
@@ -147,7 +152,7 @@ def _deal_groups(split: Split, groups: np.ndarray, shares: np.ndarray, seed: int
 
 def _class_labels(split: Split) -> Any:
     """Numbers and masks put an image in no class."""
-    return None if split.task else compact_labels(split)
+    return None if stated_task(split) else compact_labels(split)
 
 
 def _classes_present(split: Split) -> sparse.csr_array:

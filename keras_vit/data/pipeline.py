@@ -23,7 +23,7 @@ from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.pixel_labels import read_pair
+from keras_vit.data.pixel_labels import moved, read_pair
 from keras_vit.data.sources import listings
 from keras_vit.data.splits import Readable, Split
 from keras_vit.images import MOST_ELONGATED, least_side, warn_if_scaled
@@ -165,7 +165,7 @@ def batches(
     """
     read_labels = task_of(config).label_reader(split, config, seeds is not None, augmenter.mixes)
     assert isinstance(split, Readable)
-    split, has_masks = split.for_channels(config.channels), split.task == "segmentation"
+    split, has_masks = split.for_channels(config.channels), split.stated_task == "segmentation"
     if has_masks:
         augmenter.check_moves_masks(can_ignore=task_of(config).has_masks)
 
@@ -198,7 +198,7 @@ def batches(
         window = decoding.Window(box, least_side(config, least_share(crop)))
         if has_masks:
             image, mask = read_pair(split, record)
-            label = _moved(read_labels(mask[None])[0], image, window, config, augmenter, seed)
+            label = moved(read_labels(mask[None])[0], image, window, config, augmenter, seed)
             image = decoding.crop(image, window)
         else:
             image, label = split.read(record, window)
@@ -244,24 +244,6 @@ def batches(
     dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
     dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
     return dataset
-
-
-def _moved(
-    mask: Tensor,
-    image: Tensor,
-    window: decoding.Window,
-    config: ModelConfig,
-    augmenter: Augmenter,
-    seed: Tensor,
-) -> Tensor:
-    """Crops, resizes and augments a mask as its image will be, and mixes none of its values."""
-    planes = tf.cast(mask if mask.shape.rank == 3 else mask[..., None], tf.float32)
-    if (box := window.box) is not None:
-        planes = decoding.crop(planes, decoding.Window(lambda _: box(tf.shape(image))))
-    shape = (*config.image_size, planes.shape[-1])
-    planes = tf.ensure_shape(tf.image.resize(planes, config.image_size, "nearest"), shape)
-    planes = tf.cast(tf.ensure_shape(augmenter.on_mask(planes, seed), shape), mask.dtype)
-    return planes if mask.shape.rank == 3 else planes[..., 0]
 
 
 def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) -> Tensor:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_vit.backend import Tensor, graph_function, tf, untuned
+from keras_vit.config import ModelConfig
 from keras_vit.data import decoding
+from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.splits import ArraySplit, FileSplit, Found, Readable, Split
 from keras_vit.images import label_maps, pictures, reading
 
@@ -41,7 +43,7 @@ class Mask(NamedTuple):
 class MaskSplit(FileSplit):
     """Image files, each with the file of its mask."""
 
-    task = "segmentation"
+    stated_task = "segmentation"
 
     def __init__(
         self,
@@ -115,3 +117,21 @@ def read_pair(split: Readable, record: Tensor) -> tuple[Tensor, Tensor]:
     is_alike = tf.reduce_all(sizes[0] == sizes[1])
     with tf.control_dependencies([tf.raw_ops.Assert(condition=is_alike, data=message)]):
         return tf.identity(image), tf.identity(mask)
+
+
+def moved(
+    mask: Tensor,
+    image: Tensor,
+    window: decoding.Window,
+    config: ModelConfig,
+    augmenter: Augmenter,
+    seed: Tensor,
+) -> Tensor:
+    """Crops, resizes and augments a mask as its image will be, and mixes none of its values."""
+    planes = tf.cast(mask if mask.shape.rank == 3 else mask[..., None], tf.float32)
+    if (box := window.box) is not None:
+        planes = decoding.crop(planes, decoding.Window(lambda _: box(tf.shape(image))))
+    shape = (*config.image_size, planes.shape[-1])
+    planes = tf.ensure_shape(tf.image.resize(planes, config.image_size, "nearest"), shape)
+    planes = tf.cast(tf.ensure_shape(augmenter.on_mask(planes, seed), shape), mask.dtype)
+    return planes if mask.shape.rank == 3 else planes[..., 0]

@@ -44,8 +44,6 @@ class Split(abc.ABC):
         labels: Each image's label as an array, or `None` without labels. With several labels
             for each image it is `(images, classes)`, of zeros and ones, and for regression it is
             `(images, targets)`. Masks stay in their files, so for those it is `None`.
-        task: "regression" or "segmentation" where the labels are numbers or masks, and otherwise
-            `None`.
         paths: Each image's file, in the same order, or `None` where the images are not files.
 
     Example:
@@ -57,13 +55,12 @@ class Split(abc.ABC):
     class_names: list[str]
     labels: np.ndarray | None
     paths: list[str] | None = None
-    task: str | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     def __repr__(self) -> str:
-        if self.task:
+        if stated_task(self):
             return f"<Split of {len(self):,} images for {self.task}>"
         return f"<Split of {len(self):,} images in {len(self.class_names):,} classes>"
 
@@ -71,6 +68,13 @@ class Split(abc.ABC):
     @abc.abstractmethod
     def multi_label(self) -> bool:
         """Whether an image may have any number of the classes."""
+
+    @property
+    def task(self) -> str | None:
+        """What the labels are for, as a model's `task=` spells it, or `None` without labels."""
+        if (stated := stated_task(self)) or not self.class_names:
+            return stated
+        return "multi_label" if self.multi_label else "classification"
 
     def class_weights(self) -> dict[int, float]:
         """Returns a weight for each label that balances the classes, for `fit(class_weight=)`.
@@ -85,7 +89,7 @@ class Split(abc.ABC):
             >>> weights[0], weights[1]
             (2.5, 0.625)
         """
-        if self.task:
+        if stated_task(self):
             raise ValueError(f"Class weights count images in classes, but this is {self.task}.")
         if (labels := compact_labels(self)) is None:
             raise ValueError("Class weights need labels, and these images have none.")
@@ -110,6 +114,7 @@ class Readable(Split):
     """What the pipeline asks of a split. Every split is one, but this side is not public."""
 
     has_several_labels = False
+    stated_task: str | None = None  # Set where the labels are numbers or masks.
     groups: np.ndarray | None = None  # A number for each image's patient, video or such.
 
     @property
@@ -137,7 +142,7 @@ class Readable(Split):
     def for_task(self, task: str | None) -> Self:
         """Marks the labels as being for regression or segmentation, and returns the split."""
         if task:
-            self.task, self.has_several_labels = task, False
+            self.stated_task, self.has_several_labels = task, False
         return self
 
     @abc.abstractmethod
@@ -175,6 +180,14 @@ class Readable(Split):
     @abc.abstractmethod
     def content(self) -> Any:
         """Returns bytes that change when the pictures do."""
+
+
+def stated_task(data: Any) -> str | None:
+    """Returns the task of a split or a data set whose labels are no classes, and else `None`."""
+    if isinstance(data, Readable):
+        return data.stated_task
+    splits = (data.train, data.validation, data.test)
+    return next((split.stated_task for split in splits if split is not None), None)
 
 
 class _Indexed(Readable):
@@ -264,14 +277,14 @@ class FileSplit(_Indexed):
             labels = np.concatenate(parts)
         paths = [path for split in splits for path in split.paths]
         found = [found for split in splits for found in split.found]
-        return cls(paths, found, labels, splits[0].class_names).for_task(splits[0].task)
+        return cls(paths, found, labels, splits[0].class_names).for_task(splits[0].stated_task)
 
     def at(self, indices: np.ndarray) -> "FileSplit":
         paths, found = [self.paths[i] for i in indices], [self.found[i] for i in indices]
         labels, groups = (_rows(x, indices) for x in (self.stored_labels, self.groups))
         split = FileSplit(paths, found, labels, self.class_names, groups)
         split.weights = _rows(self.weights, indices)
-        return split.for_task(self.task)
+        return split.for_task(self.stated_task)
 
     def relabelled(self, rows: np.ndarray) -> Readable:
         split = FileSplit(self.paths, self.found, rows, [])
@@ -334,7 +347,7 @@ class ArraySplit(_Indexed):
     def at(self, indices: np.ndarray) -> Readable:
         labels, weights = (_rows(x, indices) for x in (self.labels, self.weights))
         return ArraySplit(self.images[indices], labels, self.class_names, weights).for_task(
-            self.task
+            self.stated_task
         )
 
     def relabelled(self, rows: np.ndarray) -> Readable:
@@ -386,7 +399,7 @@ def fingerprint(split: Split | None) -> str | None:
         return None
     assert isinstance(split, Readable)
     digest, labels = hashlib.sha256(split.identity()), compact_labels(split)
-    form = "<f8" if split.task == "regression" else "<i8"
+    form = "<f8" if split.stated_task == "regression" else "<i8"
     for start in range(0, 0 if labels is None else len(split), 1024):
         rows = labels[start : start + 1024]
         digest.update((rows.toarray() if sparse.issparse(rows) else rows).astype(form).tobytes())

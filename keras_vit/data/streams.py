@@ -41,7 +41,7 @@ class StreamSplit(Readable):
     @functools.cached_property
     def labels(self) -> np.ndarray | None:  # type: ignore[override]
         """Each image's label, unless that is a mask. The first use reads through the split."""
-        return None if self.task == "segmentation" else _labels(self.records)
+        return None if self.stated_task == "segmentation" else _labels(self.records)
 
     @functools.cached_property
     def has_several_labels(self) -> bool:  # type: ignore[override]
@@ -56,7 +56,7 @@ class StreamSplit(Readable):
     @functools.cached_property
     def _is_sorted(self) -> bool:
         """Whether labels come in runs and never return, as they do from class folders."""
-        labels = None if self.task else _labels(self.records.take(_PROBE))
+        labels = None if self.stated_task else _labels(self.records.take(_PROBE))
         if labels is None or labels.ndim != 1:
             return False
         runs = 1 + np.count_nonzero(np.diff(labels))
@@ -69,7 +69,7 @@ class StreamSplit(Readable):
         if self.__dict__.get("labels") is not None:
             subset.labels = self.__dict__["labels"][indices]
         subset.mask_table = self.mask_table
-        return subset.for_task(self.task)
+        return subset.for_task(self.stated_task)
 
     def relabelled(self, rows: np.ndarray) -> Readable:
         pairs = tf.data.Dataset.zip(self.records, tf.data.Dataset.from_tensor_slices(rows))
@@ -114,7 +114,7 @@ class StreamSplit(Readable):
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         image = record["image"]
-        if image.dtype == tf.string and self.task == "segmentation":
+        if image.dtype == tf.string and self.stated_task == "segmentation":
             return decoding.decode_bytes(image, window), self._mask_on(image, record["label"])
         if image.dtype == tf.string:
             return decoding.decode_bytes(image, window), record.get("label")

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_vit.config import checks, config_of
-from keras_vit.data import ArraySplit, batched, pipeline
+from keras_vit.data import ArraySplit, batched, pipeline, stated_task
 from keras_vit.inference import outputs_for_batches, with_views
 from keras_vit.models import Answering
 from keras_vit.tasks import (
@@ -67,7 +67,7 @@ def evaluate(
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
     if views != 1 and not isinstance(model, Answering):  # The data says what its task is.
-        if split.task:
+        if stated_task(split):
             raise ValueError("`views` needs one of this package's models, or else a classifier.")
         config = config.replace(task=task.name)
     run = with_views(model, config, views, batch_size, alone=False)

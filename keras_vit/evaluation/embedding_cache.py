@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import os
 import sqlite3
@@ -16,7 +15,7 @@ from keras_vit.backend import replicas
 from keras_vit.config import warn
 from keras_vit.data import cache, stamp_of
 from keras_vit.images import to_uint8
-from keras_vit.inference import ahead, forward, with_progress
+from keras_vit.inference import ahead, forward, readable_batches, with_progress
 from keras_vit.models import ImageModel, feature_model
 
 SKETCH = (16, 16, 3)
@@ -66,21 +65,11 @@ def _fill(
     found: Embedded, model: ImageModel, indices: Iterable[int], images: Any
 ) -> Iterator[Sequence[int]]:
     """Embeds the images into those rows, and yields the rows of each batch that is done."""
-
-    def readable() -> Iterator[tuple[int, np.ndarray]]:
-        coming = ahead(with_progress(images), model.config, _BATCH)
-        for index, (_, pixels) in zip(indices, coming, strict=True):
-            try:
-                yield index, pixels.result()
-            except (ValueError, OSError, ImportError) as error:
-                found.faults[index] = error
-
-    remaining = readable()
-    while batch := list(itertools.islice(remaining, _BATCH)):
-        rows, pixels = map(list, zip(*batch, strict=True))
-        stacked = np.stack(pixels, dtype="float32")
-        found.vectors[rows] = forward(feature_model(model), stacked, _BATCH, alone=True)
-        found.sketches[rows] = list(map(_sketch, stacked))
+    coming = (pixels for _, pixels in ahead(with_progress(images), model.config, _BATCH))
+    numbered = zip(indices, coming, strict=True)
+    for rows, pixels in readable_batches(numbered, _BATCH, found.faults.__setitem__):
+        found.vectors[rows] = forward(feature_model(model), pixels, _BATCH, alone=True)
+        found.sketches[rows] = list(map(_sketch, pixels))
         yield rows
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_vit.config import checks, config_of, headless
-from keras_vit.data import Split, pipeline
+from keras_vit.data import Split, pipeline, stated_task
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import without_head
 
@@ -95,7 +95,7 @@ def few_shot_table(
 
 
 def _labels(split: Split) -> np.ndarray:
-    if split.task:
+    if stated_task(split):
         raise ValueError(
             f"Few-shot evaluation needs classes, and these labels are for {split.task}."
         )

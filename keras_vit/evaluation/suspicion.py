@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_vit.data import Dataset, Split, compact_labels
+from keras_vit.data import Dataset, Split, compact_labels, stated_task
 from keras_vit.evaluation.out_of_fold import predictions
 
 _SHARE, _FEWEST = 0.1, 50  # So many suspects are listed in any case.
@@ -97,7 +97,7 @@ def labels_of(dataset: Dataset, splits: list[Split]) -> Labels:
     parts, names = list(map(compact_labels, splits)), dataset.class_names
     if dataset.task == "regression":
         return _Numbers(names, np.concatenate(parts))
-    if dataset.task or len(names) < 2 or any(part is None for part in parts):
+    if stated_task(dataset) or len(names) < 2 or any(part is None for part in parts):
         return Labels(names)
     identity = sparse.eye(len(names), format="csr")
     rows = [identity[part] if part.ndim == 1 else sparse.csr_array(part) for part in parts]

@@ -13,7 +13,6 @@ from keras_vit import data
 from keras_vit.config import ModelConfig, task_of
 from keras_vit.images import each_source
 from keras_vit.inference import ahead, outputs_for_images
-from keras_vit.layers import TargetScale
 from keras_vit.models import ImageModel
 
 MOST_IMAGES = 256
@@ -37,23 +36,18 @@ def pixels_of(images: Any, config: ModelConfig) -> np.ndarray:
         images = images.train or images.validation or images.test
     if isinstance(images, data.Split):
         unlabelled = ModelConfig(**_input_of(config), num_classes=0)
-        batches = data.prepare(
-            images.subset(_spread(len(images), most)), unlabelled
-        ).as_numpy_iterator()
+        chosen = images.subset(data.even_spread(len(images), most))
+        batches = data.prepare(chosen, unlabelled).as_numpy_iterator()
         return np.concatenate(
             [x[0] if isinstance(x, tuple) else x for x in batches], dtype="float32"
         )
     sources = each_source(images)
     if isinstance(sources, Sequence | np.ndarray):
-        sources = [sources[index] for index in _spread(len(sources), most)]
+        sources = [sources[index] for index in data.even_spread(len(sources), most)]
     found = [x.result() for _, x in ahead(itertools.islice(sources, most), config, 16)]
     if not found:
         raise ValueError("`images` is empty.")
     return np.stack(found, dtype="float32")
-
-
-def _spread(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def _input_of(config: ModelConfig) -> dict[str, Any]:
@@ -67,17 +61,9 @@ def outputs(model: Any, pixels: np.ndarray) -> np.ndarray:
     return np.concatenate([x for part in parts for x in outputs_for_images(model, config, part, 8)])
 
 
-def unscaled(found: np.ndarray, model: ImageModel) -> np.ndarray:
-    """Returns numbers as z-scores. Beside a large mean, any error would look small."""
-    if not isinstance(last := model.layers[-1], TargetScale):
-        return found
-    mean, std = last.get_weights()
-    # Where the mean dwarfs the deviation, float32 itself holds only a few digits of the latter.
-    return (found - mean) / np.maximum(std, 1e-3 * np.abs(mean))
-
-
-def error(found: np.ndarray, expected: np.ndarray, kind: str) -> float:
+def error(found: np.ndarray, expected: np.ndarray, model: ImageModel, kind: str) -> float:
     """Returns the mean distance between the outputs, relative to their length, if it is small."""
+    found, expected = (task_of(model.config).comparable(model, x) for x in (found, expected))
     # A length under 1 counts as 1, since logits near zero say nothing either way.
     lengths = np.maximum(np.linalg.norm(expected, axis=-1), 1)
     distance = float(np.mean(np.linalg.norm(found - expected, axis=-1) / lengths))

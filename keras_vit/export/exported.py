@@ -31,6 +31,7 @@ class ExportedModel(Answering):
     runtime: str
 
     def __init__(self, path: str | os.PathLike[str], *, dtype: str = "float32") -> None:
+        checks.choice("dtype", dtype, ("float32", "auto"))
         self._path, self._is_exact = Path(path), dtype == "float32"
         self._described = described = description.read(self._path)
         self.runtime = _fastest_runtime(described)
@@ -119,7 +120,6 @@ def load(path: str | os.PathLike[str], *, dtype: str = "float32") -> ExportedMod
         >>> load("pets.onnx").classify("cat.jpg", top_k=1)  # doctest: +SKIP
         [[('cat', 0.98)]]
     """
-    checks.choice("dtype", dtype, ("float32", "auto"))
     path = Path(os.path.abspath(Path(path).expanduser()))
     if not path.exists():
         raise FileNotFoundError(f"There is no export at {path}.")

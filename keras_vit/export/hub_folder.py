@@ -10,10 +10,16 @@ import safetensors.numpy
 
 from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig
+from keras_vit.config import ModelConfig, task_of
 from keras_vit.models import ImageModel, named_weights, weights
 
 FORMATS = tuple(checkpoints.WRITERS)
+# By the method that answers: what a card calls the model, its pipeline, and what its outputs are.
+_KINDS = {
+    "classify": ("classifier", "image-classification", "Classes"),
+    "estimate": ("regressor", None, "Targets, which the logits give in their own units"),
+    "embed": ("encoder", "image-feature-extraction", ""),
+}
 
 
 def write(model: ImageModel, kind: str, folder: Path, metrics: dict[str, Any]) -> None:
@@ -62,8 +68,9 @@ def _way_out(config: ModelConfig, arrays: dict[str, np.ndarray]) -> str:
 def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dict[str, Any]) -> str:
     row, source = checkpoints.preset_of(config), config.source or ""
     repository = row.repository if row else source.startswith("hf://") and source[5:].split("@")[0]
-    task = "image-classification" if config.num_classes else "image-feature-extraction"
-    facts: dict[str, Any] = {"library_name": kind, "pipeline_tag": task, "tags": ["keras_vit"]}
+    what, pipeline, outputs_are = _KINDS[task_of(config).method if config.num_classes else "embed"]
+    facts: dict[str, Any] = {"library_name": kind, "tags": ["keras_vit"]}
+    facts |= {"pipeline_tag": pipeline} if pipeline else {}
     facts |= {"base_model": repository} if repository else {}
     if row and " " in row.licence:  # It is none of the hub's standard licences.
         facts |= {"license": "other", "license_name": row.licence.lower().replace(" ", "-")}
@@ -81,7 +88,7 @@ def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dic
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),
         "---\n",
-        f"# An image {'classifier' if config.num_classes else 'encoder'}\n",
+        f"# An image {what}\n",
         f"This model was written by keras_vit, for images of {size} pixels. {origin}"
         + (" It needs timm installed.\n" if kind == "timm" else "\n"),
         f"```python\nfrom transformers import AutoImageProcessor, {opener}\n",
@@ -94,7 +101,7 @@ def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dic
             lines.append(f"| {name.replace('_', ' ').capitalize()} | {round(value, 4)} |")
     if names := config.class_names:
         more = f", and {len(names) - 100:,} more in `config.json`" if names[100:] else ""
-        lines += ["\n## Classes\n", "; ".join(map(_as_text, names[:100])) + more]
+        lines += [f"\n## {outputs_are}\n", "; ".join(map(_as_text, names[:100])) + more]
     return "\n".join(lines) + "\n"
 
 

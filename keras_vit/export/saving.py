@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit import outputs
+from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
 from keras_vit.config import ViTConfig, checks, task_of, warn
 from keras_vit.export import (
@@ -97,9 +97,9 @@ def save(
     with replicas.on_host():
         original = _for_export(model)
         changed = _with_merging(original, merge_tokens)
-    if for_hub and not (task := task_of(changed.config)).classifies:
+    if for_hub and (task := changed.config.task) not in checkpoints.WRITTEN_TASKS:
         raise ValueError(
-            f"A folder for {kind} cannot hold this head for {task.name}. Export ONNX, LiteRT or a "
+            f"A folder for {kind} cannot hold this head for {task}. Export ONNX, LiteRT or a "
             "SavedModel, or just the encoder: `model.reconfigure(num_classes=0)`."
         )
     pixels = comparing.pixels_of(images, changed.config)
@@ -108,7 +108,7 @@ def save(
         with replicas.on_host(), outputs.writing(path) as draft:
             hub_folder.write(changed, kind, draft, metrics)
             found = comparing.outputs(ImageModel.from_preset(draft, dtype="float32"), pixels)
-            error = comparing.error(found, comparing.outputs(changed, pixels), "exact")
+            error = comparing.error(found, comparing.outputs(changed, pixels), changed, "exact")
         return Exported(path, path / "config.json", kind, error)
 
     if kind != "saved_model" and 4 * changed.count_params() > 2e9:
@@ -123,8 +123,7 @@ def save(
         with replicas.on_host():
             expected, agreement = comparing.outputs(changed, pixels), None
             exactness = "int8" if int8 else "merged" if described["merge_tokens"] else "exact"
-            ours, theirs = (comparing.unscaled(x, changed) for x in (found, expected))
-            error = comparing.error(ours, theirs, exactness)
+            error = comparing.error(found, expected, changed, exactness)
             if images is not None:
                 expected = expected if changed is original else comparing.outputs(original, pixels)
                 agreement = comparing.agreement(found, expected, changed.config)

@@ -1,6 +1,6 @@
 """From a user's images to a model's outputs, a batch at a time."""
 
-from keras_vit.inference.feeding import ahead
+from keras_vit.inference.feeding import UNREADABLE, ahead, readable_batches
 from keras_vit.inference.progress import with_progress
 from keras_vit.inference.running import (
     forward,

@@ -1,8 +1,9 @@
 """Decodes and resizes a user's images ahead of the model, in bounded memory."""
 
 import collections
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from keras_vit.config import ModelConfig
 from keras_vit.images import as_pixels, each_source, least_side, resize, warn_if_scaled
 
+UNREADABLE = (ValueError, OSError, ImportError)  # The last is for a format that needs an extra.
 _THREADS = 4  # Each holds one image at its full size.
 
 
@@ -40,3 +42,23 @@ def ahead(images: Any, config: ModelConfig, count: int) -> Iterator[tuple[Any, F
         pool.shutdown(cancel_futures=True)
         raise
     pool.shutdown(wait=False)
+
+
+def readable_batches(
+    coming: Iterable[tuple[Any, Future[np.ndarray]]],
+    batch_size: int,
+    on_error: Callable[[Any, Exception], None],
+) -> Iterator[tuple[list[Any], np.ndarray]]:
+    """Yields the keys and the pixels of each batch. It reports a bad file, and goes on."""
+
+    def readable() -> Iterator[tuple[Any, np.ndarray]]:
+        for key, pixels in coming:
+            try:
+                yield key, pixels.result()
+            except UNREADABLE as error:
+                on_error(key, error)
+
+    remaining = readable()
+    while batch := list(itertools.islice(remaining, batch_size)):
+        keys, images = zip(*batch, strict=True)
+        yield list(keys), np.stack(images, dtype="float32")

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from scipy import special
 
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, checks, task_of, warn
@@ -67,10 +68,7 @@ def _finite(outputs: np.ndarray) -> np.ndarray:
 def probabilities(logits: np.ndarray, activation: str | None) -> np.ndarray:
     """Applies a "softmax" over the last axis, or a "sigmoid" to each logit."""
     logits = logits.astype("float64")
-    if activation == "sigmoid":
-        return np.exp(-np.logaddexp(0, -logits))
-    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
+    return special.expit(logits) if activation == "sigmoid" else special.softmax(logits, axis=-1)
 
 
 def likeliest(logits: np.ndarray, config: ModelConfig, top_k: int) -> list[tuple[str, float]]:

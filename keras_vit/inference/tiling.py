@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from keras_vit.config import ModelConfig, checks
 from keras_vit.images import as_pixels, each_source, resize, warn_if_scaled
@@ -64,6 +64,9 @@ class Segmenter:
         # Sorted, so that a photo on its side is no larger than it would be upright.
         return bool((np.divide(sorted(size), sorted(self.source_size)) >= MUCH_LARGER).any())
 
+    def _chances(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return (special.softmax(scores, axis=-1) for scores in self._scores(images))
+
     def _scores(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         remaining = iter(images)
         while batch := list(itertools.islice(remaining, self.batch_size)):
@@ -87,8 +90,8 @@ class Segmenter:
         tile = height, width = tuple(np.minimum(size, self.source_size).tolist())
         tops, lefts = map(_starts, size, tile)
         parts = (pixels[y : y + height, x : x + width] for y in tops for x in lefts)
-        found = map(_chances, self._scores(resize(part, self.config) for part in parts))
-        whole = _chances(next(self._scores([small]))) if self.tiles is None else None
+        found = self._chances(resize(part, self.config) for part in parts)
+        whole = next(self._chances([small])) if self.tiles is None else None
         weights = np.outer(_fading(height), _fading(width))[..., None]
 
         mask, rows = np.empty(size, "uint8"), dict[int, list[np.ndarray]]()
@@ -118,11 +121,6 @@ def _fading(length: int) -> np.ndarray:
     """A tile counts for less towards its edges, where it sees the least around a pixel."""
     places = np.arange(length, dtype="float32")
     return np.minimum(places, places[::-1]) + 1
-
-
-def _chances(scores: np.ndarray) -> np.ndarray:
-    odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
 
 
 def _enlarged(scores: np.ndarray, size: tuple[int, ...], band: slice) -> np.ndarray:

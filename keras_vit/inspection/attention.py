@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import gradient
-from keras_vit.config import POOLINGS, ViTConfig, checks, task_of
+from keras_vit.config import POOLINGS, ViTConfig, checks, output_names, task_of
 from keras_vit.inspection.tracing import (
     NotApplicableError,
     model_inputs,
@@ -167,7 +167,7 @@ def class_index(config: ViTConfig, label: int | str) -> int:
                 f"`label` must be from 0 to {config.num_classes - 1}. Received {label}."
             )
         return int(label)
-    names = config.class_names or tuple(map(str, range(config.num_classes)))
+    names = output_names(config)
     found = [i for i, name in enumerate(names) if name == label]
     found = found or [i for i, name in enumerate(names) if label in name.split(", ")]
     if not found:

@@ -7,7 +7,7 @@ import keras
 from keras_vit.config import BiTConfig, create, register, resnet_of, task_of
 from keras_vit.layers import Pooling, ResNet
 from keras_vit.models.image_model import ImageModel, policy_for
-from keras_vit.models.parts import mask_head, normalization_layer
+from keras_vit.models.parts import normalization_layer
 
 
 @register
@@ -39,10 +39,6 @@ class BiT(ImageModel):
         pixels = normalization_layer(config, policy)(images)
         maps = ResNet(resnet_of(config), preactivation=True, name="resnet", dtype=policy)(pixels)
         features = Pooling("average", name="pooling", dtype="float32")(maps)
-        task, spatial = task_of(config), {}
-        if task.has_masks:
-            head = mask_head(config, resnet_of(config).stride)
-            spatial = {"pixels": pixels, "maps": [maps]}
-        else:
-            head = task.head(config, policy)
+        task = task_of(config)
+        head, spatial = task.head(config, policy), task.head_inputs(pixels, [maps], None)
         super().__init__(config, images, features, head, name, dtype, trainable, **spatial)

@@ -47,7 +47,7 @@ class ImageModel(Fitting, Answering, keras.Model):
         trainable: bool,
         **spatial: Any,
     ) -> None:
-        """`spatial` is what a head of masks reads beside the features."""
+        """`spatial` is what the head reads beside the features, from `Task.head_inputs`."""
         outputs = features
         for layer in head:
             outputs = layer(outputs, **spatial)

@@ -21,7 +21,6 @@ from keras_vit.config import (
 )
 from keras_vit.layers import (
     ConvStem,
-    MaskHead,
     MergingBlock,
     PatchEncoder,
     Patches,
@@ -37,12 +36,6 @@ def normalization_layer(config: ModelConfig, dtype: Any) -> keras.Layer:
     """Returns a model's first layer."""
     check_kernels()
     return PixelNormalization(config.mean, config.std, name="normalization", dtype=dtype)
-
-
-def mask_head(config: ModelConfig, stride: int) -> list[keras.Layer]:
-    """Returns the head of a model of masks, whose feature maps have a step of `stride` pixels."""
-    prefix = getattr(config, "num_prefix_tokens", 0)
-    return [MaskHead(config.num_classes, stride, prefix, name="head", dtype="float32")]
 
 
 class Part(NamedTuple):

@@ -1,6 +1,5 @@
 """The Vision Transformer: an `Encoder` and a task's head, as a functional Keras model."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import Tensor
 from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of, warn
 from keras_vit.layers import FeatureGrid
-from keras_vit.models.encoder import Encoded, Encoder
+from keras_vit.models.encoder import Encoder
 from keras_vit.models.image_model import ImageModel, policy_for
-from keras_vit.models.parts import encoder_parts, mask_head, place_and_freeze
+from keras_vit.models.parts import encoder_parts, place_and_freeze
 
 
 @register
@@ -47,12 +45,9 @@ class ViT(ImageModel):
         encoder = Encoder(config, {name: part.layer for name, part in parts.items()})
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
-        encoded, spatial = encoder(images, every_token=task.has_masks), {}
-        if task.has_masks:
-            head = mask_head(config, round(config.image_size[0] / config.grid[0]))
-            spatial = {"pixels": encoded.pixels, "maps": _quarters(encoded), "grid": encoded.grid}
-        else:
-            head = task.head(config, policy)
+        encoded = encoder(images, every_token=task.has_masks)
+        head = task.head(config, policy)
+        spatial = task.head_inputs(encoded.pixels, encoded.blocks, encoded.grid)
         super().__init__(config, images, encoded.features, head, name, dtype, trainable, **spatial)
         place_and_freeze(config, parts.values())
 
@@ -98,13 +93,6 @@ class ViT(ImageModel):
             features = [as_grid(tokens, grid=encoded.grid) for tokens in features]
         outputs = features if len(features) > 1 else features[0]
         return keras.Model(images, outputs, name=f"{self.name}_features")
-
-
-def _quarters(encoded: Encoded) -> list[Tensor]:
-    """The tokens after each quarter of the blocks. The early ones know where the edges are."""
-    depth = len(encoded.blocks)
-    indices = sorted({math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
-    return [encoded.blocks[index] for index in indices]
 
 
 def _with_stem_defaults(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from keras_vit.tasks.imitation import Imitation
 from keras_vit.tasks.masked import TARGETS, MaskedPatchModel
 from keras_vit.tasks.masked_autoencoder import MaskedAutoencoder
 from keras_vit.tasks.overlap import SegmentationReport
+from keras_vit.tasks.reconstruction import Reconstruction
 from keras_vit.tasks.residuals import RegressionReport
 from keras_vit.tasks.tag_scores import MultiLabelReport
 from keras_vit.tasks.task import Answered, Task, choose_task

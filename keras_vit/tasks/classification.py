@@ -10,7 +10,7 @@ import numpy as np
 from keras_vit import figures
 from keras_vit.backend import Function, Tensor, graph_function, is_tf_dataset, tf
 from keras_vit.config import TASKS, ModelConfig, some, task_of, warn
-from keras_vit.data import Dataset, Split, compact_labels, each_label, is_multi_hot
+from keras_vit.data import Dataset, Split, compact_labels, each_label, is_multi_hot, stated_task
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import as_array
@@ -71,7 +71,7 @@ class Classification(Task):
     ) -> Function:
         # A bare `ModelConfig` stands for some other Keras model, whose loss is its owner's affair.
         is_ours = config.num_classes and type(config) is not ModelConfig
-        if split.task and not is_ours:
+        if stated_task(split) and not is_ours:
             return lambda labels: labels
         check_task(self, split)
         if strict and is_ours and split.multi_label and not self.judges_each_class:
@@ -181,7 +181,7 @@ class Classification(Task):
         names = config.class_names if config.num_classes > 1 else None
         labels, top, confidence, chances = map(np.concatenate, zip(*parts, strict=True))
         return Report(
-            list(names or split.class_names or map(str, range(classes))),
+            self.output_names(names or split.class_names, classes),
             labels,
             top,
             confidence,

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_vit.backend import Function, Tensor, tf
 from keras_vit.config import ModelConfig, some
-from keras_vit.data import UNNAMED_PAIR, ArraySplit, Split, names, pixel_labels
+from keras_vit.data import UNNAMED_PAIR, ArraySplit, Split, names, pixel_labels, stated_task
 from keras_vit.images import IGNORED, label_maps
 
 _UNKNOWN = -1
@@ -35,8 +35,8 @@ def table_for(split: Split, config: ModelConfig) -> np.ndarray:
     """Returns the model's class for each of the values from 0 to 255 in a split's masks."""
     ours, theirs, classes = config.class_names, split.class_names, config.num_classes
     if not theirs:  # They are as the user holds them.
-        values = pixel_labels.survey(split).pixels if split.task else [1]
-        if isinstance(split, ArraySplit) and split.task and split.labels is not None:
+        values = pixel_labels.survey(split).pixels if stated_task(split) else [1]
+        if isinstance(split, ArraySplit) and split.stated_task and split.labels is not None:
             _check_shape(split.labels)
             _check_values(split.labels, values, classes)
         return _table(values, classes)
@@ -69,7 +69,7 @@ def reader(split: Split, config: ModelConfig) -> Function:
     def read(masks: Tensor) -> Tensor:
         masks = tf.convert_to_tensor(masks)
         masks = masks[..., 0] if masks.shape.rank == 4 and masks.shape[-1] in (1, None) else masks
-        if masks.shape.rank != 3 or (len(split) and not split.task):
+        if masks.shape.rank != 3 or (len(split) and not stated_task(split)):
             raise ValueError(f"{_SHAPE} Received labels of shape {masks.shape[1:]}.")
         values = tf.cast(masks, tf.int32)
         found = tf.gather(tf.constant(table, tf.int32), tf.clip_by_value(values, 0, IGNORED))

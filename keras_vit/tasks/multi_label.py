@@ -40,7 +40,7 @@ class MultiLabel(Classification):
         return super().recipe_changes(recipe, dataset) | {"loss": "sigmoid"}
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
-        names = config.class_names or split.class_names or list(map(str, range(config.num_classes)))
+        names = self.output_names(config.class_names or split.class_names, config.num_classes)
         truths, chances, mistakes = [], [], Worst(KEPT_MISTAKES)
         for images, labels, scores in found:
             truth = labels[:, None] == np.arange(len(names)) if labels.ndim == 1 else labels > 0.5

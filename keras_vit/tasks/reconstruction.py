@@ -14,7 +14,12 @@ _GREY = 128
 
 
 class Reconstruction(NamedTuple):
-    """Three versions of each image, as `(images, height, width, channels)` from 0 to 255."""
+    """Three versions of each image, as `(images, height, width, channels)` from 0 to 255.
+
+    Example:
+        >>> autoencoder.reconstruct("cat.jpg").restored.shape  # doctest: +SKIP
+        (1, 224, 224, 3)
+    """
 
     original: np.ndarray
     masked: np.ndarray

@@ -1,6 +1,6 @@
 """Regression: each image has one number, or several."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -100,6 +100,15 @@ class Regression(Task):
     def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
         return [*super().head(config, dtype), TargetScale(name=_SCALE, dtype="float32")]
 
+    def output_names(self, given: Sequence[str] | None, count: int) -> list[str]:
+        return ["value"] if count == 1 and not given else super().output_names(given, count)
+
+    def comparable(self, model: keras.Model, outputs: np.ndarray) -> np.ndarray:
+        """Returns z-scores. Beside a large mean, any error would look small."""
+        mean, std = model.get_layer(_SCALE).get_weights()
+        # Where the mean dwarfs the deviation, float32 itself holds only a few digits of the latter.
+        return (outputs - mean) / np.maximum(std, 1e-3 * np.abs(mean))
+
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         loss = objectives.only(loss)
         if objectives.is_cross_entropy(loss):
@@ -116,8 +125,7 @@ class Regression(Task):
             loss.std = model.get_layer(_SCALE).std
 
     def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
-        fields = {"augment": self.augment, "label_smoothing": 0.0, "loss": "softmax"}
-        return fields
+        return {"augment": self.augment, "label_smoothing": 0.0, "loss": "softmax"}
 
     def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
         for name in ("balance_classes", "label_smoothing"):
@@ -150,7 +158,7 @@ class Regression(Task):
             worst.add(images, np.square((estimates - labels) / scale).sum(axis=1))
         labels, estimates = (np.concatenate(x, dtype="float64") for x in (truths, answers))
         return RegressionReport(
-            _target_names(config.class_names or split.class_names, labels.shape[1]),
+            self.output_names(config.class_names or split.class_names, labels.shape[1]),
             labels,
             estimates,
             worst.by_index(),
@@ -176,7 +184,7 @@ class Regression(Task):
 
     def picture(self, config: ModelConfig, found: Outputs) -> Figure:
         images, labels, estimates = map(np.concatenate, zip(*found, strict=True))
-        targets = _target_names(config.class_names, config.num_classes)
+        targets = self.output_names(config.class_names, config.num_classes)
         figure, axes = figures.panels(len(images), 6, 2.0, 2.2 + 0.3 * min(len(targets), 3))
         for ax, image, label, estimate in zip(axes, images, labels, estimates, strict=True):
             figures.show(ax, image, caption(targets, label, estimate), fontsize=8)
@@ -207,10 +215,6 @@ def _lacks_scale(model: keras.Model) -> np.ndarray:
 
 def _take_scale(model: keras.Model, labels: np.ndarray) -> None:
     model.get_layer(_SCALE).adapt(_checked(labels, model.config), _lacks_scale(model))
-
-
-def _target_names(given: Any, count: int) -> list[str]:
-    return list(given or (["value"] if count == 1 else map(str, range(count))))
 
 
 def _columns(split: Split, config: ModelConfig) -> list[int] | None:

@@ -1,6 +1,7 @@
 """Semantic segmentation: each pixel has one of the classes, or none."""
 
 import collections
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import Function
+from keras_vit.backend import Function, Tensor
 from keras_vit.config import (
     POSITIONS,
     TASKS,
@@ -16,6 +17,8 @@ from keras_vit.config import (
     ViTConfig,
     as_table,
     check_unmerged,
+    output_names,
+    resnet_of,
     warn,
 )
 from keras_vit.data import Dataset, Flip, Split, batched, pixel_labels
@@ -23,6 +26,7 @@ from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import IGNORED, as_array
 from keras_vit.inference import Segmenter
+from keras_vit.layers import MaskHead
 from keras_vit.models import guards, source_size
 from keras_vit.optimization import MaskLoss, MeanOverlap, PixelAccuracy, Unweighted, pixelwise
 from keras_vit.tasks import mask_values, overlap
@@ -58,7 +62,7 @@ class Segmentation(Task):
         assert dataset.train is not None
         step = 32
         if isinstance(config, ViTConfig):
-            step = round(config.image_size[0] / config.grid[0])
+            step = _stride(config)
             if POSITIONS[config.positions].why_one_size:
                 return config.image_size
         splits = filter(None, (dataset.train, dataset.validation))  # Then all folds agree.
@@ -128,6 +132,15 @@ class Segmentation(Task):
         if isinstance(config, ViTConfig):
             check_unmerged(config, "Segmentation")
 
+    def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
+        prefix = getattr(config, "num_prefix_tokens", 0)
+        return [MaskHead(config.num_classes, _stride(config), prefix, name="head", dtype="float32")]
+
+    def head_inputs(self, pixels: Tensor, maps: Sequence[Tensor], grid: Any) -> dict[str, Any]:
+        """It reads the end of each quarter of the blocks. The early ones know the edges."""
+        quarters = sorted({math.ceil(len(maps) * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
+        return {"pixels": pixels, "maps": [maps[index] for index in quarters], "grid": grid}
+
     def activation(self, config: ModelConfig) -> str:
         return "softmax"
 
@@ -171,7 +184,8 @@ class Segmentation(Task):
         if size is None:
             config = config.replace(task=self.name, num_classes=model.output_shape[-1])
         fits = len(split.class_names) == config.num_classes
-        tally = Tally(_names(config.class_names or (split.class_names if fits else None), config))
+        names = config.class_names or (split.class_names if fits else None)
+        tally = Tally(self.output_names(names, config.num_classes))
         if split.task == self.name:
             run = found.run if isinstance(found, Answered) else model
             segmenter = Segmenter(
@@ -210,7 +224,7 @@ class Segmentation(Task):
             for images, masks, logits in found
             for image, truth, said in zip(images, masks, logits.argmax(axis=-1), strict=True)
         ]
-        return side_by_side(shown[:: -(-len(shown) // 6)], _names(config.class_names, config))
+        return side_by_side(shown[:: -(-len(shown) // 6)], output_names(config))
 
     def doubt(self, dataset: Dataset, metrics: dict[str, Any], history: dict[str, Any]) -> None:
         accuracy = metrics.get("validation_pixel_accuracy", history["pixel_accuracy"][-1])
@@ -234,8 +248,11 @@ def _metrics(config: ModelConfig) -> list[keras.Metric]:
     return [MeanOverlap(config.num_classes), PixelAccuracy(config.num_classes)]
 
 
-def _names(given: Sequence[str] | None, config: ModelConfig) -> list[str]:
-    return list(given or map(str, range(config.num_classes)))
+def _stride(config: Any) -> int:
+    """Returns the pixels from one feature to the next in the maps that the head reads."""
+    if isinstance(config, ViTConfig):
+        return round(config.image_size[0] / config.grid[0])
+    return resnet_of(config).stride
 
 
 def _balancing(split: Split, config: ModelConfig) -> list[float]:

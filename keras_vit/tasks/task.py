@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import Function
+from keras_vit.backend import Function, Tensor
 from keras_vit.checkpoints import fine_tuning_rates
 from keras_vit.config import TASKS, ModelConfig, ViTConfig, task_of
-from keras_vit.data import Dataset, Split, augmenter
+from keras_vit.data import Dataset, Split, augmenter, stated_task
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.optimization import AnnealedAdamW
@@ -28,7 +28,7 @@ class Task:
     name: str
     has_labels = True  # Without, it is no model's own task, and a recipe names it as its `loss`.
     augment: tuple[Any, ...] = augmenter.DEFAULT  # The default, which leaves its labels true.
-    has_masks = False  # Whether it labels each pixel. Its head is then `models.parts.mask_head`.
+    has_masks = False  # Whether it labels each pixel, so that its head needs every token.
     needs_whole_image = False  # If so, a new head ends the checkpoint's central crop.
     method = "classify"  # The model's method that gives its answers.
     output_name = "logits"  # What an export calls its output.
@@ -48,7 +48,7 @@ class Task:
 
     def claims(self, data: Dataset | Split) -> bool:
         """Whether data with such labels is for this task, where the model does not say."""
-        return data.task == self.name
+        return stated_task(data) == self.name
 
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
         """Returns the arguments that give a new model a head for the data, or refuses the data."""
@@ -111,6 +111,21 @@ class Task:
             options = {"kernel_initializer": "zeros", "name": "head", "dtype": "float32"}
             layers.append(keras.layers.Dense(config.num_classes, bias_initializer=bias, **options))
         return layers
+
+    def head_inputs(self, pixels: Tensor, maps: Sequence[Tensor], grid: Any) -> dict[str, Any]:
+        """Returns what the head reads beside the pooled features, as its keyword arguments.
+
+        It may choose from the normalised pixels, each block's output and the tokens' grid.
+        """
+        return {}
+
+    def output_names(self, given: Sequence[str] | None, count: int) -> list[str]:
+        """Returns the names of that many outputs. Where none are `given`, they are numbered."""
+        return list(given or map(str, range(count)))
+
+    def comparable(self, model: keras.Model, outputs: np.ndarray) -> np.ndarray:
+        """Returns a model's outputs on a scale at which a distance of 1 is a large one."""
+        return outputs
 
     def activation(self, config: ModelConfig) -> str | None:
         """Returns "softmax" or "sigmoid" if that turns the outputs into probabilities."""
@@ -214,12 +229,12 @@ def choose_task(config: ModelConfig | None, data: Dataset | Split) -> Task:
 
 def check_task(task: Task, data: Dataset | Split) -> None:
     """Refuses data whose labels are of another kind than the task's."""
-    if data.task not in (None, task.name):
+    if stated_task(data) not in (None, task.name):
         raise ValueError(
             f'The labels are for {data.task}, but the model\'s task is "{task.name}". Build it '
             f'with `task="{data.task}"` and the data\'s `class_names=`.'
         )
-    if data.task is None and data.class_names and not task.classifies:
+    if stated_task(data) is None and data.class_names and not task.classifies:
         raise ValueError(
             f'The model\'s task is "{task.name}", but the labels were read as classes. Load the '
             f'data with `task="{task.name}"` (--task).'

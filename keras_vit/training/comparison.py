@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.config import task_of
-from keras_vit.data import Augmenter, Dataset, Split, pipeline, without_labels
+from keras_vit.data import Augmenter, Dataset, Split, even_spread, pipeline, without_labels
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import Ensemble, ImageModel
 from keras_vit.training.targets import BATCH, Targets
@@ -20,8 +20,7 @@ def compare(student: ImageModel, targets: Targets, dataset: Dataset) -> dict[str
     """Returns the figures for `metrics.json`. Those of answers need held-out images."""
     found: dict[str, Any] = {}
     if (split := dataset.test or dataset.validation) is not None:
-        spread = np.linspace(0, len(split) - 1, min(len(split), _MOST_IMAGES))
-        found = _of_answers(student, targets, split.subset(spread.astype(int)))
+        found = _of_answers(student, targets, split.subset(even_spread(len(split), _MOST_IMAGES)))
     for role, model in (("teacher", targets.teacher.model), ("student", student)):
         found[f"{role}_weights"] = _weights(model)
         speed = images_per_second(model, BATCH * replicas.count(), repeats=3)

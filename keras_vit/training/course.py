@@ -18,6 +18,7 @@ from keras_vit.data import (
     first_images,
     pictures_digest,
     pipeline,
+    stated_task,
 )
 from keras_vit.tasks import Imitation, Task
 from keras_vit.training import roster
@@ -124,7 +125,7 @@ def course_for(dataset: Dataset, teacher: Any, unlabelled: Any) -> Course | None
         )
     if teacher is None:
         return None
-    if dataset.task:
+    if stated_task(dataset):
         raise ValueError(f"Only classifiers can be distilled, and this data is for {dataset.task}.")
     return Course(Teacher(teacher, dataset.class_names, dataset.multi_label), unlabelled)
 

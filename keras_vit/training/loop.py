@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit.backend import TFDataset, replicas, tf
 from keras_vit.config import ModelConfig, warn
-from keras_vit.data import Augmenter, Split, pipeline, without_labels
+from keras_vit.data import Augmenter, Split, pipeline, stated_task, without_labels
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
@@ -34,7 +34,8 @@ class Loop:
         folder: RunFolder,
         options: Options,
     ) -> None:
-        if train.task and not options.task.has_labels:  # Masks would limit the augmentation.
+        # Masks that are not learned from would only limit the augmentation.
+        if stated_task(train) and not options.task.has_labels:
             train, validation = without_labels(train), validation and without_labels(validation)
         self.model, self.train, self.recipe = model, train, recipe
         self.folder, self.options = folder, options
@@ -108,14 +109,15 @@ class Loop:
         callbacks.begin()
         while progress.epoch < self.epochs and not progress.stopped:
             callbacks.set_params(params | {"steps": len(self._steps())})
-            self.trainee.fit(
-                self._batches(),
-                validation_data=self.validation,
-                initial_epoch=progress.epoch,
-                epochs=progress.epoch + 1,
-                callbacks=callbacks,
-                shuffle=False,
-            )
+            with replicas.tracing_quietly():
+                self.trainee.fit(
+                    self._batches(),
+                    validation_data=self.validation,
+                    initial_epoch=progress.epoch,
+                    epochs=progress.epoch + 1,
+                    callbacks=callbacks,
+                    shuffle=False,
+                )
             logs = watch.logs
             missing = [name for name in self.reported if f"val_{name}" not in logs]
             if self.validation is not None and missing:

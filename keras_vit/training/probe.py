@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import replicas
-from keras_vit.data import ArraySplit, Split, prepare
+from keras_vit.data import ArraySplit, Split, prepare, stated_task
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, Wrapped, head_of, without_head
 from keras_vit.training.callbacks import Progress
@@ -81,4 +81,5 @@ def _with_the_rest_frozen(
 def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
     found = outputs_for_batches(without_head(model), prepare(split, model), options.verbose == 1)
     labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
-    return ArraySplit(features[:, None, None], labels, model.class_names or []).for_task(split.task)
+    embedded = ArraySplit(features[:, None, None], labels, model.class_names or [])
+    return embedded.for_task(stated_task(split))

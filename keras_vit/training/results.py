@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_vit import figures
 from keras_vit.config import TASKS, headless, task_of
-from keras_vit.data import Dataset, Split, prepare, without_labels
+from keras_vit.data import Dataset, Split, even_spread, prepare, without_labels
 from keras_vit.documents import as_png
 from keras_vit.figures import Figure
 from keras_vit.inference import outputs_for_batches
@@ -113,7 +113,7 @@ def _some_images(model: ImageModel, split: Any) -> np.ndarray:
 
 
 def _spread(split: Split) -> Split:
-    return split.subset(np.unique(np.linspace(0, len(split) - 1, 18).astype(int)))
+    return split.subset(even_spread(len(split), 18))
 
 
 def _measures(history: dict[str, list[Any]]) -> list[str]:

@@ -13,7 +13,16 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.config import listed, warn
-from keras_vit.data import SPLITS, Dataset, FileSplit, compact_labels, each_label, gone_bad, names
+from keras_vit.data import (
+    SPLITS,
+    Dataset,
+    FileSplit,
+    compact_labels,
+    each_label,
+    gone_bad,
+    names,
+    stated_task,
+)
 from keras_vit.training.store import SKIPPED, RunFolder
 
 _FILE = f"{outputs.OWN}/roster.npz"
@@ -125,7 +134,7 @@ def _of_files(dataset: Dataset) -> Mapping[str, FileSplit]:
 def _keys(split: FileSplit) -> np.ndarray:
     """Returns a row for each image, with hashes of its name, of all about it, and of its label."""
     labels = compact_labels(split)
-    each = [None] * len(split) if labels is None or split.task else each_label(labels)
+    each = [None] * len(split) if labels is None or stated_task(split) else each_label(labels)
     rows = [
         (_hash(stem), _hash((stem, found.digest, label)), _hash(label))
         for stem, found, label in zip(map(_stem, split.paths), split.found, each, strict=True)

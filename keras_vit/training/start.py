@@ -47,13 +47,12 @@ def starting_model(
     start: Start,
     dataset: Dataset,
     recipe: Recipe,
-    task: Task | None = None,
+    task: Task,
     say: Callable[[str], None] = note,
 ) -> ImageModel:
     """Returns the model that the recipe asks for, or the user's own once it is checked."""
     if dataset.train is None:
         raise ValueError(f"{dataset.name} has no training split.")
-    task = task or run_task(start, dataset, recipe)
     if isinstance(start, ImageModel):
         model = start
         model.config = task.adopt(model.config, dataset)

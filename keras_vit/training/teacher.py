@@ -9,23 +9,16 @@ import keras
 import numpy as np
 from scipy import special
 
-from keras_vit import export
 from keras_vit.backend import Plan
 from keras_vit.checkpoints import WITH_TEXT
 from keras_vit.config import ModelConfig, config_of, some, task_of, warn
 from keras_vit.data import ArraySplit
 from keras_vit.inference import forward, gives_probabilities
-from keras_vit.models import Answering, Ensemble, ImageModel, is_run_of_folds, zero_shot
+from keras_vit.models import Answering, ImageModel, zero_shot
 from keras_vit.tasks import head_indices
+from keras_vit.training.any_model import open_model
 
 _SIGNED = 32  # The most outputs in a signature.
-
-
-def open_model(name: str | os.PathLike[str]) -> Any:
-    """Opens a preset, a checkpoint, a run, a run of folds or an export."""
-    if is_run_of_folds(name):
-        return Ensemble.from_folds(name)
-    return export.load(name) if export.is_export(name) else ImageModel.from_preset(name)
 
 
 class Teacher:

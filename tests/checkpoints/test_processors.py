@@ -68,14 +68,6 @@ def test_of_two_processors_the_one_that_transformers_takes_is_read(tmp_path):
     close(np.mean(model.config.mean), np.mean(theirs))
 
 
-def test_a_checkpoint_that_predicts_numbers_says_so(tmp_path):
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
-    config = hf.ViTConfig(num_labels=1, problem_type="regression", **sizes)
-    hf.ViTForImageClassification(config).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="predict numbers"):
-        ViT.from_preset(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("settings", "fault"),
     [

@@ -159,3 +159,13 @@ def test_a_checkpoint_for_several_labels_has_a_sigmoid_each(tmp_path):
     theirs, image = vit(tmp_path, problem_type="multi_label_classification"), pixels(1)
     [answer] = ViT.from_preset(tmp_path).classify(image)
     close([chance for _, chance in sorted(answer)], run(theirs, image).logits.sigmoid()[0])
+
+
+@pytest.mark.any_backend
+def test_a_checkpoint_for_regression_estimates_and_a_new_head_on_it_classifies(tmp_path):
+    theirs, images = vit(tmp_path, problem_type="regression", num_labels=2), pixels(3)
+    for asked in ({}, {"task": "regression"}):
+        close(ViT.from_preset(tmp_path, **asked).estimate(images), run(theirs, images).logits)
+    with pytest.raises(ValueError, match="Use `estimate`"):
+        ViT.from_preset(tmp_path).classify(images)
+    assert ViT.from_preset(tmp_path, class_names=["a", "b"]).config.task == "classification"

@@ -163,3 +163,14 @@ def test_what_was_understood_is_shown(frame, photos, tmp_path, capsys):
     text = "\n".join(lines)
     assert "files in 'image_id', its labels in 'dx', its groups in 'patient'" in text
     assert "lost: it is missing (row 2)" in text and "1 images have no row" in text
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [(["a", "b"], "classification"), ([["a", "b"], ["b"]], "multi_label"), (None, None)],
+)
+def test_data_names_its_task_as_a_model_takes_it(photos, labels, task):
+    columns = {"image": ["part_0/0.jpg", "part_1/1.jpg"]} | ({"label": labels} if labels else {})
+    dataset = data.load(pd.DataFrame(columns), images=photos, validation_fraction=0)
+    assert dataset.task == dataset.train.task == task
+    assert tiny(task=dataset.task).config.multi_label == dataset.multi_label

@@ -63,6 +63,35 @@ def test_a_single_output_goes_back_as_a_sigmoid(tmp_path):
     assert theirs.config.problem_type == "multi_label_classification"
 
 
+@pytest.mark.parametrize("kind", ["transformers", "timm"])
+@pytest.mark.parametrize("names", [["price"], ["price", "share"]])
+def test_numbers_go_back_in_their_own_units(kind, names, tmp_path):
+    model, images = trained(tiny(task="regression", class_names=names)), pixels(2)
+    model.get_layer("target_scale").adapt(np.array([[9e4, 0.1], [3e5, 0.4]])[:, : len(names)])
+    export.save(model, tmp_path, format=kind)
+    with torch.no_grad():
+        inputs = peers.normalized(images, model.config)
+        if kind == "timm":
+            found = peers.import_timm().create_model(f"local-dir:{tmp_path}", True).eval()(inputs)
+        else:
+            theirs = hf.AutoModelForImageClassification.from_pretrained(tmp_path)
+            assert theirs.config.problem_type == "regression"
+            found = theirs(inputs).logits
+    expected = pytest.approx(model.estimate(images), rel=1e-4)
+    assert found.numpy() == expected and ViT.from_preset(tmp_path).estimate(images) == expected
+    assert ModelCard.load(tmp_path / "README.md").data.pipeline_tag is None
+
+
+def test_a_folder_for_timm_remembers_several_labels(tmp_path):
+    model = trained(tiny(class_names=["a", "b", "c"], multi_label=True))
+    export.save(model, tmp_path, format="timm")
+    [answer] = ViT.from_preset(tmp_path).classify(pixels(1))
+    logits = torch.tensor(model.predict_on_batch(pixels(1)))
+    close([chance for _, chance in sorted(answer)], logits.sigmoid()[0])
+    kept = ViT.from_preset(tmp_path, class_names=["c", "d"], keep_classes=True)
+    assert kept.config.multi_label
+
+
 def test_a_resnet_goes_back(tmp_path):
     model = BiT(image_size=32, depths=(1, 1), width=8, groups=4, num_classes=3, kernel_epsilon=1e-8)
     check_in_transformers(trained(model), tmp_path / "back")

@@ -116,4 +116,4 @@ def test_numbers_and_masks_come_back_with_a_true_description(tmp_path, name):
     with pytest.raises(ValueError, match="Use `segment`"):
         loaded.classify(photos)
     with pytest.raises(ValueError, match="cannot hold this head"):
-        export.save(numbers, tmp_path / "hub", format="transformers")
+        export.save(masks, tmp_path / "hub", format="transformers")

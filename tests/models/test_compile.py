@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 from scipy import special
 
-from keras_vit import data
+from keras_vit import data, training
 from keras_vit.backend.tf_data import tf
 from keras_vit.training import CrossEntropy
 from tests import reference
-from tests.helpers import arrays, close, numpy, pixels, python, tiny, trained
+from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 
 LABELS = np.array([0, 2, 1, 2])
 ONE_HOT = np.eye(3, dtype="float32")[LABELS]
@@ -206,10 +206,22 @@ def test_a_config_without_a_list_of_frozen_weights_keeps_loras_base_frozen():
 
 
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="The warning is TensorFlow's")
-def test_classifying_with_several_models_brings_no_warning_of_retracing():
-    code = """
-from tests.helpers import pixels, tiny
-for _ in range(6):
-    tiny(num_layers=1).classify(pixels())
-"""
-    assert "retracing" not in python(code).stderr
+@pytest.mark.parametrize("job", ["classify", "train"])
+def test_a_new_model_brings_no_warning_of_retracing(job, monkeypatch, caplog, blank_pictures):
+    from tensorflow.python.eager.polymorphic_function import polymorphic_function
+
+    # TensorFlow warns twice in a process, from the fifth tracing on. Here it warns of every one.
+    monkeypatch.setattr(polymorphic_function, "FREQUENT_TRACING_WARNING_THRESHOLD", 1)
+    monkeypatch.setattr(
+        polymorphic_function, "FREQUENT_TRACING_WARNING_MAX_WARNING_PER_DETECTOR", 10**6
+    )
+    model = trained(tiny(num_layers=1, class_names=["a", "b"]))
+    if job == "classify":
+        model.classify(pixels())
+    else:
+        split = data.ArraySplit(pixels(2), np.arange(2), ["a", "b"])
+        training.train(model, data.Dataset("two", ["a", "b"], split, split), epochs=1, verbose=0)
+    assert "retracing" not in caplog.text
+    model.make_predict_function(force=True)
+    model.predict_on_batch(pixels())
+    assert "retracing" in caplog.text

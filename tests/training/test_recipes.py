@@ -6,8 +6,12 @@ import pytest
 from keras_vit import data, training
 from keras_vit.training import Recipe, WarmupDecay, get_recipe
 from keras_vit.training.recipe import for_preset
-from keras_vit.training.start import starting_model
+from keras_vit.training.start import run_task, starting_model
 from tests.helpers import numpy, tiny
+
+
+def config_at_the_start(start, dataset, recipe):
+    return starting_model(start, dataset, recipe, run_task(start, dataset, recipe)).config
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,7 @@ class TestRecipes:
     def test_recipes_build_their_models(self):
         def config(name, preset=None, **architecture):
             recipe = get_recipe(name, architecture=architecture)
-            return starting_model(preset, data.load(), recipe).config
+            return config_at_the_start(preset, data.load(), recipe)
 
         small = config("cifar")
         assert (small.patch_size, small.hidden_dim, small.num_layers, small.mlp_dim) == (
@@ -78,7 +82,7 @@ class TestRecipes:
     def test_fine_tuning_drops_a_pre_training_head(self, tmp_path):
         sample, path = data.load(), tmp_path / "model.keras"
         tiny(class_names=sample.class_names, pre_logits_dim=8, dropout=0.1).save(path)
-        config = starting_model(path, sample, get_recipe("paper_finetune", image_size=32)).config
+        config = config_at_the_start(path, sample, get_recipe("paper_finetune", image_size=32))
         assert (config.pre_logits_dim, config.dropout) == (None, 0)
 
     def test_mistakes_are_explained(self):

@@ -11,7 +11,16 @@ import numpy as np
 from keras_vit.backend import Shape
 from keras_vit.checkpoints.checkpoint import LazyArray, Outline
 from keras_vit.checkpoints.tensors import Stored, Tensors
-from keras_vit.config import ModelConfig, ViTConfig, checks, fields_of, resnet_of, stages, warn
+from keras_vit.config import (
+    ModelConfig,
+    ViTConfig,
+    checks,
+    fields_of,
+    resnet_of,
+    stages,
+    task_of,
+    warn,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,8 +175,8 @@ def differences(ours: ModelConfig, read_back: ModelConfig) -> list[str]:
 
     def essence(config: Any) -> dict[str, Any]:
         fields = {k: v for k, v in fields_of(config).items() if k not in _UNCOMPARED}
-        if config.num_classes == 1:  # One output is a sigmoid's logit under either task.
-            del fields["task"]
+        if config.num_classes < 2 and task_of(config).classifies:
+            fields["task"] = None  # One output is a sigmoid's logit under either task of classes.
         if isinstance(config, ViTConfig):
             fields["positions"] = "1d" if config.positions == "fixed" else config.positions
             fields["layer_scale"] = config.layer_scale is None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints.families import TRAITS
+from keras_vit.checkpoints.formats import heads
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
     Foreign,
@@ -131,6 +132,7 @@ def _config(source: str, settings: dict[str, Any]) -> ViTConfig:
 
     found = NUMERICS["timm"] | _architecture(source, arguments) | _preprocessing(source, saved)
     found["image_size"] = whole_patches(found["image_size"], found["patch_size"], source)
+    found["task"] = heads.task_in(settings) if found["num_classes"] else None
     config = ViTConfig(**found)
     return config.replace(class_names=_class_names(settings, saved, config.num_classes))
 
@@ -210,7 +212,7 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
     """Returns the model as the architecture that computes the same, or names what none can."""
     if not isinstance(config, ViTConfig) or config.stem:
         raise ValueError("Only a ViT without a `stem` is written for timm.")
-    arrays = dict(arrays)
+    arrays = heads.with_units_in_head(arrays)
     if config.projection_dim and config.num_classes and not config.pre_logits_dim:
         arrays["head/kernel"] = arrays.pop("projection/kernel") @ arrays["head/kernel"]
         config = config.replace(projection_dim=None)
@@ -223,9 +225,7 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
     for name in _WRITTEN:
         settings = _their_settings(config, name)
         with contextlib.suppress(ValueError):
-            # timm does not record whether an image may have several labels.
-            read_back = _config("", settings).replace(multi_label=config.multi_label)
-            if not (lost := differences(config, read_back)):
+            if not (lost := differences(config, _config("", settings))):
                 return Written({"config.json": settings}, _format(config).write(config, arrays))
             tried.append(lost)
     named = ", ".join(f"`{setting}`" for setting in min(tried, key=len))
@@ -269,4 +269,5 @@ def _their_settings(config: ViTConfig, name: str) -> dict[str, Any]:
     }
     settings = {"architecture": name, "num_classes": config.num_classes, "global_pool": pool}
     settings |= {"label_names": list(config.class_names)} if config.class_names else {}
+    settings |= {"problem_type": heads.problem_type(config)} if config.num_classes else {}
     return settings | {"model_args": arguments, "pretrained_cfg": saved}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checkpoints.formats import processors
+from keras_vit.checkpoints.formats import heads, processors
 from keras_vit.checkpoints.formats.model_types import DINOV2_SWIGLU, MODEL_TYPES, ModelType
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
@@ -27,7 +27,6 @@ from keras_vit.config import (
     resnet_of,
     round_channels,
     stages,
-    warn,
 )
 
 # Left over from pre-training, and no part of an image's features or logits.
@@ -57,11 +56,6 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     stored = open_safetensors(files) if load_weights else {}
     stored = {name.removeprefix(kind.prefix): tensor for name, tensor in stored.items()}
     config = _config(source, settings, kind, _class_of(settings, kind, stored))
-    if config.num_classes and settings.get("problem_type") == "regression":
-        warn(
-            f"{source} was trained to predict numbers. `predict` and `model(images)` return them, "
-            "but `classify` would turn them into probabilities that mean nothing."
-        )
 
     preprocessing = processors.read(files, kind.processor, config.channels) or {}
     size = preprocessing.pop("image_size", config.image_size)
@@ -111,7 +105,7 @@ def _config(source: str, settings: dict[str, Any], kind: ModelType, their_class:
         found |= {"mean": 0.5, "std": 0.5}
     if "Classification" in their_class:
         found |= _labels(source, settings)
-        found["multi_label"] = settings.get("problem_type") == "multi_label_classification"
+        found["task"] = heads.task_in(settings)
     if kind.family == "bit":
         return _bit(source, own, found)
     return _vit(source, own, {**found, **kind.classes[their_class]})
@@ -171,6 +165,7 @@ def _labels(source: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
     """Returns the model as the class that computes the same, or names what none can express."""
+    arrays = heads.with_units_in_head(arrays)
     is_dinov2 = isinstance(config, ViTConfig) and config.layer_scale and config.positions == "1d"
     if is_dinov2 and config.num_classes and config.pooling == "token":
         # DINOv2's classifier also reads the patches' mean, which zeros will ignore.
@@ -238,13 +233,11 @@ def _their_settings(config: Any, name: str, their_class: str) -> dict[str, Any]:
         return own | {"model_type": name + "_vision_model" * (kind.prefix == "vision_model.")}
     settings = {"vision_config": own} if kind.prefix == "vision_model." else own
     names = config.class_names or [f"LABEL_{index}" for index in range(config.num_classes)]
-    # A single output is a sigmoid's logit, which transformers counts as a case of several labels.
-    labels = "multi" if config.multi_label or config.num_classes == 1 else "single"
     return settings | {
         "model_type": name,
         "id2label": {str(index): name for index, name in enumerate(names)},
         "label2id": {name: index for index, name in enumerate(names)},
-        "problem_type": f"{labels}_label_classification",
+        "problem_type": heads.problem_type(config),
     }
 
 

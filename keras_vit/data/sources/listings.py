@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.backend import graph_function, untuned
-from keras_vit.config import ModelConfig, listed, some, task_of
+from keras_vit.config import ModelConfig, listed, output_names, some, task_of
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.pixel_labels import MaskSplit
@@ -97,7 +97,7 @@ def _absolute(paths: Any) -> list[str]:
 def _with_masks(split: FileSplit, masks: np.ndarray, config: ModelConfig) -> FileSplit:
     if masks.ndim != 1 or not all(isinstance(x, str | os.PathLike) for x in masks):
         raise ValueError("Where the images are files, their masks must be a list of files too.")
-    named = legend.given(config.class_names or list(map(str, range(config.num_classes))))
+    named = legend.given(output_names(config))
     listed_pairs = list(zip(split.paths, _absolute(masks), strict=True))
     found, class_names, _ = pairs.read_masks(listed_pairs, named, skip_corrupt=False)
     return MaskSplit(split.paths, split.found, [found[pair] for pair in listed_pairs], class_names)

@@ -1,0 +1,38 @@
+"""What a head is for, as transformers records it. It reads that from timm's folders too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_vit.config import ModelConfig
+
+_PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+WRITTEN_TASKS = tuple(_PROBLEM_TYPES)
+UNITS = ("target_scale/mean", "target_scale/std")  # Other libraries have no such layer.
+
+
+def task_in(settings: Mapping[str, Any]) -> str:
+    """Returns the task of a checkpoint that has a head, from its `config.json`."""
+    tasks = {problem_type: task for task, problem_type in _PROBLEM_TYPES.items()}
+    return tasks.get(settings.get("problem_type", ""), "classification")
+
+
+def problem_type(config: ModelConfig) -> str:
+    """A single class's logit is a sigmoid's, which transformers counts as one of several labels."""
+    is_single = config.task == "classification" and config.num_classes == 1
+    return _PROBLEM_TYPES["multi_label" if is_single else config.task]
+
+
+def with_units_in_head(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the weights with a linear head that gives numbers in their own units by itself."""
+    arrays = dict(arrays)
+    if UNITS[0] in arrays:
+        mean, std = map(arrays.pop, UNITS)
+        arrays["head/kernel"] = arrays["head/kernel"] * std
+        arrays["head/bias"] = arrays["head/bias"] * std + mean
+    return arrays

@@ -51,10 +51,11 @@ def predict(arguments: Namespace) -> None:
         if not count:  # Raised here, it leaves an earlier file of predictions as it is.
             where = ", ".join(arguments.images)
             raise ReportedError if faults else ValueError(f"There are no images in {where}.")
+    images = "one image" if count == 1 else f"{count:,} images"
     if arguments.csv and not arguments.json:
-        print(f"The predictions for {count:,} images are in {arguments.csv}")
+        print(f"The predictions for {images} are in {arguments.csv}")
     if arguments.output and not arguments.json:
-        print(f"The masks and overlays of {count:,} images are in {arguments.output}")
+        print(f"The masks and overlays of {images} are in {arguments.output}")
     if faults:
         raise ReportedError
 

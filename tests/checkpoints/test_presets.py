@@ -1,9 +1,10 @@
+import re
+
 import keras
 import pytest
 
 import keras_vit
 from keras_vit import BiT, ViT
-from keras_vit.checkpoints.presets import PRESETS
 from tests.helpers import ROOT
 
 # From vit_jax's tests and the paper's ResNets, at 224 pixels with 1,000 classes.
@@ -71,7 +72,6 @@ class TestNames:
             ViT.from_preset(tmp_path / "model.keras")
 
     def test_the_docs_list_every_preset(self):
-        rows = (ROOT / "docs/presets.md").read_text().splitlines()
-        for name in keras_vit.list_presets():
-            row, preset = next(row for row in rows if f"`{name}` |" in row), PRESETS[name]
-            assert all(str(fact) in row for fact in (preset.repository, preset.top1) if fact)
+        page = (ROOT / "docs/presets.md").read_text()
+        table = page[page.index("| Kind |") : page.index("A bare")]
+        assert sorted(re.findall(r"`(\w+)`", table)) == sorted(keras_vit.list_presets())

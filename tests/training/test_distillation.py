@@ -108,9 +108,7 @@ class TestOnOneBackend:
         return counts
 
     @pytest.mark.parametrize("by_keras", [False, True])
-    def test_both_see_one_crop_and_blend_each_at_its_size(
-        self, by_keras, shown, blank_pictures
-    ):
+    def test_both_see_one_crop_and_blend_each_at_its_size(self, by_keras, shown, blank_pictures):
         """This teacher reads an image's top left quarter, so a flip or a crop would show."""
         corner = keras.layers.Cropping2D(((0, 24), (0, 24)))
         teacher = keras.Sequential([keras.Input((48, 48, 3)), corner, by_colour()])

@@ -27,7 +27,7 @@ figure { display: inline-block; vertical-align: top; margin: 0.6rem 0.6rem 0.6re
 figcaption { color: #555; font-size: 0.85rem; width: 0; min-width: 100% }
 figcaption div:first-child { color: #1a1a1a }
 pre { background: #f4f4f4; padding: 0.7rem; white-space: pre-wrap }
-.table { overflow-x: auto }
+.table { overflow-x: auto; margin-bottom: 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: 0.2rem 0.9rem 0.2rem 0; text-align: left; border-bottom: 1px solid #eee }
 .number { text-align: right; white-space: nowrap }

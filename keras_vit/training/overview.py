@@ -52,7 +52,7 @@ def page(
     predictions: bytes,
 ) -> str:
     """Returns the HTML. The report is of the test split, or else of the validation split."""
-    document = Document(f"{model.config.source or 'A new model'} on {dataset.name}")
+    document = Document(f"{model.config.source or 'A ' + type(model).__name__} on {dataset.name}")
     document.text(
         f"The model has {model.count_params():,} weights, and sees images at "
         f"{'×'.join(map(str, model.image_size))}. It is that of epoch {metrics['best_epoch']} of "

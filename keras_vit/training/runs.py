@@ -223,7 +223,7 @@ def _fit(
     count = len(options.course.pool(split) if options.course else split)
     more = f" and {count - len(split):,} more without labels" if count > len(split) else ""
     options.say(
-        f"Training {model.config.source or 'a new ' + type(model).__name__} "
+        f"Training {model.config.source or 'a ' + type(model).__name__} "
         f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{more} at "
         f"{'x'.join(map(str, model.image_size))}."
     )

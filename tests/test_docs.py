@@ -19,7 +19,6 @@ from tests.models.test_words import with_words
 from tests.scenes import scene_folder
 from tests.tasks.test_autoencoder import saved_peer
 
-pytestmark = pytest.mark.any_backend
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_INS = {
     '"vit_b16"': '"tiny.keras"',
@@ -40,6 +39,17 @@ STAND_INS = {
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def on_one_backend(pages):
+    """The page on exports runs on TensorFlow, since others start a process for each export."""
+    is_other = keras.config.backend() != "tensorflow"
+    on_tensorflow = pytest.mark.skipif(is_other, reason="Export is quickest there")
+    marks = {"export": on_tensorflow}
+    return [
+        pytest.param(page, id=page.stem, marks=marks.get(page.stem, pytest.mark.any_backend))
+        for page in pages
+    ]
 
 
 @pytest.fixture
@@ -66,7 +76,7 @@ def a_users_folder(tmp_path, monkeypatch, blank_pictures):
     (tmp_path / "tags.csv").write_text(f"file,label\n{table}")
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", on_one_backend(filter(examples, PAGES)))
 def test_a_pages_examples_run(page, a_users_folder):
     names = {"keras_vit": keras_vit, "ViT": keras_vit.ViT, "data": keras_vit.data}
     names |= {
@@ -93,6 +103,7 @@ def test_a_pages_examples_run(page, a_users_folder):
         assert np.isfinite(model.embed("cat.jpg")).all()
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize("size", [(50, 83), (83, 50)])
 @pytest.mark.parametrize(
     "rule",
@@ -122,7 +133,7 @@ def code_in_tables(page):
     return [span for span in spans if re.search(r"[\w\]]\(", span) and "..." not in span]
 
 
-@pytest.mark.parametrize("page", list(filter(code_in_tables, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", on_one_backend(filter(code_in_tables, PAGES)))
 def test_the_code_in_a_pages_tables_runs(page, a_users_folder):
     import onnxruntime
     from ai_edge_litert.interpreter import Interpreter
@@ -146,6 +157,7 @@ def test_the_code_in_a_pages_tables_runs(page, a_users_folder):
         close(np.array(eval(last, names)), model.predict_on_batch(names["x"]), 1e-4)
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -12,7 +12,7 @@ from keras_vit.checkpoints.checkpoint import Checkpoint, Outline
 from keras_vit.checkpoints.formats import google, heads, timm, transformers
 from keras_vit.checkpoints.formats.rules import Foreign
 from keras_vit.checkpoints.tensors import Files, Folder, read_json, refuse_pickle
-from keras_vit.config import ModelConfig, ViTConfig, checks
+from keras_vit.config import ModelConfig, ViTConfig, checks, warn
 
 Source = str | os.PathLike[str]
 WRITERS = {"transformers": transformers.write, "timm": timm.write}
@@ -84,8 +84,11 @@ def read(
         name = name.rstrip("/")
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
-    if is_head_new(config, overrides) and not overrides.get("keep_classes"):
-        overrides = {"task": None} | overrides  # A new head is for classes, whatever the old was.
+    if "task" in checkpoint.defaults.keys() - overrides and not is_head_new(config, overrides):
+        warn(
+            f'{preset} was trained to predict numbers. Open it with `task="regression"` for '
+            "`estimate`. As it is, `classify` would turn them into probabilities that mean nothing."
+        )
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)
 
 
@@ -164,6 +167,8 @@ def _read_files(files: Files, load_weights: bool) -> Foreign:
         )
     reader = timm if "architecture" in settings else transformers
     try:
-        return reader.read(files, settings, load_weights)
+        foreign = reader.read(files, settings, load_weights)
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise ValueError(f"A setting of {files.name} has the wrong type: {error}") from error
+    defaults = {**foreign.defaults, **heads.defaults_for(foreign.config, settings)}
+    return dataclasses.replace(foreign, defaults=defaults)

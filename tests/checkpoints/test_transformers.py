@@ -162,10 +162,13 @@ def test_a_checkpoint_for_several_labels_has_a_sigmoid_each(tmp_path):
 
 
 @pytest.mark.any_backend
-def test_a_checkpoint_for_regression_estimates_and_a_new_head_on_it_classifies(tmp_path):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_checkpoint_for_regression_estimates_if_asked_and_is_otherwise_as_released(tmp_path):
     theirs, images = vit(tmp_path, problem_type="regression", num_labels=2), pixels(3)
-    for asked in ({}, {"task": "regression"}):
-        close(ViT.from_preset(tmp_path, **asked).estimate(images), run(theirs, images).logits)
-    with pytest.raises(ValueError, match="Use `estimate`"):
-        ViT.from_preset(tmp_path).classify(images)
-    assert ViT.from_preset(tmp_path, class_names=["a", "b"]).config.task == "classification"
+    expected = run(theirs, images).logits
+    close(ViT.from_preset(tmp_path, task="regression").estimate(images), expected)
+    with pytest.warns(UserWarning, match='predict numbers.*task="regression"'):
+        plain = ViT.from_preset(tmp_path)
+    close(plain.predict_on_batch(images), expected)
+    for model in (plain.reconfigure(num_classes=3), ViT.from_preset(tmp_path, num_classes=3)):
+        assert model.config.task == "classification"

@@ -22,10 +22,22 @@ def task_in(settings: Mapping[str, Any]) -> str:
     return tasks.get(settings.get("problem_type", ""), "classification")
 
 
-def problem_type(config: ModelConfig) -> str:
-    """A single class's logit is a sigmoid's, which transformers counts as one of several labels."""
+def defaults_for(config: ModelConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Others' regression checkpoints open as classifiers unless a task is asked for.
+
+    Release 0.1.0 opened them so, and programs rely on what then follows: a new head is for
+    classes, and an export's output is called "logits".
+    """
+    is_theirs = config.task == "regression" and settings.get("written_by") != "keras_vit"
+    return {"task": "classification"} if is_theirs else {}
+
+
+def settings_of(config: ModelConfig) -> dict[str, Any]:
+    """Returns what `config.json` says of a head."""
+    # A single class's logit is a sigmoid's, which transformers counts as one of several labels.
     is_single = config.task == "classification" and config.num_classes == 1
-    return _PROBLEM_TYPES["multi_label" if is_single else config.task]
+    problem_type = _PROBLEM_TYPES["multi_label" if is_single else config.task]
+    return {"problem_type": problem_type, "written_by": "keras_vit"}
 
 
 def with_units_in_head(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -269,5 +269,5 @@ def _their_settings(config: ViTConfig, name: str) -> dict[str, Any]:
     }
     settings = {"architecture": name, "num_classes": config.num_classes, "global_pool": pool}
     settings |= {"label_names": list(config.class_names)} if config.class_names else {}
-    settings |= {"problem_type": heads.problem_type(config)} if config.num_classes else {}
+    settings |= heads.settings_of(config) if config.num_classes else {}
     return settings | {"model_args": arguments, "pretrained_cfg": saved}

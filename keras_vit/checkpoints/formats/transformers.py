@@ -237,7 +237,7 @@ def _their_settings(config: Any, name: str, their_class: str) -> dict[str, Any]:
         "model_type": name,
         "id2label": {str(index): name for index, name in enumerate(names)},
         "label2id": {name: index for index, name in enumerate(names)},
-        "problem_type": heads.problem_type(config),
+        **heads.settings_of(config),
     }
 
 

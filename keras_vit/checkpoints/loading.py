@@ -84,7 +84,8 @@ def read(
         name = name.rstrip("/")
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
-    if "task" in checkpoint.defaults.keys() - overrides and not is_head_new(config, overrides):
+    loses_its_task = "task" in checkpoint.defaults and "task" not in overrides
+    if loses_its_task and not is_head_new(config, overrides):  # See `heads.defaults_for`.
         warn(
             f'{preset} was trained to predict numbers. Open it with `task="regression"` for '
             "`estimate`. As it is, `classify` would turn them into probabilities that mean nothing."

@@ -118,7 +118,8 @@ class TestOnOneBackend:
         training.train(student(), dataset, teacher=teacher, unlabelled=images[8:], **recipe)
         seen, targets = (np.concatenate([batch[part] for batch in shown]) for part in (0, 1))
         expected = special.softmax(seen[:, :8, :8].mean(axis=(1, 2))[:, ::-1] / 30 / 2, axis=1)
-        assert len(seen) >= 32 and expected.std() > 0.03
+        passes = 3 if by_keras else 2  # With Keras layers, one more pass builds the loss.
+        assert len(seen) == 16 * passes and expected.std() > 0.03
         close(targets, expected, 0.004)
 
     def test_fixed_targets_are_computed_once_and_survive_an_interruption(

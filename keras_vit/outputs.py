@@ -6,6 +6,7 @@ hidden folder beside it keeps a digest under the file's name. The draft is made 
 
 import contextlib
 import csv
+import errno
 import hashlib
 import json
 import os
@@ -16,68 +17,50 @@ from pathlib import Path
 from typing import Any
 
 OWN = ".keras_vit"
-_SAMPLE = 2**22  # Of a file that is over twice this long, a digest reads the two ends.
-
-# Files of release 0.1.0 have no digest, and nor has a copy that was made without hidden files.
-# They are told by their name, and by how a witness begins: the file itself, or one beside it.
-_RUN = rb'\{\s*"format_version": \d+,\s+"recipe"'
-_EXPORT = rb'\{\s+"format_version": \d+,\s+"format": "(onnx|litert|saved_model)"'
-_PLOTS = "(patches|rollout|class_map|attention|passage)_[0-9]+|filters|position_similarity"
-_WITNESSES = [
-    (r"(settings|metrics|history|sweep|skipped|folds|vtab)\.json", "settings.json", _RUN),
-    (r"model\.keras|checkpoint\.npz", "settings.json", _RUN),
-    (
-        r"(curves|predictions)\.png|report\.html",
-        "metrics.json",
-        rb'\{\s+"epochs": \d+,\s+"best_epoch"',
-    ),
-    (r"scaling\.(json|png)", "scaling.json", rb'\[\s+\{\s+"model": .*\s+"fraction"'),
-    (
-        r"evaluation\.json|(confusion|mistakes)\.png",
-        "evaluation.json",
-        rb'\{\s+"accuracy": \S+\s+"(top5_accuracy|mean_average_precision)": \S+\s+"examples"',
-    ),
-    (
-        rf"index\.html|({_PLOTS}|attention_distance)\.png",
-        "index.html",
-        rb"(?s)<!doctype html>.*max-width: 78rem.*<title>Inside ",
-    ),
-    (r"passage_\d{3}\.png", "{}", rb"(?s)\x89PNG.*Matplotlib"),
-    (r".*\.json", "{}", _EXPORT),
-    (r"(?i).*\.(onnx|tflite)|[^.]*", "{}.json", _EXPORT),
-    (r".*", "{}", rb"\xef\xbb\xbfimage,label,probability"),
-]
-_SIGNS = {OWN, "settings.json", "scaling.json", "evaluation.json", "index.html"}
-_IN_A_SAVED_MODEL = re.compile(r"(saved_model|fingerprint)\.pb|variables/variables\.[\w-]+")
+_CHUNK = 2**20
+_READ_WHOLE_BY_0_2 = 2**23  # Bytes.
+_DISK_FAULTS = [os.strerror(x) for x in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)]
 
 Location = str | os.PathLike[str]
 
 
+class DiskError(OSError):
+    """The disk did not take a file."""
+
+
 def may_hold_some(names: Iterable[str]) -> bool:
     """Whether a folder with these entries is worth searching for our files."""
-    return not _SIGNS.isdisjoint(names)
+    return OWN in names
 
 
 def is_recorded(path: Location) -> bool:
-    """Whether a digest is kept under this name."""
-    return _record(_real(path)).is_file()
+    """Whether a digest is kept by which any change to this file would show."""
+    return bool(_recorded_digests(_real(path))) and not is_partly_recorded(path)
+
+
+def is_partly_recorded(path: Location) -> bool:
+    """Whether release 0.2.0 kept its digest, which of a large file covers only the two ends."""
+    path = _real(path)
+    if not any(len(recorded) == 32 for recorded in _recorded_digests(path)):  # Today's are longer.
+        return False
+    files = (path / name for name in _inside(path))
+    return any(_size(file) > _READ_WHOLE_BY_0_2 for file in files if file.is_file())
 
 
 def is_ours(path: Location) -> bool:
     """Whether this package wrote the file or the folder, and nobody has changed it since."""
     path = _real(path)
-    if not path.exists():
+    if not path.exists() or not is_recorded(path):
         return False
-    if is_recorded(path):
-        return _digest(path) in _record(path).read_text().split()
-    for names, witness_name, start in _WITNESSES:
-        witness = path.parent / witness_name.format(path.name)
-        is_named_so = re.fullmatch(names, path.name) and witness.is_file()
-        if is_named_so and not is_recorded(witness):
-            with contextlib.suppress(PermissionError), witness.open("rb") as file:
-                if re.match(start, file.read(1024)):
-                    return path.is_file() or all(map(_IN_A_SAVED_MODEL.fullmatch, _inside(path)))
-    return False
+    return digest(path).startswith(tuple(_recorded_digests(path)))
+
+
+def adopt(path: Location) -> None:
+    """Records a file as ours, as it is now."""
+    path = _real(path)
+    with reporting_disk_faults(path):
+        _record(path).parent.mkdir(parents=True, exist_ok=True)
+        _record(path).write_text(digest(path))
 
 
 def check(paths: Iterable[Location], what: str = "is not an earlier result") -> None:
@@ -86,9 +69,34 @@ def check(paths: Iterable[Location], what: str = "is not an earlier result") -> 
         has_content = any(path.iterdir()) if path.is_dir() else path.is_file() and _size(path)
         if has_content and not is_ours(path):
             raise ValueError(
-                f"{path} exists and {what}: keras_vit did not write it, or it has been changed "
-                "or added to since. Nothing was replaced. Move it, or choose another name."
+                f"{path} exists and {what}: keras_vit did not write it, or cannot tell that it "
+                "is unchanged since. Nothing was replaced. Move it, or choose another name."
             )
+
+
+@contextlib.contextmanager
+def reporting_disk_faults(path: Location) -> Iterator[None]:
+    """Gives a full or read-only disk one message, whichever library met it."""
+    try:
+        yield
+    except DiskError:
+        raise
+    except Exception as error:
+        if (fault := _disk_fault(error)) is None:
+            raise
+        raise DiskError(
+            f"Could not write {path}: {fault}. What was saved before is intact. Make room on that "
+            "disk, or make it writable."
+        ) from error
+
+
+def _disk_fault(error: BaseException | None) -> str | None:
+    """zipfile raises a second error as it closes, and native code passes on only the text."""
+    while error is not None:
+        if fault := next((fault for fault in _DISK_FAULTS if fault in str(error)), None):
+            return fault
+        error = error.__context__
+    return None
 
 
 @contextlib.contextmanager
@@ -96,15 +104,17 @@ def writing(path: Location) -> Iterator[Path]:
     """Yields a draft's path, in a scratch folder. If all goes well, the draft becomes `path`."""
     given = Path(path).expanduser()
     if given.is_fifo() or given.is_char_device():  # Such as /dev/stdout.
-        yield given
+        with reporting_disk_faults(given):
+            yield given
         return
-    check([path := _real(path)])
+    path = _real(path)
     scratch = path.parent / OWN / "drafts" / path.name
     shutil.rmtree(scratch, ignore_errors=True)  # What a killed process left.
-    scratch.mkdir(parents=True)
     try:
-        yield (draft := scratch / path.name)
-        _put_in_place(draft, path)
+        with reporting_disk_faults(path):
+            scratch.mkdir(parents=True)
+            yield (draft := scratch / path.name)
+            _put_in_place(draft, path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         with contextlib.suppress(OSError):  # Each goes only if it is empty.
@@ -113,18 +123,24 @@ def writing(path: Location) -> Iterator[Path]:
 
 
 def _put_in_place(draft: Path, path: Path) -> None:
-    check([path])
     # Both digests count, so that the file is ours whichever of the two steps a kill prevents.
-    digests = [_digest(version) for version in (draft, path) if version.exists()]
+    digests = [digest(version) for version in (draft, path) if version.exists()]
+    if digests[1:] and not digests[1].startswith(tuple(_recorded_digests(path))):
+        check([path])
     (note := draft.with_name(f"{draft.name}.sha")).write_text(" ".join(digests))
     for file in [note, *(draft / name for name in _inside(draft))]:
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
     _record(path).parent.mkdir(exist_ok=True)
     note.replace(_record(path))
-    if path.is_dir() or (path.exists() and draft.is_dir()):  # No single step replaces a folder.
-        path.rename(draft.with_name(f"{draft.name}.old"))
-    draft.replace(path)
+    earlier = draft.with_name(f"{draft.name}.old")
+    try:
+        if path.is_dir() or (path.exists() and draft.is_dir()):  # No one step replaces a folder.
+            path.rename(earlier)
+        draft.replace(path)
+    finally:
+        if earlier.exists() and not path.exists():
+            earlier.rename(path)
 
 
 def write(path: Location, save: Callable[[Path], object]) -> None:
@@ -149,7 +165,7 @@ def table(
 ) -> Iterator[Callable[[Iterable[Any]], None]]:
     """Yields a function that adds a row to a CSV file. Text stays text in a spreadsheet.
 
-    A file `for_programs` has no byte-order mark, and leaves a harmless word such as -1 as it is.
+    A file `for_programs` has no byte-order mark, and its text is never changed.
     """
     # Without the byte-order mark, Excel garbles every name that is not ASCII.
     encoding = "utf-8" if for_programs else "utf-8-sig"
@@ -158,15 +174,22 @@ def table(
         writer = csv.writer(file)
 
         def add(row: Iterable[Any]) -> None:
-            writer.writerow(x if for_programs and _is_word(x) else _cell(x) for x in row)
+            writer.writerow(map(_exact_cell if for_programs else _cell, row))
 
         add(header)
         yield add
 
 
-def _is_word(value: Any) -> bool:
-    """Without any of these signs, a cell can call no function and start no program."""
-    return isinstance(value, str) and not re.search(r"[=(!|]", value)
+def _exact_cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _cell(value)
+    # Without one of these signs, a cell such as -1 can call no function and start no program.
+    if re.match(r"(?s)\s*(=|[-+@].*[(!|])", value):
+        raise ValueError(
+            f"A spreadsheet would run {value!r} as a formula, so nothing was written. Give that ID "
+            "or class another name."
+        )
+    return value
 
 
 def _cell(value: Any) -> Any:
@@ -190,6 +213,10 @@ def _record(path: Path) -> Path:
     return path.parent / OWN / "written" / f"{path.name}.sha"  # No search for *.keras finds it.
 
 
+def _recorded_digests(path: Path) -> list[str]:
+    return _record(path).read_text().split() if _record(path).is_file() else []
+
+
 def _size(file: Path) -> int:
     return file.stat().st_size
 
@@ -198,17 +225,19 @@ def _inside(path: Path) -> list[str]:
     """Lists a folder's files by their relative paths. A file has just itself, as ""."""
     if not path.is_dir():
         return [""]
-    files = (file for file in path.rglob("*") if not file.is_dir() and file.name != ".DS_Store")
+    entries = (entry for entry in path.rglob("*") if entry.name != ".DS_Store")
+    files = (entry for entry in entries if entry.is_symlink() or not entry.is_dir())
     return sorted(file.relative_to(path).as_posix() for file in files)
 
 
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
+def digest(path: Path) -> str:
+    """Returns the SHA-256 of all of a file, or of a folder's files and their names."""
+    sha = hashlib.sha256()
     for name in _inside(path):
-        digest.update(os.fsencode(name) + b"\0")
+        sha.update(os.fsencode(name) + b"\0")
         if (file := path / name).is_file():
+            sha.update(b"%d " % _size(file))
             with file.open("rb") as opened:
-                digest.update(b"%d " % _size(file) + opened.read(_SAMPLE))
-                opened.seek(max(_size(file) - _SAMPLE, _SAMPLE))
-                digest.update(opened.read())
-    return digest.hexdigest()[:32]
+                while chunk := opened.read(_CHUNK):
+                    sha.update(chunk)
+    return sha.hexdigest()

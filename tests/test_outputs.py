@@ -1,18 +1,26 @@
 """An output replaces only what the package wrote, and only once it is whole."""
 
-import json
+import contextlib
+import errno
+import hashlib
+import html
+import os
 import shutil
 
+import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 from keras_vit import data, evaluation, export, inspection, outputs, training
 from keras_vit.cli import main
+from keras_vit.training import overview
 from tests.files import put
-from tests.helpers import ROOT, colour_folder, pixels, tiny, trained
+from tests.helpers import TINY, colour_folder, pixels, tiny, trained
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.usefixtures("blank_pictures")]
 REFUSAL = "keras_vit did not write it"
+PAGE = overview.page  # Before `blank_pictures` replaces it.
 
 
 def contents(folder):
@@ -60,15 +68,122 @@ def test_a_folder_with_notes_in_it_is_not_replaced(tmp_path):
     assert (tmp_path / "pets/notes.txt").exists()
 
 
-def test_what_the_first_release_wrote_is_known_without_a_digest(tmp_path):
-    about = json.dumps({"format_version": 1, "format": "saved_model"}, indent=2)
-    put(tmp_path, "pets.json", content=about.encode())
-    put(tmp_path, "pets/saved_model.pb", "pets/variables/variables.index", "other.onnx")
-    assert [outputs.is_ours(tmp_path / x) for x in ("pets", "pets.json")] == [True, True]
-    put(tmp_path, "pets/notes.txt")
-    assert [outputs.is_ours(tmp_path / x) for x in ("pets", "other.onnx")] == [False, False]
-    run = put(shutil.copytree(ROOT / "tests/stored/v1/run", tmp_path / "run"), "curves.png")
-    assert [x.name for x in run.iterdir() if not outputs.is_ours(x)] == ["curves.png"]
+def test_an_edit_in_the_middle_of_a_large_file_is_seen(tmp_path):
+    rows = b"0.jpg,cat,0.99\n" * 700_000
+    outputs.write(table := tmp_path / "large.csv", lambda draft: draft.write_bytes(rows))
+    middle = 15 * 350_000
+    table.write_bytes(edited := rows[:middle] + rows[middle:].replace(b"cat", b"dog", 1))
+    with pytest.raises(ValueError, match=REFUSAL):
+        outputs.write_text(table, "new")
+    assert table.read_bytes() == edited
+
+
+def test_a_copy_of_a_result_is_the_users_whatever_it_holds(photos, tmp_path):
+    model = trained(tiny(num_layers=1, class_names=["blue", "green", "red"]))
+    report = evaluation.evaluate(model, data.load(photos).train)
+    report.save(tmp_path / "a")
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns(".*"))
+    before = contents(copy)
+    with pytest.raises(ValueError, match=REFUSAL):
+        report.save(copy)
+    assert contents(copy) == before and not any(map(outputs.is_ours, before))
+
+
+def recorded_as_by_0_2(file):
+    """That release kept half a digest, of the first and the last 4 MiB."""
+    content, end = file.read_bytes(), 2**22
+    read = content[:end] + content[max(len(content) - end, end) :]
+    digest = hashlib.sha256(b"\0%d " % len(content) + read).hexdigest()[:32]
+    (file.parent / f".keras_vit/written/{file.name}.sha").write_text(digest)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_stopped_run_resumes_and_keeps_what_no_digest_vouches_for(release, photos, tmp_path):
+    def run(**options):
+        return training.train(tmp_path / "a.keras", photos, output=folder, epochs=2, **options)
+
+    def stop(epoch, _):
+        if epoch:
+            raise KeyboardInterrupt
+
+    folder = tmp_path / "run"
+    tiny(num_layers=1).save(tmp_path / "a.keras")
+    with pytest.raises(KeyboardInterrupt):
+        run(callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=stop)])
+    (folder / "model.keras").write_bytes(large := bytes(9 * 2**20))
+    if release == "0.1.0":
+        shutil.rmtree(folder / ".keras_vit")
+    else:
+        for file in folder.glob("[!.]*"):
+            recorded_as_by_0_2(file)
+    with pytest.warns(UserWarning, match="rewrites 'model.keras'"):
+        assert len(run().history["loss"]) == 2
+    assert (folder / ".keras_vit/before_resuming/model.keras").read_bytes() == large
+    assert not (folder / "checkpoint.npz").exists()
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """Makes the system refuse to grow any file past this many bytes."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def write_table(path):
+    with outputs.table(path, ["image"]) as add:
+        for number in range(9000):
+            add([number])
+
+
+FORMATS = {
+    "a.keras": lambda path: outputs.write(path, tiny().save),
+    "a.npz": lambda path: outputs.write(path, lambda draft: np.savez(draft, a=np.ones(9000))),
+    "a.png": lambda path: outputs.write(path, Image.fromarray(pixels(1, (99, 99))[0]).save),
+    "a.json": lambda path: outputs.write_json(path, list(range(9000))),
+    "a.csv": write_table,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_full_disk_gets_one_message_and_loses_nothing(name, tmp_path):
+    outputs.write_text(tmp_path / name, "earlier")
+    before = contents(tmp_path)
+    with pytest.raises(OSError, match=f"^Could not write .*{name}: .*intact"), room_for(12_000):
+        FORMATS[name](tmp_path / name)
+    assert contents(tmp_path) == before and outputs.is_ours(tmp_path / name)
+
+
+def test_a_folder_comes_back_if_its_successor_cannot_take_its_place(tmp_path, monkeypatch):
+    def replace(draft, path):
+        if draft.is_dir():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.replace(draft, path)
+
+    outputs.write(tmp_path / "pets", lambda draft: put(draft, "a.pb", content=b"earlier"))
+    monkeypatch.setattr(type(tmp_path), "replace", replace)
+    with pytest.raises(OSError, match="Could not write"):
+        outputs.write(tmp_path / "pets", lambda draft: put(draft, "a.pb", content=b"later"))
+    assert (tmp_path / "pets/a.pb").read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize("kind", ["name", "path", "object"])
+def test_the_report_names_what_was_trained(kind, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(overview, "page", PAGE)
+    tiny(num_layers=1).save(path := tmp_path / "start.keras")
+    start, options, expected = {
+        "name": ("vit_ti16", {"architecture": TINY, "image_size": 16, "load_weights": False}, None),
+        "path": (path, {}, None),
+        "object": (tiny(num_layers=1, source="hf://me/mine"), {}, "hf://me/mine"),
+    }[kind]
+    dataset = data.load(photos, validation_fraction=0)
+    training.train(start, dataset, output=tmp_path / "run", epochs=1, verbose=0, **options)
+    page = html.unescape((tmp_path / "run/report.html").read_text())
+    assert f'preset = "{expected or start}"' in page and "vit_b16" not in page
 
 
 WRITERS = {

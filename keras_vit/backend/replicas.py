@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -139,6 +139,11 @@ def gather(array: Any) -> np.ndarray:
     parts = [keras.ops.zeros_like(mine) for _ in range(hosts()[1])]
     distributed.all_gather(parts, mine)
     return np.concatenate([keras.ops.convert_to_numpy(part) for part in parts])
+
+
+def of_first_host(ask: Callable[[], int]) -> int:
+    """Returns an answer that only the first host computes. All of them must call this."""
+    return int(gather(np.int32(0 if hosts()[0] else ask()))[0])
 
 
 def to_host(tensor: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A run on one page: what made it, how it learned, and what it gets wrong."""
 
 import contextvars
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -39,6 +40,18 @@ def as_call(
     arguments += [f"{name}={written(name, x)}" for name, x in optional.items() if x is not None]
     arguments += [f"{name}={value!r}" for name, value in {"seed": seed, **overrides}.items()]
     return f"keras_vit.training.train({', '.join(arguments)})"
+
+
+def as_applied(recipe: Recipe, start: Any, model: ImageModel) -> Recipe:
+    """Returns the recipe with the model that `train` was given in place of its own."""
+    if start is None:
+        return recipe
+    if isinstance(start, str | os.PathLike):
+        return recipe.replace(preset=os.fspath(start))
+    # A model object is trained as it is, whatever the recipe would have built.
+    return dataclasses.replace(
+        recipe, preset=model.config.source, load_weights=True, image_size=None, architecture={}
+    )
 
 
 def page(

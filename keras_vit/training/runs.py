@@ -21,7 +21,7 @@ from keras_vit.training.callbacks import Progress
 from keras_vit.training.course import course_for, taught
 from keras_vit.training.lessons import loop_for
 from keras_vit.training.options import Options, verbosity
-from keras_vit.training.overview import as_call, typed_command
+from keras_vit.training.overview import as_applied, as_call, typed_command
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.results import write_results
 from keras_vit.training.settings import resolve, settle
@@ -29,6 +29,7 @@ from keras_vit.training.start import Start, is_random, starting_model
 from keras_vit.training.store import (
     CHECKPOINT,
     CURVES,
+    DECODER,
     HISTORY,
     METRICS,
     MODEL,
@@ -162,12 +163,12 @@ def train(
             options.say(f"The run in {place.path} is already complete.")
             _load_best(model, place, task)
         else:
-            place.check_free(CHECKPOINT, MODEL, HISTORY, CURVES, PREDICTIONS, PAGE)
+            place.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
             options.say(f"{dataset}\n{plan}")
             with plan.scope():
                 if course:
                     course.teacher.move(plan)
-                _fit_past_bad_files(model, dataset, recipe, place, options)
+                _fit_past_bad_files(model, dataset, recipe, place, options, start)
 
         # Report.
         model.compile()  # The run's own optimiser has decayed to a rate of zero.
@@ -182,7 +183,12 @@ def train(
 
 
 def _fit_past_bad_files(
-    model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
+    model: ImageModel,
+    dataset: data.Dataset,
+    recipe: Recipe,
+    folder: RunFolder,
+    options: Options,
+    start: Start | MaskedAutoencoder,
 ) -> None:
     """Completes the run. When a file goes bad, it resumes from its checkpoint without it."""
     while True:
@@ -191,7 +197,7 @@ def _fit_past_bad_files(
         try:
             divided = _as_the_recipe_divides(dataset, recipe)
             used, progress = _fit(model, divided, recipe, folder, options)
-            write_results(folder, model, divided, used, progress, options)
+            write_results(folder, model, divided, as_applied(used, start, model), progress, options)
             return
         except tf.errors.OpError:
             if replicas.hosts()[1] > 1:  # One of several hosts cannot turn back alone.
@@ -238,7 +244,8 @@ def _fit(
 def _load_best(model: ImageModel, folder: RunFolder, task: Task) -> None:
     if not folder.has(MODEL):
         raise FileNotFoundError(f"The run in {folder.path} has lost its {MODEL}. Use a new folder.")
+    saved = folder.file(MODEL)
     with replicas.on_host():
-        best = ImageModel.from_preset(folder.path / MODEL).get_weights()
+        best = ImageModel.from_preset(saved).get_weights()
     model.set_weights(best)
-    task.restore(folder.path)
+    task.restore(folder.file(DECODER).parent)

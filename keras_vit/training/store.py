@@ -1,9 +1,11 @@
 """A run's folder: its lock, its settings and its files, each of which is replaced atomically."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +17,16 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.backend import replicas
-from keras_vit.config import versions
+from keras_vit.config import some, versions, warn
 
 SETTINGS, CHECKPOINT, MODEL = "settings.json", "checkpoint.npz", "model.keras"
 METRICS, HISTORY, SWEEP = "metrics.json", "history.json", "sweep.json"
-SKIPPED, FOLDS = "skipped.json", "folds.json"
+SKIPPED, FOLDS, DECODER = "skipped.json", "folds.json", "decoder.npz"
 CURVES, PREDICTIONS, PAGE = "curves.png", "predictions.png", "report.html"
-_RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP, FOLDS)
+_RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP, FOLDS, f"{outputs.OWN}/probe/{CHECKPOINT}")
 _LOCK = f"{outputs.OWN}/lock"
+_BACKUP = f"{outputs.OWN}/before_resuming"
+_PATIENCE = 180  # Seconds. By default NFS and Cloud Storage FUSE cache a look-up for up to 60.
 
 Variables = Mapping[str, keras.Variable]
 
@@ -30,26 +34,42 @@ Variables = Mapping[str, keras.Variable]
 class RunFolder:
     """Holds a folder for one run, for as long as a `with` block lasts.
 
-    Several hosts all make the same calls and all read the folder, but only the first changes it.
+    Several hosts all make the same calls, but only the first changes the folder or looks for a
+    file in it. A shared disk caches a file's absence, so the others could get another answer.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "://" in os.fspath(path):
             raise ValueError(f"`output` must be a local or mounted folder. Received {path}.")
         self.path = Path(path).expanduser()
-        if self.path.exists() and not self.path.is_dir():
+        self._is_part = False
+        if replicas.of_first_host(lambda: self.path.exists() and not self.path.is_dir()):
             raise ValueError(f"`output` must be a folder, but {self.path} is a file.")
 
     def __enter__(self) -> "RunFolder":
         self._lock: filelock.BaseFileLock | None = None
         self.change(self._take)
-        if not replicas.gather(np.int32(self.has(_LOCK))).all():
+        try:
+            self._wait_until((self.path / _LOCK).exists, self.path)
+        except BaseException:
             self.__exit__()
-            raise OSError(
-                f"Not every host can see {self.path}. With several hosts, `output` must be a "
-                "folder that they share, such as an NFS or a Cloud Storage FUSE mount."
-            )
+            raise
         return self
+
+    def _wait_until(self, is_visible: Callable[[], bool], path: Path) -> None:
+        """Returns once every host sees what the first has written."""
+        deadline = time.monotonic() + _PATIENCE
+        is_seen = not replicas.hosts()[0]
+        while not is_seen and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):  # The file is absent, or its handle is stale.
+                is_seen = is_visible()
+            if not is_seen:
+                time.sleep(0.2)
+        if not replicas.gather(np.int32(is_seen)).all():
+            raise OSError(
+                f"Not every host can see {path}. With several hosts, `output` must be a folder "
+                "that they share, such as an NFS or a Cloud Storage FUSE mount."
+            )
 
     def _take(self) -> None:
         (self.path / outputs.OWN).mkdir(parents=True, exist_ok=True)
@@ -71,7 +91,8 @@ class RunFolder:
         replicas.gather(np.int32(0))  # No host is still reading.
         try:
             if not replicas.hosts()[0]:
-                action()
+                with outputs.reporting_disk_faults(self.path):
+                    action()
         except Exception:
             replicas.gather(np.int32(1))
             raise
@@ -81,18 +102,8 @@ class RunFolder:
     @contextlib.contextmanager
     def part(self, name: str) -> Iterator["RunFolder"]:
         """Yields a hidden folder for a part of the run. It lasts until `discard`."""
-        path, former = self.path / outputs.OWN / name, self.path / name
-
-        def take_over() -> None:  # Release 0.1.0 kept it beside the run's files.
-            its_own = {".lock", ".partial", CHECKPOINT, MODEL, HISTORY}
-            if outputs.is_recorded(self.path / SETTINGS) or path.exists():
-                return
-            if (former / CHECKPOINT).is_file() and its_own.issuperset(os.listdir(former)):
-                former.rename(path)
-                shutil.copy(self.path / SETTINGS, path)  # It vouches for the files.
-
-        self.change(take_over)
-        with RunFolder(path) as inner:
+        with RunFolder(self.path / outputs.OWN / name) as inner:
+            inner._is_part = True
             yield inner
 
     def discard(self, name: str) -> None:
@@ -101,11 +112,23 @@ class RunFolder:
 
     def check_free(self, *names: str) -> None:
         """Refuses to go on if something else has one of the names that the run will write."""
-        outputs.check((self.path / name for name in names), "is not this run's")
+        self.change(lambda: outputs.check((self.path / x for x in names), "is not this run's"))
 
     def has(self, name: str) -> bool:
         """Whether the run has written that file."""
-        return (self.path / name).exists()
+        return bool(replicas.of_first_host((self.path / name).exists))
+
+    def file(self, name: str) -> Path:
+        """Returns the path of a file to read, once every host has its latest content there."""
+        path = self.path / name
+        if replicas.hosts()[1] > 1 and self.has(name):
+
+            def checksum() -> int:
+                return int(outputs.digest(path)[:7], 16)
+
+            written = replicas.of_first_host(checksum)
+            self._wait_until(lambda: checksum() == written, path)
+        return path
 
     def has_work(self) -> bool:
         """Whether a run has begun here, and has saved something."""
@@ -123,25 +146,65 @@ class RunFolder:
         `as_today` gives saved settings the defaults of those that an earlier release lacked.
         `notes` are recorded with the settings, and may differ.
         """
-        results = [name for name in results if self.has(name)]
         if not self.has(SETTINGS):
-            if results:
+            self.change(self._discard_parts)
+        present = [name for name in results if self.has(name)]
+        if not self.has(SETTINGS):
+            if present:
                 raise ValueError(
-                    f"{self.path} holds {results[0]} but no {SETTINGS}, so it is not a run that "
+                    f"{self.path} holds {present[0]} but no {SETTINGS}, so it is not a run that "
                     "can be resumed. Choose another folder."
                 )
-        elif "recipe" not in (saved := self.settings()) or results:
-            saved = {key: value for key, value in saved.items() if key not in notes}
+        else:
+            saved = {key: value for key, value in self.settings().items() if key not in notes}
             # What cannot be rebuilt is of another kind of run, as its differences will show.
             with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
                 saved = as_today(saved)
-            if listed := list(_differences(*json.loads(json.dumps([saved, settings])))):
+            listed = list(_differences(*json.loads(json.dumps([saved, settings]))))
+            if listed and (present or "recipe" not in saved):
                 raise ValueError(
                     f"{self.path} holds a run with other settings. Repeat its settings to resume "
                     "it, or choose another folder.\n  " + "\n  ".join(listed[:20])
                 )
-            return
+            if not listed and METRICS not in present:
+                self.change(lambda: self._adopt([*present, SKIPPED, DECODER, SETTINGS]))
+            if present:
+                return
         self.write_json(SETTINGS, versions.stamped({**settings, **notes}))
+
+    def _adopt(self, names: list[str]) -> None:
+        """Takes over the files of a stopped run that no digest vouches for.
+
+        Those are all of release 0.1.0, and the large ones of 0.2.0. Nothing tells whether the user
+        has edited one, so each is copied first, but for the checkpoint that the run goes on from.
+        """
+        paths = [self.path / name for name in names]
+        paths = [path for path in paths if path.is_file() and not outputs.is_recorded(path)]
+        if outputs.is_recorded(self.path / SETTINGS):  # Then one with no digest is the user's.
+            paths = [path for path in paths if outputs.is_partly_recorded(path)]
+        else:
+            self._hide_parts()
+        for path in paths:
+            if path.name != CHECKPOINT:
+                backup = self.path / _BACKUP / path.name
+                outputs.write(backup, functools.partial(shutil.copyfile, path))
+            outputs.adopt(path)
+        if copied := [path.name for path in paths if path.name not in (CHECKPOINT, SETTINGS)]:
+            warn(f"Resuming rewrites {some(copied)}. Copies are kept in {self.path / _BACKUP}.")
+
+    def _hide_parts(self) -> None:
+        """Release 0.1.0 kept the folders of a probe and a sweep beside the run's files."""
+        its_own = {".lock", ".partial", CHECKPOINT, MODEL, HISTORY}
+        for former in _parts_in(self.path):
+            hidden = self.path / outputs.OWN / former.name
+            is_part = (former / CHECKPOINT).is_file() and its_own.issuperset(os.listdir(former))
+            if is_part and not hidden.exists():
+                former.rename(hidden)
+
+    def _discard_parts(self) -> None:
+        """`rm run/*` leaves the hidden folder, and a new run must not go on from what is in it."""
+        for part in _parts_in(self.path / outputs.OWN):
+            shutil.rmtree(part, ignore_errors=True)
 
     def settings(self) -> dict[str, Any]:
         """Returns what `claim` recorded."""
@@ -155,12 +218,17 @@ class RunFolder:
         self.change(lambda: self._replace(name, save))
 
     def _replace(self, name: str, save: Callable[[Path], object]) -> None:
+        path, is_hidden = self.path / name, self._is_part or name.startswith(outputs.OWN)
         try:
-            outputs.write(self.path / name, save)
+            if is_hidden and path.exists() and not outputs.is_recorded(path):
+                outputs.adopt(path)  # An earlier release wrote it, where no user's file lies.
+            outputs.write(path, save)
+        except outputs.DiskError as error:
+            raise outputs.DiskError(f"{error} The same command resumes the run.") from error
         except OSError as error:
             raise OSError(
-                f"Could not write {self.path / name}: {error.strerror or error}. What was saved "
-                "before is intact. Once that is mended, the same command resumes the run."
+                f"Could not write {path}: {error.strerror or error}. What was saved before is "
+                "intact. Once that is mended, the same command resumes the run."
             ) from error
 
     def remove(self, name: str) -> None:
@@ -176,7 +244,7 @@ class RunFolder:
     def read_json(self, name: str) -> Any:
         """Reads a JSON file."""
         try:
-            return json.loads((self.path / name).read_bytes())
+            return json.loads(self.file(name).read_bytes())
         except ValueError as error:
             raise ValueError(f"{self.path / name} is damaged: {error}.") from error
 
@@ -197,7 +265,7 @@ class RunFolder:
 
     def read_checkpoint(self, variables: Variables) -> dict[str, Any]:
         """Restores the variables, and returns their state."""
-        path = self.path / CHECKPOINT
+        path = self.file(CHECKPOINT)
         try:
             with zipfile.ZipFile(path) as archive:
                 named, saved = _files(variables), set(archive.namelist()) - {"state.json"}
@@ -214,6 +282,10 @@ class RunFolder:
             raise ValueError(
                 f"Cannot resume from {path}: {error}. Delete it to start the run again."
             ) from error
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    return [folder / "probe", *folder.glob("sweep_*")]
 
 
 def _files(variables: Variables) -> Variables:

@@ -67,7 +67,7 @@ class Targets:
         key = hashlib.sha256(json.dumps([key, size, self.teacher.identity]).encode()).hexdigest()
         parts = []
         if self.folder.has(name):
-            with np.load(self.folder.path / name) as saved:
+            with np.load(self.folder.file(name)) as saved:
                 parts = [saved["rows"]] if saved["key"] == key else []
         done = -(-len(parts[0]) // size) if parts else 0
         if done == total:

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 from keras_vit import data, training
 from keras_vit.backend import replicas
 from keras_vit.data.splits import ArraySplit
 from tests.helpers import pixels, tiny, trained
 from tests.scenes import scenes
+from tests.training.shared_disk import cache_absence
 
 NAMES = ["a", "b", "c"]
 
@@ -161,6 +163,7 @@ def host(folder, layout, dies):
 
     steps = []
     said = str(training.setup_devices(layout, verbose=False))
+    cache_absence(pytest.MonkeyPatch(), folder, 3600, lambda: replicas.hosts()[0])
     found = {"default": run(folder, callbacks=[Die(), Starts()], checkpoint_minutes=0)}
     return found | {"steps": steps, "data": {"said": said, **fit()}}
 

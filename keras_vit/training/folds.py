@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data
+from keras_vit.backend import Plan
 from keras_vit.config import checks, fields_of, say, task_of
 from keras_vit.data import fold_numbers
 from keras_vit.inference import outputs_for_batches
@@ -36,6 +37,7 @@ def train_each(
 ) -> dict[str, Any]:
     """Trains or resumes `fold_1` and so on, and returns the content of `folds.json`."""
     checks.integer("--folds", count, 2)
+    Plan.for_run(start)  # The hosts must join their cluster before they share the folder.
     if not dataset.class_names:
         raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
@@ -51,7 +53,8 @@ def train_each(
         places = [RunFolder(folder.path / f"fold_{n}") for n in range(1, count + 1)]
         if not any(place.has_work() for place in places):
             for place, fold in zip(places, folds, strict=True):
-                roster.remember(place, fold)  # Now, so that all agree even if images are lost.
+                # Now, so that all agree even if images are lost.
+                roster.remember(place, fold, is_fold=True)
 
         figures, rows = defaultdict(list), []
         for number, (place, fold) in enumerate(zip(places, folds, strict=True), 1):

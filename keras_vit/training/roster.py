@@ -1,15 +1,21 @@
-"""Which images a run began with, so that it can go on when a few of them go bad.
+"""Which images and labels a run began with, so that it can go on when a few images go bad.
 
 To load the data again without them would draw another validation split, and mix the two.
+
+For each split NAME the file has `NAME` with its `_keys`, `NAME_targets` and `NAME_groups`. Release
+0.2.0 wrote only the first.
 """
 
 import dataclasses
 import hashlib
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from keras_vit import outputs
 from keras_vit.config import listed, warn
@@ -17,6 +23,8 @@ from keras_vit.data import (
     SPLITS,
     Dataset,
     FileSplit,
+    Split,
+    StreamSplit,
     compact_labels,
     each_label,
     gone_bad,
@@ -28,58 +36,129 @@ from keras_vit.training.store import SKIPPED, RunFolder
 _FILE = f"{outputs.OWN}/roster.npz"
 _FEW, _SHARE = 3, 0.01  # More than both at once is a fault of the disk, and not of a file.
 
+Arrays = dict[str, np.ndarray]
 
-def remember(folder: RunFolder, dataset: Dataset) -> None:
-    """Records the images of each split."""
-    arrays: dict = {name: _keys(split) for name, split in _of_files(dataset).items()}
-    if arrays:
+
+def remember(folder: RunFolder, dataset: Dataset, is_fold: bool = False) -> None:
+    """Records the images of each split, and all that is known of them."""
+    arrays: dict = {f"{name}_targets": _targets(split) for name, split in _splits(dataset).items()}
+    for name, split in _of_files(dataset).items():
+        arrays |= {name: _keys(split), f"{name}_groups": _groups(split)}
+    arrays["is_validation_drawn"] = is_fold or dataset.full_train is not None
+    if _splits(dataset):
         folder.write(_FILE, lambda path: np.savez(path, **arrays))
 
 
 def is_kept(folder: RunFolder) -> bool:
-    """Whether the folder has such a record."""
-    return folder.has(_FILE)
+    """Whether the folder has a record of image files."""
+    return "train" in _read(folder)
 
 
 def as_begun(folder: RunFolder, dataset: Dataset) -> Dataset | None:
     """Returns the run's own splits, if the data has lost only images that are known to be bad.
 
-    For any other data it returns `None`.
+    For any other data it returns `None`, and the run's settings then show the difference. They
+    would miss some corrections, so for those it raises if the folder holds work.
     """
-    splits = _of_files(dataset)
-    if not is_kept(folder) or not splits:
+    begun, splits = _read(folder), _of_files(dataset)
+    if not splits:
+        for name, split in _splits(dataset).items():
+            recorded = begun.get(f"{name}_targets", ())
+            if len(recorded) and not np.array_equal(recorded, _targets(split)):
+                return _refuse(folder, f"the {name} split has other labels or sample weights")
         return None
-    with np.load(folder.path / _FILE) as file:
-        begun = dict(file)
-    keys = {name: _keys(split) for name, split in splits.items()}
-    if keys.keys() == begun.keys() and all(np.array_equal(keys[x], begun[x]) for x in keys):
-        return dataset
-    bad = dataset.skipped | (folder.read_json(SKIPPED) if folder.has(SKIPPED) else {})
-    if not bad:
+    if "train" not in begun:
         return None
 
-    parts = [splits[name] for name in SPLITS if name in splits]
-    whole = parts[0].joined(parts)
-    present = _keys(whole)[:, 1].tolist()
-    places = defaultdict(list)  # Copies of an image may have one name too.
-    for place, key in reversed(list(enumerate(present))):
-        places[key].append(place)
-    excused, restored = {_hash(_stem(path)) for path in bad}, {}
-    for name in SPLITS:
-        rows = begun[name].tolist() if name in begun else []
-        found = [places[key].pop() if places[key] else -1 for _, key, _ in rows]
-        if any(at < 0 and row[0] not in excused for at, row in zip(found, rows, strict=True)):
-            return None
-        restored[name] = np.array(found, int)
-    if any(places.values()) or all((found >= 0).all() for found in restored.values()):
+    parts = {name: splits[name] for name in SPLITS if name in splits}
+    whole, starts = _joined(parts)
+    is_same = splits.keys() == begun.keys() & {*SPLITS, "full_train"} and all(
+        np.array_equal(_keys(split), begun[name]) for name, split in splits.items()
+    )
+    if is_same and "train_targets" not in begun:
+        return None if folder.has_work() else dataset
+    bad = dataset.skipped | (folder.read_json(SKIPPED) if folder.has(SKIPPED) else {})
+    if is_same:
+        places = {name: starts[name] + np.arange(len(split)) for name, split in parts.items()}
+    else:
+        places = _places(begun, whole, bad) if bad else {}
+    if not places:
         return None
+    if "train_targets" in begun and (change := _correction(begun, places, whole, parts)):
+        return _refuse(folder, change)
+    return dataset if is_same else _restored(dataset, begun, places, whole, bad)
+
+
+def _refuse(folder: RunFolder, change: str) -> None:
+    if folder.has_work():
+        raise ValueError(
+            f"{folder.path} holds a run with other settings: {change}. To train on the data as it "
+            "is now, choose another folder."
+        )
+
+
+def _places(begun: Arrays, whole: FileSplit, bad: Mapping[str, str]) -> Arrays:
+    """Returns where in `whole` each split's images are now, with -1 for a bad one.
+
+    It is empty unless some are lost, all of those are bad, and no image is new.
+    """
+    candidates, targets = defaultdict(list), _targets(whole)
+    for place, key in enumerate(_keys(whole)[:, 1].tolist()):
+        candidates[key].append(place)  # Copies of an image may have one name too.
+    excused, places = {_hash(_stem(path)) for path in bad}, {}
+    for name in (name for name in SPLITS if name in begun):
+        recorded, found = begun.get(f"{name}_targets"), []
+        for row, (stem, key, _) in enumerate(begun[name].tolist()):
+            copies = candidates[key]
+            if not copies and stem not in excused:
+                return {}
+            alike = [x for x in copies if recorded is None or targets[x] == recorded[row]]
+            found.append((alike or copies or [-1])[0])
+            if copies:
+                copies.remove(found[-1])
+        places[name] = np.array(found, int)
+    is_any_lost = any((found < 0).any() for found in places.values())
+    return places if is_any_lost and not any(candidates.values()) else {}
+
+
+def _correction(
+    begun: Arrays, places: Arrays, whole: FileSplit, parts: Mapping[str, FileSplit]
+) -> str | None:
+    """Names an image that is the same file as when the run began, but is described otherwise."""
+    targets, groups = _targets(whole), _groups(whole)
+    split_of = [name for name, split in parts.items() for _ in range(len(split))]
+    redrawn = {"train", "validation"} if begun["is_validation_drawn"] else set()
+    # A group's number shifts when another group is lost, so only the pairing must stay.
+    new_group: dict[Hashable, int] = {}
+    old_group: dict[int, Hashable] = {}
+    for name, found in places.items():
+        recorded = zip(begun[f"{name}_targets"], begun[f"{name}_groups"].tolist(), strict=True)
+        for place, (target, number) in zip(found.tolist(), recorded, strict=True):
+            if place < 0:
+                continue
+            path, old, new = whole.paths[place], (name, number), int(groups[place])
+            if targets[place] != target:
+                return f"{path} has another label or sample weight"
+            if split_of[place] != name and not {name, split_of[place]} <= redrawn:
+                return f"{path} has moved from the {name} split to the {split_of[place]} split"
+            if new_group.setdefault(old, new) != new or old_group.setdefault(new, old) != old:
+                return f"{path} is in another group"
+    return None
+
+
+def _restored(
+    dataset: Dataset, begun: Arrays, places: Arrays, whole: FileSplit, bad: dict[str, str]
+) -> Dataset:
+    if whole.groups is not None and "train_groups" in begun:  # A sweep divides by their numbers.
+        for name, found in places.items():
+            whole.groups[found[found >= 0]] = begun[f"{name}_groups"][found >= 0]
     if "full_train" in begun:
-        place_of = {key: place for place, key in enumerate(present)}
+        place_of = {key: place for place, key in enumerate(_keys(whole)[:, 1].tolist())}
         wanted = begun["full_train"][:, 1].tolist()
-        restored["full_train"] = np.array([place_of.get(key, -1) for key in wanted])
-    changes: dict = {"full_train": None}
-    for name, indices in restored.items():
-        changes[name] = _mended(name, whole, indices, begun[name][:, 2]) if len(indices) else None
+        places = places | {"full_train": np.array([place_of.get(key, -1) for key in wanted])}
+    changes: dict = dict.fromkeys((*SPLITS, "full_train"))
+    for name, found in places.items():
+        changes[name] = _mended(name, whole, found, begun[name][:, 2])
     return dataclasses.replace(dataset, **changes, skipped=bad)
 
 
@@ -125,10 +204,70 @@ def _mended(
     return source.at(found)
 
 
-def _of_files(dataset: Dataset) -> Mapping[str, FileSplit]:
+def _read(folder: RunFolder) -> Arrays:
+    if not folder.has(_FILE):
+        return {}
+    with np.load(folder.file(_FILE)) as file:
+        return dict(file)
+
+
+def _splits(dataset: Dataset) -> dict[str, Any]:
     splits = {name: getattr(dataset, name) for name in (*SPLITS, "full_train")}
-    present = {name: split for name, split in splits.items() if split is not None}
-    return present if all(isinstance(split, FileSplit) for split in present.values()) else {}
+    return {name: split for name, split in splits.items() if split is not None}
+
+
+def _of_files(dataset: Dataset) -> Mapping[str, FileSplit]:
+    splits = _splits(dataset)
+    return splits if all(isinstance(split, FileSplit) for split in splits.values()) else {}
+
+
+def _joined(parts: Mapping[str, FileSplit]) -> tuple[FileSplit, dict[str, int]]:
+    """Returns the splits as one, with their groups and weights, and where each starts in it."""
+    splits = list(parts.values())
+    whole = splits[0].joined(splits)
+    if any(split.weights is not None for split in splits):
+        whole.weights = np.concatenate([_weights(split) for split in splits])
+    if any(split.groups is not None for split in splits):  # No group is in two splits.
+        apart = [_groups(split) * len(splits) + index for index, split in enumerate(splits)]
+        whole.groups = np.concatenate(apart)
+    starts = itertools.accumulate(map(len, splits), initial=0)
+    return whole, dict(zip(parts, starts, strict=False))
+
+
+def _groups(split: FileSplit) -> np.ndarray:
+    return np.arange(len(split)) if split.groups is None else split.groups
+
+
+def _weights(split: Any) -> np.ndarray:
+    return np.ones(len(split)) if split.weights is None else split.weights.astype("float64")
+
+
+def _targets(split: Split) -> np.ndarray:
+    """Returns a hash of each image's exact label and its sample weight."""
+    if isinstance(split, StreamSplit):  # Only the first few, as with its images.
+        records = split.records.take(16).as_numpy_iterator()
+        table = sorted((split.mask_table or {}).items())
+        described = [(_digest(x.get("label")), _digest(x.get("weight")), table) for x in records]
+        return np.array([_hash(x) for x in described], "<u8")
+    labels: Any = compact_labels(split)
+    if (masks := getattr(split, "masks", None)) is not None:
+        labels = ((mask.digest, mask.turn, sorted(mask.table.items())) for mask in masks)
+    elif labels is None:
+        labels = [None] * len(split)
+    elif labels.ndim == 2:  # Several labels may be stored dense at one time, and sparse at another.
+        rows = sparse.csr_array(labels.astype("float64"))
+        spans = itertools.starmap(slice, itertools.pairwise(rows.indptr))
+        labels = ((rows.indices[span].tolist(), rows.data[span].tolist()) for span in spans)
+    else:
+        labels = map(_digest, labels)
+    return np.array([_hash(x) for x in zip(labels, _weights(split).tolist(), strict=True)], "<u8")
+
+
+def _digest(value: Any) -> bytes | None:
+    """Returns a label's digest, whichever type of number holds it."""
+    if value is not None and not isinstance(value, bytes):
+        value = np.asarray(value, "<f8").tobytes()
+    return value and hashlib.sha256(value).digest()
 
 
 def _keys(split: FileSplit) -> np.ndarray:
@@ -146,5 +285,5 @@ def _stem(path: str) -> str:
     return names.normal(os.path.splitext(os.path.basename(path))[0])
 
 
-def _hash(value: Hashable) -> int:
+def _hash(value: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8])

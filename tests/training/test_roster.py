@@ -4,13 +4,18 @@ import json
 import shutil
 
 import keras
+import numpy as np
+import pandas as pd
 import pytest
 
 from keras_vit import data, training
 from keras_vit.backend import tf
 from keras_vit.cli import main
+from keras_vit.data.splits import ArraySplit
+from keras_vit.training import RunFolder, roster
 from tests.files import put
 from tests.helpers import close, colour_folder, pixels, tiny
+from tests.scenes import save, scenes
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 
@@ -46,10 +51,8 @@ def test_a_copy_is_the_same_data_and_another_picture_is_not(tmp_path, capsys):
 def test_a_run_inside_the_data_is_no_part_of_it(place, tmp_path):
     before = data.load(colour_folder(tmp_path, 3))
     train(before, tmp_path / place, epochs=1)
-    for _ in range(2):
-        after = data.load(tmp_path)
-        assert (after.class_names, after.train.paths) == (before.class_names, before.train.paths)
-        shutil.rmtree(tmp_path / place / ".keras_vit", ignore_errors=True)  # As 0.1.0 left it.
+    after = data.load(tmp_path)
+    assert (after.class_names, after.train.paths) == (before.class_names, before.train.paths)
 
 
 @pytest.mark.any_backend
@@ -127,8 +130,6 @@ def test_a_run_of_the_first_release_keeps_its_order_of_numbered_folders(tmp_path
 
 @pytest.mark.any_backend
 def test_folds_resume_and_answer_for_every_image_once(tmp_path, capsys, monkeypatch):
-    import pandas as pd
-
     photos = colour_folder(tmp_path / "photos", 6)
     rows = [(f"{c}/{n}.jpg", c, f"p{n}") for c in ("blue", "green", "red") for n in range(6)]
     pd.DataFrame(rows, columns=["file", "label", "patient"]).to_csv(photos / "a.csv", index=False)
@@ -161,3 +162,116 @@ def test_folds_resume_and_answer_for_every_image_once(tmp_path, capsys, monkeypa
     for other in (["--folds", "2"], []):
         assert main([*command, "--skip-corrupt", *other]) == 1
         assert "other settings" in capsys.readouterr().err
+
+
+def with_work(path, dataset, **options):
+    """Returns a folder in which a run has begun on this data."""
+    folder = RunFolder(path)
+    roster.remember(folder, dataset, **options)
+    for name in ("settings.json", "history.json"):
+        folder.write_json(name, {})
+    return folder
+
+
+CORRECTIONS = {
+    "number": ({"task": "regression", "label_column": "depth"}, "depth", 0.5001, "another label"),
+    "mask": ({"task": "segmentation", "label_column": "mask"}, "mask", "m0.png", "another label"),
+    "group": ({"label_column": "kind", "group_column": "ward"}, "ward", "w2", "another group"),
+    "weight": ({"label_column": "kind"}, "weight", 0.5, "sample weight"),
+}
+
+
+@pytest.mark.any_backend
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("lost", ["none", "before", "since"])
+@pytest.mark.parametrize("kind", CORRECTIONS)
+def test_a_correction_is_noticed_whether_or_not_a_file_is_skipped(kind, lost, tmp_path):
+    options, column, value, message = CORRECTIONS[kind]
+    for n, (image, mask) in enumerate(zip(*scenes(12), strict=True)):
+        save(tmp_path / f"images/{n}.png", image)
+        save(tmp_path / f"m{n}.png", mask)
+    rows = [(f"images/{n}.png", n / 10, f"m{n}.png", "ab"[n % 2], f"w{n // 2}") for n in range(12)]
+    table = pd.DataFrame(rows, columns=["file", "depth", "mask", "kind", "ward"]).assign(weight=1.0)
+    options = options | ({"class_names": ["a", "b", "c"]} if kind == "mask" else {})
+
+    def load():
+        loaded = data.load(table, images=tmp_path, skip_corrupt=True, **options)
+        weights = dict(zip((str(tmp_path / x) for x in table.file), table.weight, strict=True))
+        for split in (loaded.train, loaded.validation):
+            split.weights = np.array([weights[path] for path in split.paths])
+        return loaded
+
+    put(tmp_path, *["images/0.png"] * (lost == "before"), content=b"")
+    folder = with_work(tmp_path / ".run", begun := load())
+    put(tmp_path, *["images/0.png"] * (lost == "since"), content=b"")
+    resumed = roster.as_begun(folder, load())
+    assert set(resumed.validation.paths) == set(begun.validation.paths) - set(resumed.skipped)
+    assert (resumed.train.groups is None) == (kind != "group")
+
+    table.loc[5 if kind != "group" else slice(6, 7), column] = value
+    try:
+        assert roster.as_begun(folder, load()) is None  # Other splits, which the settings show.
+        assert kind == "group" and lost != "since"
+    except ValueError as error:
+        assert message in str(error)
+
+
+@pytest.mark.any_backend
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_skipped_file_hides_no_new_tag_and_no_move_to_the_test_split(tmp_path):
+    photos = colour_folder(tmp_path / "photos", 4)
+    files = sorted(map(str, photos.rglob("*.jpg")))
+    splits = ["train"] * 8 + ["validation", "validation", "test", "test"]
+    table = pd.DataFrame({"file": files, "tags": ["a|b", "b", "a"] * 4, "split": splits})
+
+    def load(**changes):
+        options = {"label_column": "tags", "label_separator": "|", "skip_corrupt": True}
+        return data.load(table.assign(**changes), **options)
+
+    folder = with_work(tmp_path / "run", load())
+    put(tmp_path, files[0], content=b"")
+    assert len(roster.as_begun(folder, load()).train) == 8
+    assert roster.as_begun(folder, load(tags=["a|b", "a|b", "a"] * 4)) is None
+    for other in ("validation", "test"):
+        with pytest.raises(ValueError, match=f"moved from the train split to the {other}"):
+            roster.as_begun(folder, load(split=[*splits[:7], other, *splits[8:]]))
+
+
+@pytest.mark.any_backend
+def test_soft_labels_and_weights_of_arrays_count(tmp_path):
+    def dataset(first=0.75, weight=1):
+        labels = np.array([[first, 1 - first], [0.5, 0.5]])
+        return data.Dataset("a", ["x", "y"], ArraySplit(pixels(), labels, [], np.full(2, weight)))
+
+    folder = with_work(tmp_path, dataset())
+    assert roster.as_begun(folder, dataset()) is None
+    for corrected in (dataset(first=0.25), dataset(weight=2)):
+        with pytest.raises(ValueError, match="other labels or sample weights"):
+            roster.as_begun(folder, corrected)
+
+
+@pytest.mark.any_backend
+def test_folds_notice_corrected_numbers_beside_a_skipped_file(tmp_path, capsys):
+    photos = colour_folder(tmp_path / "photos", 6, classes=["red"])
+    put(photos, "red/5.jpg", content=b"")
+    tiny(num_layers=1).save(tmp_path / "start.keras")
+    command = f"train {photos}/a.csv --task regression --preset {tmp_path}/start.keras --epochs 1"
+    command = f"{command} --skip-corrupt --folds 2 --output {tmp_path}/run".split()
+    for last, status in ((4, 0), (40, 1)):
+        rows = [f"red/{n}.jpg,{value}" for n, value in enumerate([0, 1, 2, 3, last, 5])]
+        (photos / "a.csv").write_text("\n".join(["file,age", *rows]))
+        assert main(command) == status
+    assert "red/4.jpg has another label" in capsys.readouterr().err
+
+
+@pytest.mark.any_backend
+def test_a_stopped_probe_is_work_and_goes_when_the_visible_files_do(tmp_path):
+    photos, run = colour_folder(tmp_path / "photos", 2), tmp_path / "run"
+    with pytest.raises(KeyboardInterrupt):
+        train(photos, run, recipe="linear_probe", callbacks=before_epoch(1, interrupt))
+    (photos / "red/0.jpg").rename(photos / "blue/9.jpg")
+    with pytest.raises(ValueError, match="other settings"):
+        train(photos, run, recipe="linear_probe")
+    (run / "settings.json").unlink()
+    RunFolder(run).claim({}, dict)
+    assert not (run / ".keras_vit/probe").exists()

@@ -1,6 +1,7 @@
 """Views, ensembles, and the table that answers a table."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from PIL import Image
 from scipy import special
 
 from keras_vit import Ensemble, ViT, data, evaluation
+from keras_vit.cli.submission import Submission
+from keras_vit.config import ModelConfig
+from tests.files import put
 from tests.helpers import close, colour_folder, numpy, photo, pixels, tiny, trained
 from tests.scenes import save, scenes
 from tests.test_cli import call
@@ -144,9 +148,9 @@ def test_the_samples_own_layout_and_examples_decide(tmp_path, capsys):
     model = tiny(class_names=["cancer", "normal"])
     model.get_layer("head").set_weights([np.full((16, 2), 1e-6), np.array([3, -3])])
     model.save(tmp_path / "a.keras")
-    (tmp_path / "test.csv").write_text("file,id\n2.jpg,-b+c\n1.jpg,=f(1)")
+    (tmp_path / "test.csv").write_text("file,id\n2.jpg,-b+c\n1.jpg,-Zg==")
     for sample, expected in (
-        (None, "id,label -b+c,cancer '=f(1),cancer"),
+        (None, "id,label -b+c,cancer -Zg==,cancer"),
         (",cancer,name\n0,normal,1\n1,normal,2", "cancer,name cancer,2 cancer,1"),
     ):
         if sample:
@@ -160,3 +164,79 @@ def test_the_samples_own_layout_and_examples_decide(tmp_path, capsys):
             tmp_path / "b.csv",
         )
         assert (tmp_path / "b.csv").read_text().split() == expected.split()
+    (tmp_path / "test.csv").write_text("file,id\n1.jpg,=f(1)")
+    (tmp_path / "sample_submission.csv").unlink()
+    files = tmp_path / "a.keras", tmp_path / "test.csv", "--csv", tmp_path / "c.csv"
+    assert "as a formula" in call(capsys, "predict", *files)[2] and not files[-1].exists()
+
+
+def submission(folder, cells, logits, **settings):
+    """Returns the answer that is written for these logits, where the sample has these cells."""
+    put(folder, "1.png", "2.png")
+    (folder / "test.csv").write_text("id\n1\n2")
+    (folder / "SampleSub.csv").write_text('id,tag\n1,"{}"\n2,"{}"'.format(*cells))
+    config = ModelConfig(num_classes=len(logits), **settings)
+    requests = data.read_requests(str(folder / "test.csv"), None, None)
+    return Submission(requests, config, None, False).row("1", np.array(logits))[1]
+
+
+TAGS = {"class_names": ["road", "bare ground", "water"], "task": "multi_label"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "logits", "settings", "expected"),
+    [
+        (("Cat", "Cat"), [1, 0], {"class_names": ["cat", "dog"]}, None),
+        (("cat", "bird"), [1, 0], {"class_names": ["cat", "dog"]}, None),
+        (("cat", "dog"), [1, 0], {}, None),
+        (("1", "3"), [1, 0, 0], {}, None),
+        (("tag", "tag"), [1], {"class_names": ["tag"]}, None),
+        (("yes", "no"), [1, 0], {"class_names": ["tag", "other"]}, None),
+        (("low", "high"), [1], {"task": "regression"}, None),
+        (("0 2", "1"), [1, 0, 1], TAGS, None),
+        (("road; water", ""), [1, 1, 0], TAGS, "road; bare ground"),
+        (("bare ground", "road"), [1, 0, 1], TAGS, "road|water"),
+        (("0.0", "2.0"), [0, 1, 0], {}, "1"),
+        (("0", "0"), [1], {"class_names": ["ill"]}, "1"),
+        (("", ""), [0, 1], {"class_names": ["cat", "dog"]}, "dog"),
+    ],
+)
+def test_a_submission_is_in_the_samples_labels(cells, logits, settings, expected, tmp_path):
+    if expected is None:
+        with pytest.raises(ValueError, match="SampleSub.csv has answers such as"):
+            submission(tmp_path, cells, logits, **settings)
+    else:
+        assert submission(tmp_path, cells, logits, **settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("folder", "beside"),
+    [
+        ("train", None),
+        ("train-jpg/cat", None),
+        ("TrainV2", None),
+        ("val2017", None),
+        ("images", "test_images.7z"),
+        ("images", "Test1/9.png"),
+        ("images", "train.csv"),
+    ],
+)
+def test_training_images_never_stand_in_for_a_tables_own(folder, beside, tmp_path):
+    root = put(tmp_path / "d", f"{folder}/1.png", f"{folder}/2.png")
+    put(root, "test.csv", *filter(None, [beside]), content=b"id\n1\n2")
+    with pytest.raises(ValueError, match="of the test images as --images"):
+        data.read_requests(str(root / "test.csv"), None, None)
+    found = data.read_requests(str(root / "test.csv"), str(root / folder), None)
+    assert found.paths == [f"{root}/{folder}/{n}.png" for n in "12"]
+
+
+def test_images_are_found_in_an_archive_a_plain_folder_or_by_their_whole_path(tmp_path):
+    root = put(tmp_path / "d", "train/1.png", "photos/2.png", "test.csv.zip")
+    packed = shutil.make_archive(tmp_path / "test", "zip", put(tmp_path / "e", "test/1.png"))
+    for cell, images, ending in (
+        ("1", packed, "test/1.png"),
+        ("2", None, "photos/2.png"),
+        ("train/1.png", None, "train/1.png"),
+    ):
+        (root / "test.csv").write_text(f"id\n{cell}")
+        assert data.read_requests(str(root / "test.csv"), images, None).paths[0].endswith(ending)

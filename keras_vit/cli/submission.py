@@ -2,18 +2,22 @@
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_vit.config import ModelConfig, output_names, some, task_of, warn
+from keras_vit.config import ModelConfig, output_names, some, task_of
 from keras_vit.data import Requests, Sheet, names, read_sheet
 from keras_vit.images import is_named_as_image
 from keras_vit.inference import probabilities
 
-_SAMPLE = re.compile(r".*(sample|example).*submi.*\.csv|.*submi.*(sample|example|format).*\.csv")
+_SAMPLE = re.compile(
+    r"(.*(sample|example).*(submi|solution|sub(?![a-z]))|.*submi.*(sample|example|format))"
+    r".*\.[ct]sv(?P<packed>\.(zip|gz|7z))?"
+)
+_SEPARATORS = ("|", ";", ",", " ", "; ", ", ")
 
 
 class Submission:
@@ -32,6 +36,8 @@ class Submission:
     ) -> None:
         self.config, self.activation = config, task_of(config).activation(config)
         self.names = output_names(config)
+        is_one_logit = len(self.names) == 1 and not config.multi_label
+        self.labels = ["0", "1"] if is_one_logit else self.names
         table = requests.sheet
         assert table.path is not None
         path = sample or _sample_beside(table.path)
@@ -43,9 +49,9 @@ class Submission:
             self.header = [table.header[column], *self._choose([], wants_chances)]
             return
         columns = [index for index, heading in enumerate(self.sample.header) if heading]
-        of_ids, self.ids = _shared_ids(self.sample, columns, table)
+        of_ids, self.ids = _shared_ids(self.sample, columns, requests)
         others, self.place = [x for x in columns if x != of_ids], columns.index(of_ids)
-        self.examples = set(self.sample.column(others[0]) if others else ()) - {""}
+        self.examples = {cell for x in others for cell in self.sample.column(x)} - {""}
         self.header = self._choose([self.sample.header[x] for x in others], wants_chances)
         self.header.insert(self.place, self.sample.header[of_ids])
 
@@ -67,6 +73,8 @@ class Submission:
         elif len(asked) == 1 and not outputs and (wants_chances or self._shows_chances()):
             outputs = self._positive()
         if outputs:
+            if not wants_chances:
+                self._refuse([x for x in self.examples if not _is_number(x)], "numbers")
             self.cells = lambda row: list(self._values(row)[outputs].astype("float32"))
             chosen = some([self.names[index] for index in outputs])
             self.meaning = f"the {'value' if is_numbers else 'probability'} of {chosen}"
@@ -77,19 +85,37 @@ class Submission:
                 f"{some(self.names, 8)}. Give them the same names, with `rename_classes` in "
                 "`model.reconfigure`."
             )
-        if (
-            self.examples
-            and not shows_labels
-            and self.config.class_names
-            and not self.config.multi_label
-        ):
-            warn(
-                f"The sample has labels such as {min(self.examples - set(self.names))!r}, but the "
-                f"model's classes are {some(self.names)}. To change those, use `rename_classes` in "
-                "`model.reconfigure`."
-            )
+        if self.config.multi_label:
+            self.separator = self._separator()
+            shown = {label for cell in self.examples for label in cell.split(self.separator)}
+        else:
+            shown = self.examples
+        self._refuse(self._unknown(shown), f"the labels {some(self.labels)}")
         self.cells, self.meaning = self._labels, "the label"
         return asked or ["label"]
+
+    def _refuse(self, unknown: list[str], written: str) -> None:
+        if self.sample and unknown:
+            raise ValueError(
+                f"{self.sample.name} has answers such as {min(unknown)!r}, but the model would "
+                f"write {written}. Give its classes the sample's names, with `rename_classes` in "
+                "`model.reconfigure`. If the sample's answers are only placeholders, blank them "
+                "in a copy, and pass that as --sample-submission."
+            )
+
+    def _unknown(self, shown: Iterable[str]) -> list[str]:
+        """Returns those that are no label of the model's. pandas writes the class 3 as 3.0."""
+        known = set(self.labels)
+        return [x for x in shown if known.isdisjoint((x, re.sub(r"(?<=\d)\.0+$", "", x)))]
+
+    def _separator(self) -> str:
+        """Returns the separator that cuts the sample's cells into the fewest unknown labels."""
+
+        def misfits(separator: str) -> int:
+            return sum(len(self._unknown(cell.split(separator))) for cell in self.examples)
+
+        usual = "|" if any(" " in name for name in self.names) else " "
+        return min((usual, *_SEPARATORS), key=misfits)
 
     def _shows_chances(self) -> bool:
         """Whether the sample has a number such as 0.5 or, where one would do, 0.0."""
@@ -110,17 +136,29 @@ class Submission:
 
     def _labels(self, row: np.ndarray) -> list[Any]:
         if self.config.multi_label:
-            shown = "".join(self.examples)
-            usual = "|" if any(" " in name for name in self.names) else " "
-            separator = next((x for x in "|;," if x in shown), usual)
-            return [separator.join(self.names[index] for index in np.flatnonzero(row > 0))]
-        return [self.names[int(row.argmax())] if len(row) > 1 else int(row[0] > 0)]
+            return [self.separator.join(self.labels[index] for index in np.flatnonzero(row > 0))]
+        return [self.labels[int(row.argmax()) if len(row) > 1 else int(row[0] > 0)]]
 
 
-def _shared_ids(sample: Sheet, columns: list[int], table: Sheet) -> tuple[int, list[str]]:
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell.replace(",", "."))
+    except ValueError:
+        return False
+    return True
+
+
+def _shared_ids(sample: Sheet, columns: list[int], requests: Requests) -> tuple[int, list[str]]:
     """Returns the sample's column of IDs, and each of the table's rows as that column names it."""
+    table = requests.sheet
+
+    def rank(pair: tuple[int, int]) -> tuple[bool, bool]:
+        """A column of row numbers may hold the same values as the IDs, in another order."""
+        theirs, ours = pair
+        return _key(sample.header[theirs]) != _key(table.header[ours]), ours != requests.column
+
     pairs = itertools.product(columns, [i for i, heading in enumerate(table.header) if heading])
-    ranked = sorted(pairs, key=lambda x: _key(sample.header[x[0]]) != _key(table.header[x[1]]))
+    ranked = sorted(pairs, key=rank)
     for spelled in (str, lambda name: Path(name).stem if is_named_as_image(name) else name):
         for theirs, ours in ranked:
             known = {spelled(name): name for name in sample.column(theirs)}
@@ -135,7 +173,10 @@ def _shared_ids(sample: Sheet, columns: list[int], table: Sheet) -> tuple[int, l
 
 
 def _sample_beside(table: Path) -> Path | None:
-    found = [Path(x) for x in names.entries(table.parent) if _SAMPLE.fullmatch(x.name.lower())]
+    matches = {Path(x): _SAMPLE.fullmatch(x.name.lower()) for x in names.entries(table.parent)}
+    found = [path for path, match in matches.items() if match and not match["packed"]]
+    if not found and (packed := [path for path, match in matches.items() if match]):
+        raise ValueError(f"Unpack {packed[0]} first, since it says what a submission holds.")
     if table.name in (path.name for path in found):
         return table
     if found[1:]:

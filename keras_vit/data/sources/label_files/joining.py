@@ -72,6 +72,11 @@ class Files:
                 return list(filter(may_be_image, found))
         return []
 
+    def is_spelled_out(self, name: str, path: str) -> bool:
+        """Whether a name gives the folders that its image is in, from the root on."""
+        folders = _parts(name)[:-1]
+        return bool(folders) and folders == self.parts[path][:-1]
+
     def _index(self, spelling: int, depth: int) -> dict[Parts, list[str]]:
         if (spelling, depth) not in self.indices:
             index = self.indices[spelling, depth] = {}

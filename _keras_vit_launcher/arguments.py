@@ -41,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
     _add_data_arguments(add)
 
     add = command("train", "Train by a recipe, or resume a run.")
-    add("data", metavar="DATA", nargs="?", default="sample", help=f"{_DATA} (the default)")
+    add("data", metavar="DATA", nargs="?", help=f"{_DATA} (the default)")
     add("--preset", metavar="P", help=f"{_MODEL} (default: the recipe's)")
     add("--recipe", metavar="R", default="finetune", help="see `keras-vit recipes`")
     add("--task", choices=TASKS, help=_TASK)

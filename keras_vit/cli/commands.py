@@ -211,7 +211,8 @@ def scaling(arguments: Namespace) -> None:
 
 def _load(arguments: Namespace, **options: Any) -> datasets.Dataset:
     flags = {name: value for name, value in vars(arguments).items() if name in _DATA_OPTIONS}
-    return datasets.load(arguments.data, **flags | options)
+    source = datasets.SAMPLE if arguments.data is None else arguments.data
+    return datasets.load(source, **flags | options)
 
 
 def _set_up_devices(arguments: Namespace) -> None:

@@ -1,13 +1,17 @@
 import shutil
+import sys
+import warnings
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_vit import data
+from keras_vit import data, training
+from keras_vit.cli import main
 from keras_vit.data.dividing import hold_out
 from keras_vit.data.splits import ArraySplit
+from tests.files import put
 from tests.helpers import colour_folder
 
 pytestmark = pytest.mark.any_backend
@@ -19,6 +23,22 @@ def test_the_sample_is_the_default_and_is_balanced():
         assert np.bincount(split.labels).tolist() == [count] * 10
     images = np.concatenate([sample.train.images, sample.validation.images, sample.test.images])
     assert len(np.unique(images, axis=0)) == 1600
+
+
+def test_a_name_means_the_users_folder_and_the_default_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    put(tmp_path, "sample/settings.json", "sample/model.keras")  # A run with that `output`.
+    assert len(data.load("sample").class_names) == 10
+    for name in ("sample", "mnist"):
+        colour_folder(tmp_path / name, 2)
+        with warnings.catch_warnings(action="ignore"):
+            assert data.load(name).class_names == ["blue", "green", "red"]
+    assert len(data.load().class_names) == 10
+    monkeypatch.setattr(training, "train", lambda _, dataset, *__, **___: sys.exit(dataset))
+    for words, classes in (([], 10), (["sample"], 3)):
+        with pytest.raises(SystemExit) as stopped:
+            main(["train", *words, "--output", "run"])
+        assert stopped.value.code.num_classes == classes
 
 
 def test_class_folders_get_a_seeded_validation_split(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_vit.config import checks, noting, warn
+from keras_vit.config import checks, noting
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.dividing import drawn_by, hold_out
@@ -22,7 +22,12 @@ from keras_vit.data.sources.legend import Legend
 from keras_vit.data.splits import ArraySplit, FileSplit, Readable
 from keras_vit.images import may_be_image
 
-SAMPLE = "sample"
+
+class _Default(str):
+    """A default argument, which `is` tells from the same word that a user has passed."""
+
+
+SAMPLE = _Default("sample")
 _OF_CLASSES = ("classification", "multi_label")
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.=,+-]+)?(:[\d.*]+)?")
 _FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
@@ -50,7 +55,8 @@ def load(
         source: A folder of class folders, perhaps under train, validation and test; a folder
             of unlabelled images; a label file in CSV, TSV or JSON Lines; a zip or tar archive of
             any of these; a pandas DataFrame, which is read as a label file is and keeps its
-            order; a TFDS name; or "sample", a little of Fashion-MNIST.
+            order; a TFDS name; or "sample", a little of Fashion-MNIST. A name that you pass means
+            your own folder or file, if you have one of that name.
         validation_fraction: The share of each class that is held out where the source has no
             validation split. With 0, none is.
         seed: Decides which images are held out.
@@ -142,7 +148,7 @@ def _open(
             "`data.prepare`."
         )
     path = Path(source).expanduser()
-    if source != SAMPLE and source and path.exists():
+    if source is not SAMPLE and source and path.exists() and not _is_run_named_after(source):
         return _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt, named)
     if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
         raise FileNotFoundError(f"There is no folder or file at {os.fspath(source)!r}.")
@@ -155,9 +161,15 @@ def _open(
         raise ValueError(
             f'"sample" has classes, and no labels for {layout.task}. Pass your own data.'
         )
-    if path.is_dir():
-        warn('"sample" is the built-in data. For your folder, pass "./sample".')
     return _sample()
+
+
+def _is_run_named_after(source: object) -> bool:
+    """Whether this is the `output` of `train cifar10 --output cifar10`, and holds no data."""
+    if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
+        return False
+    is_run = os.path.isfile(os.path.join(source, "settings.json"))
+    return is_run and all(x.endswith((".json", ".keras", ".npz")) for x in names.files(source))
 
 
 def _from_disk(
@@ -218,4 +230,4 @@ def _sample() -> Dataset:
             )
             for split in ("train", "validation", "test")
         )
-    return Dataset(SAMPLE, classes, train, validation, test)
+    return Dataset(str(SAMPLE), classes, train, validation, test)

@@ -58,8 +58,9 @@ def _page(dataset: Dataset, summary: str, suspects: Rows, groups: Rows) -> Docum
     else:
         page.text("Only classes and numbers can be checked, and only against other images.")
     page.heading("Copies")
+    page.text("Crops and mirror images are not looked for.")
     if not groups:
-        page.text("There are none.")
+        page.text("No exact, resized or re-encoded copy was found.")
     elif len(groups) > _SHOWN_GROUPS:
         page.text(f"These are the first {_SHOWN_GROUPS} groups of {_DUPLICATES}.")
     for number, group in enumerate(groups[:_SHOWN_GROUPS], 1):

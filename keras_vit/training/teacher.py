@@ -11,7 +11,7 @@ from scipy import special
 
 from keras_vit.backend import Plan
 from keras_vit.checkpoints import WITH_TEXT
-from keras_vit.config import ModelConfig, config_of, some, task_of, warn
+from keras_vit.config import ModelConfig, config_of, some, task_of
 from keras_vit.data import ArraySplit
 from keras_vit.inference import forward, gives_probabilities
 from keras_vit.models import Answering, ImageModel, zero_shot
@@ -122,10 +122,11 @@ def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
             f"{student.num_classes}. To match them, both need `class_names`."
         )
     if not teacher.class_names and all(map(str.isdecimal, names)) and names != sorted(names):
-        warn(
-            "The teacher's classes have no names, so they are taken to be in the order of the "
-            f"numbers: {some(names)}. If it learned them in the order of text, with 10 before 2, "
-            "build the student with `class_names=sorted(dataset.class_names)`."
+        raise ValueError(
+            f"The teacher's classes have no names, and {some(names)} have two usual orders. If it "
+            "learned them in the order of text, with 10 before 2, build the student with "
+            "`class_names=sorted(dataset.class_names)`. If it learned them by value, pad the "
+            "data's names with zeros, as in 02 and 10."
         )
     return columns
 

@@ -196,7 +196,7 @@ class TestOnOneBackend:
             (teacher := Teacher(source, NAMES, False)).meet(student())
             close(*(special.softmax(x, axis=1) for x in (teacher(pixels(), 2), expected)))
 
-        with pytest.warns(UserWarning, match="10 before 2"):
+        with pytest.raises(ValueError, match="10 before 2"):
             Teacher(tiny(num_classes=2), [], False).meet(tiny(class_names=["2", "10"]))
         (teacher := Teacher(by_colour(16, [keras.layers.Activation("sigmoid")]), [], True)).meet(
             student(multi_label=True)

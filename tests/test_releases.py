@@ -1,0 +1,60 @@
+"""What a release stored opens whole: its models, its stopped and finished runs, its exports."""
+
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from keras_vit import ViT, export
+from tests import releases
+from tests.helpers import close, numpy
+
+RELEASES = sorted(releases.STORED.glob("release_*"))
+MODELS = [file for folder in RELEASES for file in sorted(folder.glob("models/*.keras"))]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def expected(request, monkeypatch):
+    """Enters a release's folder, and returns what that release computed."""
+    monkeypatch.chdir(request.param)
+    return np.load("expected.npz")
+
+
+@pytest.mark.slow_to_compile
+@pytest.mark.parametrize("file", MODELS, ids=lambda file: file.stem)
+def test_a_model_gives_its_outputs_and_keeps_its_optimizer(file):
+    model = keras.models.load_model(file)
+    outputs = np.load(file.parents[1] / "expected.npz")[f"models/{file.stem}"]
+    close(releases.outputs_of(model), outputs, 1e-4 * max(np.abs(outputs).max(), 1))
+    if file.stem in ("compact", "merging", "multi_label", "regression", "segmentation"):
+        assert numpy(model.optimizer.iterations) == 1
+
+
+@pytest.mark.any_backend
+@pytest.mark.filterwarnings("ignore:The run ends at")
+@pytest.mark.parametrize("name", releases.RUNS)
+class TestRuns:
+    def check(self, model, name, expected):
+        outputs = expected[f"outputs/{name}"]
+        close(releases.outputs_of(model), outputs, 1e-4 * max(np.abs(outputs).max(), 1))
+        close(releases.answers_of(model, name), expected[f"answers/{name}"], 1e-3)
+
+    def test_a_stopped_one_ends_as_it_would_have(self, name, expected, tmp_path, blank_pictures):
+        shutil.copytree(f"stopped/{name}", tmp_path / "run")
+        counter = releases.Interrupt(stops=False)
+        self.check(releases.train(name, tmp_path / "run", counter), name, expected)
+        assert 0 < counter.steps <= (8 if name == "folds" else 3)
+
+    def test_a_finished_one_opens_and_is_complete(self, name, expected, tmp_path):
+        shutil.copytree(f"finished/{name}", run := tmp_path / "run")
+        self.check(ViT.from_preset(run / "fold_2" if name == "folds" else run), name, expected)
+        counter = releases.Interrupt(stops=False)
+        self.check(releases.train(name, run, counter), name, expected)
+        assert counter.steps == 0
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("name", releases.EXPORTS)
+def test_an_export_gives_its_probabilities(name, expected):
+    close(releases.probabilities_of(export.load(f"exports/{name}")), expected["exports"], 1e-4)

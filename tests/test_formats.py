@@ -45,7 +45,7 @@ def test_a_model_of_a_later_format_is_refused(load, tmp_path):
         zipfile.ZipFile(tmp_path / "later.keras", "w") as later,
     ):
         saved = json.loads(now.read("config.json"))
-        assert saved["config"]["format_version"] == 1
+        assert saved["config"]["format_version"] == 2
         saved["config"] |= {"format_version": 99, "a_later_setting": True}
         for name in now.namelist():
             later.writestr(name, json.dumps(saved) if name == "config.json" else now.read(name))

@@ -11,7 +11,7 @@ from keras_vit.data import read_image
 from keras_vit.images.reading import as_pixels
 from keras_vit.images.resizing import resize
 from tests import files
-from tests.helpers import close, photo, pixels, tiny
+from tests.helpers import close, photo, pixels
 
 pytestmark = pytest.mark.any_backend
 
@@ -158,8 +158,3 @@ def test_wide_numbers_give_the_same_picture_by_each_way_in():
     made = [Image.fromarray(grey.astype(kind)) for kind in ("int32", "float32")]
     for way in (deep, opened, np.array(opened), *made):
         assert np.array_equal(data.read_image(way), files.GREY)
-    model = tiny(num_layers=1)
-    with pytest.warns(UserWarning, match="divided by 257"):
-        model.embed(np.array(opened))
-    with pytest.warns(UserWarning, match="already scaled"):
-        model.embed(Image.fromarray(grey / np.float32(255)))

@@ -53,6 +53,8 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
         raise ValueError(f"A head for {old.task} has no classes that another task could keep.")
     if keeps_classes and new_head:
         changes, new_head = {"num_classes": None, "class_names": None} | changes, False
+        if not set(old.replace(**changes).class_names or [""]).issubset(old.class_names or ()):
+            changes |= {"crop_fraction": asked.get("crop_fraction")}  # Some classes are new.
     if new_head:
         changes = _for_a_new_head(old, changes, asked)
     if changes.get("channels", old.channels) != old.channels:
@@ -104,8 +106,10 @@ def _for_a_new_head(
     task = None if is_plain or "multi_label" in asked else old.task
     head |= {"head_bias": 0.0, "task": task, "cosine_head": False}
     changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
-    if changes["task"] in TASKS and TASKS[changes["task"]].needs_whole_image:
-        changes["crop_fraction"] = asked.get("crop_fraction")
+    if asked.get("num_classes") != 0:
+        changes |= {"pixel_range": asked.get("pixel_range")}  # The new head's data will decide.
+        if not asked.get("cosine_head"):  # A head from words is the checkpoint's own.
+            changes |= {"crop_fraction": asked.get("crop_fraction")}
     return changes
 
 

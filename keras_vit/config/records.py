@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from keras_vit.tasks import Task
 
 _OF_CLASSES = ("classification", "multi_label")  # The flag `multi_label` tells them apart.
+_MOST_PADDED = 8  # The largest `crop_fraction`.
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
 
@@ -96,7 +97,12 @@ class ModelConfig(Record):
         crop_fraction: `None` stretches the whole image to `image_size`. A fraction keeps
             the aspect ratio: the image is resized to cover `image_size / crop_fraction`
             and its centre is cut out. A pair is a fraction of the height and one of the width.
+            Above 1, the image is padded with black. A new head sets this to `None`.
         stretch_before_crop: Whether the image is stretched to that size instead, as DeiT's is.
+        pixel_range: The values of black and white in images of more than 8 bits, such as
+            `(0, 4095)` for 12-bit scans. By default the training data decides. Like the resizing,
+            it applies when an image is read: the model itself always takes 0 to 255.
+        float_range: The same for images of floats. By default they must run from 0 to 255.
         source: The name of the checkpoint that the weights started from, if any.
         family: That checkpoint's family, such as "dinov2". It decides the default rates for
             fine-tuning.
@@ -119,6 +125,8 @@ class ModelConfig(Record):
     interpolation: str = "bilinear"
     crop_fraction: float | tuple[float, float] | None = None
     stretch_before_crop: bool = False
+    pixel_range: tuple[float, float] | None = None
+    float_range: tuple[float, float] | None = None
     source: str | None = None
     family: str | None = None
 
@@ -144,6 +152,8 @@ class ModelConfig(Record):
         check_field(self, "interpolation", checks.choice, INTERPOLATIONS)
         check_field(self, "crop_fraction", _fractions, optional=True)
         check_field(self, "stretch_before_crop", checks.flag)
+        check_field(self, "pixel_range", _range, optional=True)
+        check_field(self, "float_range", _range, optional=True)
         task_of(self).check_config(self)
 
     def _check_task(self) -> None:
@@ -194,7 +204,7 @@ def weight_channels(config: ModelConfig) -> int:
 def covered_size(config: ModelConfig) -> tuple[int, int]:
     """Returns the size that a resized image must cover before its centre is cut out."""
     height, width = np.divide(config.image_size, config.crop_fraction or 1) + 1e-6
-    return int(height), int(width)
+    return max(int(height), 1), max(int(width), 1)
 
 
 def keeps_shape(config: ModelConfig) -> bool:
@@ -218,9 +228,17 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
 
 def _fractions(name: str, value: Any) -> float | tuple[float, ...]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        return checks.positive(name, value, 1)
-    pair = tuple(checks.positive(name, item, 1) for item in value)
+        return checks.positive(name, value, _MOST_PADDED)
+    pair = tuple(checks.positive(name, item, _MOST_PADDED) for item in value)
     return pair[0] if pair[0] == pair[1] else pair
+
+
+def _range(name: str, value: Any) -> tuple[float, float]:
+    if isinstance(value, list | tuple | np.ndarray) and len(value) == 2:
+        black, white = (checks.number(name, item) for item in value)
+        if black < white:
+            return black, white
+    raise ValueError(f"`{name}` must be (black, white), the lower first. Received {value!r}.")
 
 
 def _per_channel(name: str, value: Any, channels: int, check: Any) -> tuple[float, ...]:
@@ -231,20 +249,3 @@ def _per_channel(name: str, value: Any, channels: int, check: Any) -> tuple[floa
             f"Received {value!r}."
         )
     return tuple(check(name, item) for item in values)
-
-
-def config_of(model: Any) -> ModelConfig:
-    """Returns a model's record. Any other Keras image model is described by its shapes."""
-    config = getattr(model, "config", model)
-    if isinstance(config, ModelConfig):
-        return config
-    shape: Any = getattr(model, "input_shape", ())
-    outputs: Any = getattr(model, "output_shape", ())
-    if len(shape) != 4 or not all(isinstance(side, int) for side in shape[1:]):
-        raise ValueError(
-            "`model` must be a ViT, a BiT or a Keras model with a fixed input of shape (batch, "
-            f"height, width, channels). Received {model!r}" + (f", with {shape}." if shape else ".")
-        )
-    is_vector = isinstance(outputs, tuple) and len(outputs) == 2
-    classes = max(outputs[1], 2) if is_vector else 0  # One output decides between two classes.
-    return ModelConfig(image_size=shape[1:3], channels=shape[3], num_classes=classes)

@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FULL_16_BITS = (0.0, 65535.0)  # The `pixel_range` of every model in format 1.
 
 # Keras looks a saved class up by this name first, so the module that a file records may move.
 register = keras.saving.register_keras_serializable(package="keras_vit")
@@ -25,4 +26,6 @@ def current(saved: Mapping[str, Any], subject: object) -> dict[str, Any]:
             f"{subject} has format version {version!r}, and this keras_vit reads up to "
             f"{FORMAT_VERSION}. Upgrade keras_vit to open it."
         )
+    if saved.get("format_version") == 1 and "head_bias" in record:  # A model's config.
+        record["pixel_range"] = FULL_16_BITS
     return record

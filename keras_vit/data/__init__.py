@@ -37,6 +37,7 @@ from keras_vit.data.splits import (
     is_multi_hot,
     pictures_digest,
     stated_task,
+    with_range_of,
     without_labels,
 )
 from keras_vit.data.streams import StreamSplit

@@ -7,7 +7,8 @@ import numpy as np
 from keras_vit.config import as_table, checks, some
 from keras_vit.data.dividing import fold_numbers
 from keras_vit.data.pixel_labels import MaskSplit, survey
-from keras_vit.data.splits import Split, compact_labels, stated_task
+from keras_vit.data.splits import FileSplit, Split, compact_labels, stated_task
+from keras_vit.images import ranges
 
 SPLITS = ("train", "validation", "test")
 _SHOWN = 20  # Classes, and files that were left out.
@@ -40,6 +41,16 @@ class Dataset:
     full_train: Split | None = dataclasses.field(default=None, repr=False)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     notes: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        # Files have been scanned, so all the splits can share one range at no cost.
+        splits = (self.train, self.validation, self.test, self.full_train)
+        files = [split for split in splits if isinstance(split, FileSplit)]
+        shared = next(filter(None, (split.shared_range for split in files)), None)
+        extremes = filter(None, (split.extremes(of_floats=False) for split in files))
+        shared = shared or ranges.range_for(extremes)
+        for split in files:
+            split.shared_range = shared
 
     @property
     def num_classes(self) -> int:
@@ -94,6 +105,10 @@ class Dataset:
         lines = [f"{self.name}: {kind if self.class_names else 'no labels'}", self._counts()]
         if self.full_train is not None and self.validation is not None:
             lines.append("The validation split is held out of the training images.")
+        if pixel_range := getattr(self.train, "shared_range", None):
+            lines.append(
+                "In images of over 8 bits, {:g} is black and {:g} white.".format(*pixel_range)
+            )
         lines += [note.splitlines()[0] for note in self.notes]
         lines += [f"Left out {path}: {why}" for path, why in list(self.skipped.items())[:_SHOWN]]
         return "\n".join(lines).encode(errors="backslashreplace").decode()  # Names are any bytes.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_vit.backend import Tensor, tf
-from keras_vit.images import LUMA, as_pixels, check_channels, jpeg, to_uint8
+from keras_vit.images import LUMA, Rescale, as_pixels, check_channels, jpeg, ranges, to_uint8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,20 @@ def crop(image: Tensor, window: Window) -> Tensor:
     return image[top : top + height, left : left + width]
 
 
+def rescaled(image: Tensor, rescale: Rescale | None) -> Tensor:
+    """Brings the numbers of an image that is an array already to 0-255, as `classify` does."""
+    if rescale is None:
+        return image
+    is_picture = image.dtype.is_integer and image.shape[-1] in (1, 3)
+
+    def read(stored: np.ndarray) -> np.ndarray:
+        pixels = as_pixels(stored, rescale=rescale)
+        return pixels if is_picture else pixels.astype("float32")
+
+    pixels = tf.numpy_function(read, [image], tf.uint8 if is_picture else tf.float32, False)
+    return tf.ensure_shape(pixels, (None, None, image.shape[-1]))
+
+
 def read_jpeg(path: Tensor, size: Tensor) -> Tensor:
     """Reads a JPEG that was sound at that size. The decoder's own errors would not name it."""
     content = tf.io.read_file(path)
@@ -58,26 +72,30 @@ def decode_jpeg(content: Tensor, window: Window) -> Tensor:
     if window.least is None:
         return at_full_scale()
     can_shrink = (_pixels(shape) >= jpeg.LARGE) & (tf.reduce_min(shape[:2]) >= 2 * window.least)
-    return tf.cond(can_shrink, lambda: decode_in_python(content, window, False), at_full_scale)
+    return tf.cond(can_shrink, lambda: decode_in_python(content, window), at_full_scale)
 
 
 def decode_in_python(
-    source: Tensor, window: Window, is_path: bool, channels: int = 3, is_float: bool = False
+    source: Tensor,
+    window: Window,
+    rescale: Rescale | None = None,
+    is_path: bool = False,
+    channels: int = 3,
+    is_float: bool = False,
 ) -> Tensor:
     """Decodes a path or a file's bytes as `classify` does."""
 
     def read(source: bytes) -> np.ndarray:
         # A file was checked when it was found, and a stream is past the time for that.
-        pixels = as_pixels(
-            os.fsdecode(source) if is_path else source, channels, False, window.least
-        )
+        image = os.fsdecode(source) if is_path else source
+        pixels = as_pixels(image, channels, False, window.least, rescale or ranges.by_own_range)
         return pixels.astype("float32") if is_float else to_uint8(pixels)
 
     image = tf.numpy_function(read, [source], tf.float32 if is_float else tf.uint8, stateful=False)
     return crop(tf.ensure_shape(image, (None, None, channels)), window)
 
 
-def decode_bytes(content: Tensor, window: Window) -> Tensor:
+def decode_bytes(content: Tensor, window: Window, rescale: Rescale | None) -> Tensor:
     """Decodes any format to RGB, with TensorFlow where that gives what `classify` would see."""
 
     def has(at: int, *options: bytes) -> Tensor:
@@ -85,7 +103,7 @@ def decode_bytes(content: Tensor, window: Window) -> Tensor:
         return tf.reduce_any(tf.strings.substr(content, start, len(options[0])) == options)
 
     def in_python() -> Tensor:
-        return decode_in_python(content, window, is_path=False)
+        return decode_in_python(content, window, rescale)
 
     def as_jpeg() -> Tensor:
         # Tables straight after a bare JFIF header leave no room for EXIF or for a profile.

@@ -11,11 +11,14 @@ import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf, untuned
 from keras_vit.config import (
+    TASKS,
     ModelConfig,
     bounds,
     checks,
     config_of,
     covered_size,
+    for_new_head,
+    inner_model,
     keeps_shape,
     task_of,
 )
@@ -25,8 +28,8 @@ from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.pixel_labels import moved, read_pair
 from keras_vit.data.sources import listings
-from keras_vit.data.splits import Readable, Split
-from keras_vit.images import MOST_ELONGATED, least_side, warn_if_scaled
+from keras_vit.data.splits import Readable, Split, stated_task, with_range_of
+from keras_vit.images import MOST_ELONGATED, least_side
 
 
 def prepare(
@@ -41,7 +44,7 @@ def prepare(
 ) -> TFDataset:
     """Returns batches for `fit`, `evaluate` or `predict`, on any backend.
 
-    Images are decoded in parallel and resized as the model's checkpoint expects. Every image
+    Images are decoded in parallel and resized by the model's own rule. Every image
     comes once in each pass, so the last batch may be smaller. For training on several devices
     it is filled up instead, with sample weights that make the filling count for nothing, and
     each host gets its own share of every batch.
@@ -52,11 +55,12 @@ def prepare(
             In place of the images may stand a list of their files, and labels may be the
             model's class names, numbers for regression, or masks or their files. A third part of
             an example or of the arrays is the sample weight.
-        model: A `ViT`, a `BiT` or any Keras image model. It sets the size and the classes.
+        model: A `ViT`, a `BiT` or any Keras image model, such as one around a `ViT`. It sets the
+            size and the classes. In training it takes the data's `pixel_range`, if it has none.
         batch_size: Images in a batch, on all devices together.
         training: Whether to shuffle and augment, anew in each pass.
-        augment: Replaces the default for training, which is a mild random crop and a flip for
-            classes, a flip for masks, and nothing for regression. A list of steps such as
+        augment: Replaces the default for training, which is a flip unless that could change a
+            label, as it does for regression or for classes such as "left". A list of steps such as
             `data.RandAugment()`, of their names such as "mixup", and of Keras preprocessing
             layers. `[]` turns augmentation off. A mask moves with its image.
         image_size: Another size than the model's, for a model with `variable_size=True`.
@@ -77,6 +81,8 @@ def prepare(
     if not checks.flag("training", training) and augment:
         raise ValueError("`augment` applies only with `training=True`.")
     config = config_of(model)
+    if getattr(model, "num_classes", None) == 0 and isinstance(model, keras.Model):
+        config = for_new_head(config)
     split = as_split(split, config)
     if image_size is not None and checks.pair("image_size", image_size) != config.image_size:
         if not config.variable_size:
@@ -88,7 +94,9 @@ def prepare(
     if not training:
         return batches(split, config, batch_size, Augmenter([]))
 
-    augment = task_of(config).augment_for(config.class_names) if augment is None else augment
+    adopt_range(model, split)
+    if augment is None or augment is True:
+        augment = _default_augment(split, config)
     if seed is None:  # Hosts must agree on the order that they take their shares from.
         seed = int(replicas.gather(np.int32(random.randrange(2**31)))[0])
     checks.integer("seed", seed, 0)
@@ -98,6 +106,32 @@ def prepare(
     replicas.check_batch_size(batch_size, model)
     steps = range(math.ceil(len(split) / batch_size))
     return batches(split, config, batch_size, Augmenter(augment), seeds, steps, batch_size)
+
+
+def adopt_range(model: Any, data: Any) -> None:
+    """Saves the `pixel_range` of a split, or of its batches, in the model that learns from it."""
+    if (inner := inner_model(getattr(model, "vit", model))) is not None:
+        split = getattr(data, "prepared_from", data)
+        if (config := with_range_of(split, inner.config)) is not inner.config:
+            inner.config = config
+
+
+def _default_augment(split: Split, config: ModelConfig) -> tuple[Any, ...]:
+    names = [*(config.class_names or ()), *split.class_names]
+    task = TASKS[stated_task(split) or config.task]
+    has_own_head = type(config) is ModelConfig or not config.num_classes
+    if task.classifies and has_own_head and not names and not _may_be_classes(split):
+        return ()
+    return task.augment_for(names)
+
+
+def _may_be_classes(split: Any) -> bool:
+    """For a head of the user's own, any labels but class indices may be angles or coordinates."""
+    read = graph_function(lambda record: {"label": split.read(record, decoding.Window())[1]})
+    spec = split.one_pass(None).map(read).element_spec["label"]
+    if not isinstance(spec, tf.TensorSpec):  # There are no labels.
+        return True
+    return bool(spec.dtype.is_integer and spec.shape.rank == 0)
 
 
 def _seed_for_each_pass(seed: int) -> TFDataset:
@@ -124,9 +158,6 @@ def as_split(source: Any, config: ModelConfig | None = None) -> Split:
         raise ValueError("Pass one split, such as `dataset.train`, not a whole data set.")
     if isinstance(source, tf.data.Dataset):
         source = streams.from_tf_data(source)
-        first = [image for image in source.first_images if not isinstance(image, bytes)]
-        if first:
-            warn_if_scaled(np.concatenate([np.ravel(image) for image in first]))
     elif not isinstance(source, Split):
         parts = source if isinstance(source, tuple) else (source,)
         if not 1 <= len(parts) <= 3:
@@ -165,7 +196,7 @@ def batches(
     """
     read_labels = task_of(config).label_reader(split, config, seeds is not None, augmenter.mixes)
     assert isinstance(split, Readable)
-    split, has_masks = split.for_channels(config.channels), split.stated_task == "segmentation"
+    split, has_masks = split.for_model(config), split.stated_task == "segmentation"
     if has_masks:
         augmenter.check_moves_masks(can_ignore=task_of(config).has_masks)
 
@@ -271,6 +302,10 @@ def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) 
     pixels = tf.cond(fits, lambda: tf.cast(image, tf.float32), resized)
     if crops:
         top, left = (size[0] - rows) // 2, (size[1] - columns) // 2
+        if max(np.ravel(config.crop_fraction)) > 1:
+            down, across = tf.maximum(-top, 0), tf.maximum(-left, 0)
+            pixels = tf.pad(pixels, ((down, down), (across, across), (0, 0)))
+            top, left = top + down, left + across
         pixels = pixels[top : top + rows, left : left + columns]
     pixels = decoding.with_channels(pixels, config.channels)
     return tf.ensure_shape(pixels, (rows, columns, config.channels))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf
+from keras_vit.config import ModelConfig
 from keras_vit.data import decoding
 from keras_vit.data.splits import Readable
 
@@ -26,10 +27,10 @@ class Pool(Readable):
         own, rest = np.split(rows, [len(self.first)])
         return Pool(self.first.relabelled(own), self.second.relabelled(rest))
 
-    def for_channels(self, channels: int) -> Readable:
-        pool = Pool(self.first.for_channels(channels), self.second.for_channels(channels))
+    def for_model(self, config: ModelConfig) -> Readable:
+        pool = Pool(self.first.for_model(config), self.second.for_model(config))
         if _kind_of_pixels(pool.first) != _kind_of_pixels(pool.second):
-            pool.common_channels = channels
+            pool.common_channels = config.channels
         return pool
 
     def digests(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import functools
 import hashlib
 import itertools
 import os
@@ -12,9 +13,9 @@ import numpy as np
 from scipy import sparse
 
 from keras_vit.backend import Tensor, TFDataset, graph_function, tf
-from keras_vit.config import warn
+from keras_vit.config import ModelConfig, warn
 from keras_vit.data import decoding, names
-from keras_vit.images import as_pixels
+from keras_vit.images import Range, Rescale, as_pixels, fixed_rescale, ranges
 
 
 class Form(NamedTuple):
@@ -24,16 +25,20 @@ class Form(NamedTuple):
     bands: int = 3
     has_alpha: bool = False
     is_float: bool = False
-    looks_scaled: bool = False
+    is_deep: bool = False
     has_spare_bytes: bool = False
 
 
 class Found(NamedTuple):
-    """What a scan found of a file. The stamp is its size and its times."""
+    """What a scan found of a file. The stamp is its size and its times.
+
+    Only a deep image and one of floats have `extremes`: their lowest and highest values.
+    """
 
     form: Form
     stamp: str
     digest: int
+    extremes: Range | None = None
 
 
 class Split(abc.ABC):
@@ -116,6 +121,8 @@ class Readable(Split):
     has_several_labels = False
     stated_task: str | None = None  # Set where the labels are numbers or masks.
     groups: np.ndarray | None = None  # A number for each image's patient, video or such.
+    shared_range: Range | None = None  # The `pixel_range` of the whole data set that it is from.
+    rescale: Rescale | None = None  # Set by `for_model`, where the stored numbers need it.
 
     @property
     def multi_label(self) -> bool:
@@ -137,6 +144,7 @@ class Readable(Split):
             )
         subset = self.at(indices)
         subset.has_several_labels = self.multi_label  # Even if each of these has just one label.
+        subset.shared_range = self.shared_range
         return subset
 
     def for_task(self, task: str | None) -> Self:
@@ -169,9 +177,28 @@ class Readable(Split):
         """Returns a record's sample weight, if the split has them."""
         return None
 
-    def for_channels(self, channels: int) -> "Readable":
-        """Returns the split as a model with this many channels reads it."""
-        return self
+    def extremes(self, of_floats: bool) -> Range | None:
+        """Returns the lowest and highest values of its deep images or its floats, if it has any."""
+        return None
+
+    @property
+    def pixel_range(self) -> Range | None:
+        """The values of black and white in its deep images, if it has any."""
+        return self.shared_range or ranges.range_for(filter(None, [self.extremes(False)]))
+
+    def for_model(self, config: ModelConfig) -> "Readable":
+        """Returns the split as this model reads it, or refuses values that it would misread."""
+        deep, floats = self.extremes(of_floats=False), self.extremes(of_floats=True)
+        if floats and config.float_range is None:
+            ranges.check_floats(floats)
+        if deep and config.pixel_range:
+            ranges.check_depth(deep, config.pixel_range)
+        split = copy.copy(self)
+        if deep or (floats and config.float_range):
+            split.rescale = fixed_rescale(
+                config.pixel_range or self.pixel_range, config.float_range
+            )
+        return split
 
     def identity(self) -> bytes:
         """Returns what `fingerprint` reads beside the labels. Released runs have recorded it."""
@@ -180,6 +207,13 @@ class Readable(Split):
     @abc.abstractmethod
     def content(self) -> Any:
         """Returns bytes that change when the pictures do."""
+
+
+def with_range_of(images: Any, config: ModelConfig) -> ModelConfig:
+    """Returns a model's config with a split's `pixel_range`, if it has none of its own."""
+    if config.pixel_range or not isinstance(images, Readable) or not images.pixel_range:
+        return config
+    return config.replace(pixel_range=images.pixel_range)
 
 
 def stated_task(data: Any) -> str | None:
@@ -294,12 +328,17 @@ class FileSplit(_Indexed):
     def digests(self) -> list[int]:
         return [found.digest for found in self.found]
 
-    def for_channels(self, channels: int) -> Readable:
+    def extremes(self, of_floats: bool) -> Range | None:
+        chosen = (x.extremes for x in self.found if x.form.is_deep != of_floats)
+        return ranges.overall(filter(None, chosen))
+
+    def for_model(self, config: ModelConfig) -> Readable:
         for form, path in dict(zip(self.forms, self.paths, strict=True)).items():
-            if form.bands != channels:  # One that does not fit fails now, and by its name.
-                as_pixels(path, channels, check=False)
-        split = copy.copy(self)
-        split.channels = 3 if any(form.is_plain for form in self.forms) else channels
+            if form.bands != config.channels:  # One that does not fit fails now, and by its name.
+                as_pixels(path, config.channels, check=False)
+        split = super().for_model(config)
+        assert isinstance(split, FileSplit)
+        split.channels = 3 if any(form.is_plain for form in self.forms) else config.channels
         return split
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
@@ -314,7 +353,9 @@ class FileSplit(_Indexed):
             return tf.cast(image, tf.float32) if is_float else image
 
         def general() -> Tensor:
-            return decoding.decode_in_python(path, window, True, self.channels, is_float)
+            return decoding.decode_in_python(
+                path, window, self.rescale, True, self.channels, is_float
+            )
 
         if len(ways := {form.is_plain for form in forms}) == 1:
             return fast() if ways.pop() else general(), self._label(record)
@@ -359,7 +400,19 @@ class ArraySplit(_Indexed):
         return [hash(image.tobytes()) for image in self.images]
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
-        return decoding.crop(tf.gather(_captured(self.images), record), window), self._label(record)
+        image = decoding.crop(tf.gather(_captured(self.images), record), window)
+        return decoding.rescaled(image, self.rescale), self._label(record)
+
+    def extremes(self, of_floats: bool) -> Range | None:
+        return self._extremes if (self.images.dtype.kind == "f") == of_floats else None
+
+    @functools.cached_property
+    def _extremes(self) -> Range | None:
+        if self.images.dtype.kind == "f":
+            is_features = self.images.shape[1:3] == (1, 1)
+            return None if is_features or not self.images.size else ranges.extremes(self.images)
+        is_deep = ranges.is_deep(self.images)
+        return ranges.overall(map(ranges.extremes, self.images)) if is_deep else None
 
     def identity(self) -> bytes:
         return self.images[:: len(self) // 16 + 1].tobytes()

@@ -10,10 +10,10 @@ import numpy as np
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf, untuned
 from keras_vit.data import decoding
 from keras_vit.data.splits import Readable, is_multi_hot
-from keras_vit.images import as_pixels, label_maps, pictures
+from keras_vit.images import Range, as_pixels, extremes_of, label_maps, pictures, ranges
 
 SHUFFLE_BYTES = 2**30  # The most that a shuffle holds in memory.
-_PROBE = 512  # Labels that are read to tell whether a stream is sorted by class.
+_PROBE = 512  # Records that are read to tell whether a stream is sorted, and its pixel range.
 
 
 class StreamSplit(Readable):
@@ -114,14 +114,28 @@ class StreamSplit(Readable):
 
     def read(self, record: Tensor, window: decoding.Window) -> tuple[Tensor, Tensor | None]:
         image = record["image"]
-        if image.dtype == tf.string and self.stated_task == "segmentation":
-            return decoding.decode_bytes(image, window), self._mask_on(image, record["label"])
         if image.dtype == tf.string:
-            return decoding.decode_bytes(image, window), record.get("label")
+            label = record.get("label")
+            label = self._mask_on(image, label) if self.stated_task == "segmentation" else label
+            return decoding.decode_bytes(image, window, self.rescale), label
         if image.shape.rank is None:
             image = tf.reshape(image, [tf.shape(image)[0], tf.shape(image)[1], -1])
         image = image[..., None] if image.shape.rank == 2 else image
-        return decoding.crop(image, window), record.get("label")
+        return decoding.rescaled(decoding.crop(image, window), self.rescale), record.get("label")
+
+    def extremes(self, of_floats: bool) -> Range | None:
+        """Only of the first images, since to read a stream through may take an hour."""
+        if not of_floats:
+            return self._deep_extremes
+        floats = (x for x in self.first_images if not isinstance(x, bytes) and x.dtype.kind == "f")
+        return ranges.overall(map(ranges.extremes, floats))
+
+    @functools.cached_property
+    def _deep_extremes(self) -> Range | None:
+        if not any(map(extremes_of, self.first_images)):
+            return None
+        records = untuned(self.records.take(_PROBE)).as_numpy_iterator()
+        return ranges.overall(filter(None, (extremes_of(record["image"]) for record in records)))
 
     def _mask_on(self, photo: Tensor, mask: Tensor) -> Tensor:
         """Decoding turns a photo upright, so its mask must turn too."""

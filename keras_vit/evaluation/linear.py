@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import checks, config_of, headless
-from keras_vit.data import Split, pipeline, stated_task
+from keras_vit.config import ModelConfig, checks, config_of, headless
+from keras_vit.data import Split, pipeline, stated_task, with_range_of
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import without_head
 
@@ -35,6 +35,7 @@ def few_shot_table(
     *,
     seeds: Sequence[int] = (0, 1, 2),
     l2: float = 1024.0,
+    crop_fraction: float | None = None,
     batch_size: int = 32,
     verbose: bool = False,
 ) -> dict[int, np.ndarray]:
@@ -48,6 +49,7 @@ def few_shot_table(
         shots: Numbers of images for each class.
         seeds: Each draws other images.
         l2: The ridge penalty.
+        crop_fraction: A centre crop, as in `ModelConfig`. By default the whole image is used.
         batch_size: Images computed at once.
         verbose: Whether to show progress bars.
 
@@ -84,7 +86,9 @@ def few_shot_table(
             np.array([shuffle(np.flatnonzero(labels == c))[: max(shots)] for c in classes])
         )
     needed = np.unique(draws)
-    features, test_features = _features(model, (train.subset(needed), test), batch_size, verbose)
+    config = with_range_of(train, headless(config_of(model))).replace(crop_fraction=crop_fraction)
+    splits = (train.subset(needed), test)
+    features, test_features = _features(model, config, splits, batch_size, verbose)
 
     def accuracy(chosen: np.ndarray) -> float:
         targets = np.where(labels[chosen, None] == classes, 1.0, -1.0)
@@ -114,9 +118,8 @@ def _name(split: Split, label: int) -> str:
 
 
 def _features(
-    model: keras.Model, splits: Sequence[Split], batch_size: int, verbose: bool
+    model: keras.Model, config: ModelConfig, splits: Sequence[Split], batch_size: int, verbose: bool
 ) -> list[np.ndarray]:
-    config = headless(config_of(model))
     body, features = without_head(model), []
     for split in splits:
         found = outputs_for_batches(body, pipeline.prepare(split, config, batch_size), verbose)

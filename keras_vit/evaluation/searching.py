@@ -71,7 +71,7 @@ def search(
 
 
 def encoder_of(preset: Any) -> ImageModel:
-    """Returns a model as it is, and a checkpoint without its head."""
-    return (
-        preset if isinstance(preset, ImageModel) else ImageModel.from_preset(preset, num_classes=0)
-    )
+    """Returns a model as it is, and a checkpoint without its head and that head's crop."""
+    if isinstance(preset, ImageModel):
+        return preset
+    return ImageModel.from_preset(preset, num_classes=0, crop_fraction=None)

@@ -58,8 +58,6 @@ def read_tiff(file: BinaryIO, channels: int | None) -> np.ndarray | None:
         pixels = pixels[..., None] if axis is None else np.moveaxis(pixels, axis, -1)
         if pixels.ndim != 3 or pixels.dtype.kind not in "uif":
             raise ValueError(f"it holds {pixels.dtype} of shape {pixels.shape}, not one image")
-        if pixels.dtype.kind != "f" and pixels.dtype.itemsize > 1:
-            pixels = pixels.astype("float32") / 257  # As floats, so that no precision is lost.
         return pictures.upright(pixels, page.tags.valueof(_ORIENTATION, 1))
 
 

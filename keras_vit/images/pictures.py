@@ -1,7 +1,9 @@
 """Pictures, which Pillow decodes, as a viewer would show them."""
 
 import contextlib
+import re
 import struct
+import sys
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -10,6 +12,7 @@ from PIL import ExifTags, Image
 
 from keras_vit.images import limits, profiles
 from keras_vit.images.pixels import to_uint8
+from keras_vit.images.ranges import Rescale
 
 
 @contextlib.contextmanager
@@ -49,15 +52,14 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def holds_numbers(image: Image.Image) -> bool:
-    """Whether an image has floats, or was made from an array of wide integers up to 255."""
-    is_narrow = image.mode == "I" and image.format is None and np.asarray(image).max() <= 255
-    return bool(image.mode == "F" or is_narrow)
+    """Whether an image has floats, or was made from an array of 32-bit integers."""
+    return image.mode == "F" or (image.mode == "I" and image.format is None)
 
 
-def as_rgb(image: Image.Image, keep_alpha: bool = False) -> np.ndarray:
+def as_rgb(image: Image.Image, keep_alpha: bool, rescale: Rescale) -> np.ndarray:
     """Returns upright uint8 sRGB. Transparency is laid over white, or is a fourth channel."""
     image.load()  # First, because loading a TIFF applies its orientation.
-    colour, alpha = _colour_and_alpha(image)
+    colour, alpha = _colour_and_alpha(image, rescale)
     if transform := profiles.to_srgb(image.info.get("icc_profile"), colour.mode):
         colour = transform.apply(colour)
     elif colour.mode != "RGB":
@@ -69,11 +71,40 @@ def as_rgb(image: Image.Image, keep_alpha: bool = False) -> np.ndarray:
     return upright(np.array(colour), orientation(image))
 
 
-def _colour_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+def with_deep_colour(
+    image: Image.Image, file: BinaryIO, format: str, rescale: Rescale
+) -> Image.Image:
+    """Returns a 16-bit colour picture rescaled to 8 bits, and any other unopened one as it is.
+
+    Pillow keeps only each value's high byte, of which a 12-bit scan has 16 levels. To decode the
+    file again in the other byte order gives the low byte.
+    """
+    raw_modes = {tile.args if isinstance(tile.args, str) else tile.args[0] for tile in image.tile}
+    match = re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(raw_modes.pop())) if raw_modes else None
+    if match is None:
+        return image
+    is_big_endian = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
+    swapped = match[1] + ("L" if is_big_endian else "B")
+    high = np.asarray(image)
+    with opened(file, format) as again:
+        again.tile = [
+            tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
+            for tile in again.tile
+        ]
+        low = np.asarray(again)
+    colour = to_uint8(rescale(high[..., :3].astype("uint16") << 8 | low[..., :3]))
+    picture = Image.fromarray(np.dstack([colour, high[..., 3:]]))
+    picture.info = {key: image.info[key] for key in ("icc_profile", "exif") if key in image.info}
+    return picture
+
+
+def _colour_and_alpha(
+    image: Image.Image, rescale: Rescale
+) -> tuple[Image.Image, Image.Image | None]:
     """Separates "L", "RGB" or "CMYK" pixels from their opacity."""
     if image.mode.startswith("I"):  # Pillow's own conversion clips these to white.
         deep, clear = np.asarray(image), image.info.get("transparency")
-        grey = Image.fromarray(to_uint8(deep / np.float32(257)))
+        grey = Image.fromarray(to_uint8(rescale(deep)))
         return grey, None if clear is None else Image.fromarray(deep != clear).convert("L")
     mode = "L" if image.mode in ("1", "L", "LA", "F") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:

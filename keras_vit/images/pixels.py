@@ -1,4 +1,4 @@
-"""Arrays of pixels from 0 to 255: their types, their channels and their range."""
+"""Arrays of pixels from 0 to 255: their types and their channels."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     return to_uint8(converted) if pixels.dtype == np.uint8 else converted
 
 
-def looks_scaled(pixels: np.ndarray) -> bool:
+def _looks_scaled(pixels: np.ndarray) -> bool:
     """Whether the pixels look scaled to 0-1 or standardised."""
     if pixels.dtype.kind != "f" or not pixels.any():
         return False
@@ -59,7 +59,7 @@ def warn_if_scaled(pixels: np.ndarray) -> bool:
             "takes 0 to 255, so a 16-bit file is divided by 257. Do the same to an array."
         )
         return True
-    if scaled := looks_scaled(pixels):
+    if scaled := _looks_scaled(pixels):
         warn(
             f"The pixels run from {pixels.min():.2g} to {pixels.max():.2g}, so they look already "
             "scaled to 0-1 or normalised. The model takes pixels from 0 to 255 and normalises "

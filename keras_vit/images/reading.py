@@ -12,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from keras_vit.config import warn
 from keras_vit.images import bands, jpeg, pictures
 from keras_vit.images.pixels import as_array, to_uint8, with_channels
+from keras_vit.images.ranges import Rescale, by_own_range, check_range
 from keras_vit.images.signatures import NotAnImageError, format_of
 
 ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -21,7 +22,8 @@ def read_image(source: ImageLike) -> np.ndarray:
     """Reads an image as upright uint8 RGB, `(height, width, 3)`.
 
     EXIF orientation and the colour profile are applied, transparency is laid over white and
-    16 bits become 8. The format is told by the content, not by the name.
+    more than 8 bits become 8, by the image's own bit depth. The format is told by the content,
+    not by the name.
 
     Args:
         source: A path, a file's bytes, a Pillow image or an array of pixels from 0 to 255.
@@ -30,27 +32,32 @@ def read_image(source: ImageLike) -> np.ndarray:
         >>> read_image(Image.new("L", (4, 2))).shape
         (2, 4, 3)
     """
-    if isinstance(source, np.ndarray) and source.dtype == np.uint16 and source.max(initial=0) > 255:
-        source = source / np.float32(257)
-    return to_uint8(as_pixels(source, 3))
+    pixels = as_pixels(source, 3)
+    check_range(pixels, None)
+    return to_uint8(pixels)
 
 
 def as_pixels(
-    source: ImageLike, channels: int | None = None, check: bool = True, least: int | None = None
+    source: ImageLike,
+    channels: int | None = None,
+    check: bool = True,
+    least: int | None = None,
+    rescale: Rescale = by_own_range,
 ) -> np.ndarray:
-    """Returns `(height, width, channels)`. Arrays and bands keep their precision.
+    """Returns `(height, width, channels)`. Floats and bands keep their precision.
 
     Args:
         source: As for `read_image`.
         channels: By default a picture has three, and arrays and bands keep theirs.
         check: Whether to look for damage that the decoder would pass over.
         least: The shortest side that is needed, so that a large JPEG can be decoded smaller.
+        rescale: Brings anything but uint8 to 0-255. `rescale_for` returns a model's.
     """
     if isinstance(source, str | os.PathLike | bytes):
         with _opened(source) as file:
-            return _with(decode(file, channels, check, least), channels)
+            return _with(decode(file, channels, check, least, rescale), channels)
     if isinstance(source, Image.Image) and not pictures.holds_numbers(source):
-        return _with(pictures.as_rgb(source, keep_alpha=channels == 4), channels)
+        return _with(pictures.as_rgb(source, channels == 4, rescale), channels)
     pixels = as_array(source)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "uif" or not pixels.size:
         raise ValueError(
@@ -59,12 +66,14 @@ def as_pixels(
         )
     if not _is_finite(pixels):
         raise ValueError("The image has pixels that are NaN or infinite.")
-    return _with(np.atleast_3d(pixels), channels)
+    return _with(_from_array(np.atleast_3d(pixels), rescale), channels)
 
 
-def each_image(images: Any, channels: int | None = None) -> Iterator[np.ndarray]:
+def each_image(
+    images: Any, channels: int | None = None, rescale: Rescale = by_own_range
+) -> Iterator[np.ndarray]:
     """Yields the pixels of one image, or of each image of a list, a generator or a batch."""
-    return (as_pixels(image, channels) for image in each_source(images))
+    return (as_pixels(image, channels, rescale=rescale) for image in each_source(images))
 
 
 def each_source(images: Any) -> Iterable[ImageLike]:
@@ -80,7 +89,11 @@ def each_source(images: Any) -> Iterable[ImageLike]:
 
 
 def decode(
-    file: BinaryIO, channels: int | None = None, check: bool = True, least: int | None = None
+    file: BinaryIO,
+    channels: int | None = None,
+    check: bool = True,
+    least: int | None = None,
+    rescale: Rescale = by_own_range,
 ) -> np.ndarray:
     """Returns an open file's pixels. Each decoder has its own exceptions for damage."""
     format = format_of(file)
@@ -92,7 +105,9 @@ def decode(
         if pixels is not None:
             if not _is_finite(pixels):
                 raise ValueError("it has pixels that are NaN or infinite")
-            return pixels
+            if format == "NPY":
+                return _from_array(pixels, rescale)
+            return pixels if pixels.dtype == np.uint8 else rescale(pixels)
     if check and format == "PNG":
         with pictures.opened(file, format) as image:
             image.verify()  # Decoding skips the checksums.
@@ -100,12 +115,22 @@ def decode(
         if least and format == "JPEG":
             file.seek(0)
             if small := jpeg.reduced(image, file.read(), least):
-                return pictures.as_rgb(small, keep_alpha=channels == 4)
+                return pictures.as_rgb(small, channels == 4, rescale)
         if check and format == "JPEG":
             file.seek(0)
             if jpeg.check(file.read()) is jpeg.State.SPARE_BYTES:
                 warn(f"{getattr(file, 'name', 'An image')} has {jpeg.SPARE_BYTES}.")
-        return pictures.as_rgb(image, keep_alpha=channels == 4)
+        if format in ("PNG", "TIFF"):
+            image = pictures.with_deep_colour(image, file, format, rescale)
+        return pictures.as_rgb(image, channels == 4, rescale)
+
+
+def _from_array(pixels: np.ndarray, rescale: Rescale) -> np.ndarray:
+    """Integers of a grey or a colour picture become uint8, as they would from a PNG file."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    is_picture = pixels.dtype.kind != "f" and pixels.shape[-1] in (1, 3)
+    return to_uint8(rescale(pixels)) if is_picture else rescale(pixels)
 
 
 def why_unreadable(error: Exception) -> str:

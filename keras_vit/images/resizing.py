@@ -52,4 +52,8 @@ def resize(pixels: np.ndarray, config: ModelConfig) -> np.ndarray:
         pixels = np.stack(resized, axis=-1)
     rows, columns = config.image_size
     top, left = (height - rows) // 2, (width - columns) // 2
+    if min(top, left) < 0:  # The crop is larger than the image.
+        down, across = max(-top, 0), max(-left, 0)
+        pixels = np.pad(pixels, ((down, down), (across, across), (0, 0)))
+        top, left = top + down, left + across
     return pixels[top : top + rows, left : left + columns]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.config import ModelConfig
-from keras_vit.images import as_pixels, each_source, least_side, resize, warn_if_scaled
+from keras_vit.images import as_pixels, each_source, least_side, rescale_for, resize
 
 UNREADABLE = (ValueError, OSError, ImportError)  # The last is for a format that needs an extra.
 _THREADS = 4  # Each holds one image at its full size.
@@ -18,12 +18,10 @@ _THREADS = 4  # Each holds one image at its full size.
 
 def ahead(images: Any, config: ModelConfig, count: int) -> Iterator[tuple[Any, Future[np.ndarray]]]:
     """Yields each image with its pixels to come, while the next `count` are being read."""
-    has_warned = False
+    rescale = rescale_for(config, images)
 
     def read(source: Any) -> np.ndarray:
-        nonlocal has_warned
-        pixels = as_pixels(source, config.channels, least=least_side(config))
-        has_warned = has_warned or warn_if_scaled(pixels)
+        pixels = as_pixels(source, config.channels, least=least_side(config), rescale=rescale)
         return np.array(resize(pixels, config))  # A crop alone would keep the whole image alive.
 
     waiting = collections.deque[tuple[Any, Future[np.ndarray]]]()

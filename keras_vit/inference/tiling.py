@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse, special
 
 from keras_vit.config import ModelConfig, checks
-from keras_vit.images import as_pixels, each_source, resize, warn_if_scaled
+from keras_vit.images import each_image, rescale_for, resize
 from keras_vit.inference.running import forward
 
 MUCH_LARGER = 2.5  # An image is tiled where a side is this many times that of the training images.
@@ -20,11 +20,7 @@ _BAND_VALUES = 2**23  # The most scores that are enlarged at once.
 
 def whole_images(images: Any, config: ModelConfig) -> Iterator[np.ndarray]:
     """Yields each of a user's images at its full size."""
-    has_warned = False
-    for source in each_source(images):
-        pixels = as_pixels(source, config.channels)
-        has_warned = has_warned or warn_if_scaled(pixels)
-        yield pixels
+    return each_image(images, config.channels, rescale_for(config, images))
 
 
 class Segmenter:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from scipy import special
 
-from keras_vit.config import ModelConfig, checks, task_of
+from keras_vit.config import ModelConfig, checks, has_sides, task_of
 from keras_vit.images import resize
 from keras_vit.inference.running import forward
 
@@ -21,11 +21,15 @@ def with_views(model: Any, config: ModelConfig, views: int, batch_size: int, alo
     """Returns what to run in the model's place, or refuses views that its task does not allow."""
     if checks.integer("views", views) == 1:
         return model
+    if has_sides(config.class_names):
+        raise ValueError(
+            "`views` mirrors each image, but this model's classes tell left from right. Use "
+            "`views=1`."
+        )
     if views > (most := task_of(config).most_views(config)):
         raise ValueError(
             f"`views` may be at most {most} for this model. Classes allow {MOST_VIEWS}. A mask can "
-            "only be mirrored, and not if a class is left or right. Any other view may change a "
-            "number."
+            "only be mirrored. Any other view may change a number."
         )
 
     def run(images: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, checks
-from keras_vit.data import image_sources
+from keras_vit.data import image_sources, with_range_of
 from keras_vit.inference import (
     Segmenter,
     likeliest,
@@ -100,12 +100,14 @@ class Answering:
         guards.check_head(self, "segment")
         run = with_views(self, self.config, views, batch_size, alone=True)
         segmenter = Segmenter(run, self.config, source_size(self), batch_size, tiles)
-        pixels = whole_images(with_progress(image_sources(images)), self.config)
+        config = with_range_of(images, self.config)
+        pixels = whole_images(with_progress(image_sources(images)), config)
         return [mask for _, mask in segmenter.each(pixels)]
 
 
 def outputs_of(run: Any, config: ModelConfig, images: Any, batch_size: int) -> Iterator[np.ndarray]:
     """Yields the outputs for each batch of whatever `classify` takes."""
+    config = with_range_of(images, config)
     return outputs_for_images(run, config, with_progress(image_sources(images)), batch_size)
 
 

@@ -30,8 +30,6 @@ class Regression(Task):
     """Labels and outputs are `(images, targets)` in the labels' units. The head learns z-scores."""
 
     name = "regression"
-    augment = ()  # A mirror reverses an angle, a crop changes a count, and light is a quantity too.
-    needs_whole_image = True
     method = "estimate"
     output_name = "estimates"
     usual_outputs = 1
@@ -49,6 +47,12 @@ class Regression(Task):
         assert dataset.train is not None
         self.label_reader(dataset.train, config, strict=True)
         return config.replace(class_names=config.class_names or dataset.class_names or None)
+
+    def augment_for(
+        self, class_names: Sequence[str], steps: tuple[Any, ...] = ()
+    ) -> tuple[Any, ...]:
+        """A mirror reverses an angle, a crop changes a count, and light is a quantity too."""
+        return ()
 
     def label_reader(
         self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
@@ -125,7 +129,7 @@ class Regression(Task):
             loss.std = model.get_layer(_SCALE).std
 
     def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
-        return {"augment": self.augment, "label_smoothing": 0.0, "loss": "softmax"}
+        return {"label_smoothing": 0.0, "loss": "softmax"}
 
     def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
         for name in ("balance_classes", "label_smoothing"):

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from keras_vit.config import (
     resnet_of,
     warn,
 )
-from keras_vit.data import Dataset, Flip, Split, batched, pixel_labels
+from keras_vit.data import Dataset, Flip, Split, augmenter, batched, pixel_labels
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import IGNORED, as_array
@@ -33,7 +32,6 @@ from keras_vit.tasks import mask_values, overlap
 from keras_vit.tasks.overlap import SegmentationReport, Tally, side_by_side
 from keras_vit.tasks.task import Answered, Outputs, Task, check_own_task, check_task
 
-_SIDED = re.compile(r"(?<![a-z])(left|right)(?![a-z])|^[lr][_ -]|[_ -][lr]$")
 _MOST_ELONGATED = 2  # Of the model's size, where the data decides it.
 _FINE_TUNING: dict[str, Any] = {"batch_size": 4}
 _FROZEN = {"epochs": 8, "batch_size": 4, "learning_rate": 3e-3, "warmup": 0.1}
@@ -43,9 +41,7 @@ class Segmentation(Task):
     """Labels are `(images, height, width)` class indices, and outputs add an axis of logits."""
 
     name = "segmentation"
-    augment = (Flip(),)
     has_masks = True
-    needs_whole_image = True
     method = "segment"
     usual_outputs = 0
     headlines = (("mean_iou", "mean IoU"), ("pixel_accuracy", "pixel accuracy"))
@@ -80,11 +76,11 @@ class Segmentation(Task):
             class_names=config.class_names or (dataset.class_names if fits else None)
         )
 
-    def augment_for(self, class_names: Sequence[str] | None) -> tuple[Any, ...]:
-        """A mirror would make a left lung a right one."""
-        return (
-            () if any(_SIDED.search(name.lower()) for name in class_names or ()) else self.augment
-        )
+    def augment_for(
+        self, class_names: Sequence[str], steps: tuple[Any, ...] = augmenter.DEFAULT
+    ) -> tuple[Any, ...]:
+        """A classifier's other steps would change the scale that tiles are cut at, or blend."""
+        return super().augment_for(class_names, tuple(x for x in steps if isinstance(x, Flip)))
 
     def label_reader(
         self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
@@ -145,7 +141,7 @@ class Segmentation(Task):
         return "softmax"
 
     def most_views(self, config: ModelConfig) -> int:
-        return 2 if self.augment_for(config.class_names) else 1
+        return 2
 
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         if metrics is None and weighted is None:
@@ -156,8 +152,7 @@ class Segmentation(Task):
     def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
         if name == "linear_probe":
             return _FROZEN
-        fields = {"augment": self.augment_for(dataset.class_names)}
-        return fields | (_FINE_TUNING if name.startswith("finetune") else {})
+        return _FINE_TUNING if name.startswith("finetune") else {}
 
     def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
         weights = _balancing(split, config) if recipe.balance_classes else ()
@@ -269,7 +264,7 @@ def _at_own_size(segmenter: Segmenter, split: Any, config: ModelConfig) -> Itera
     read, truths = mask_values.reader(split, config), collections.deque[np.ndarray]()
 
     def images() -> Iterator[np.ndarray]:
-        for image, mask in pixel_labels.whole_pairs(split.for_channels(config.channels)):
+        for image, mask in pixel_labels.whole_pairs(split.for_model(config)):
             truths.append(as_array(read(mask[None]))[0])
             yield image
 

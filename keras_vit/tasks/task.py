@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_vit.backend import Function, Tensor
 from keras_vit.checkpoints import fine_tuning_rates
-from keras_vit.config import TASKS, ModelConfig, ViTConfig, task_of
-from keras_vit.data import Dataset, Split, augmenter, stated_task
+from keras_vit.config import TASKS, ModelConfig, ViTConfig, has_sides, task_of
+from keras_vit.data import Dataset, Flip, Split, augmenter, stated_task
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.optimization import AnnealedAdamW
@@ -27,9 +27,7 @@ class Task:
 
     name: str
     has_labels = True  # Without, it is no model's own task, and a recipe names it as its `loss`.
-    augment: tuple[Any, ...] = augmenter.DEFAULT  # The default, which leaves its labels true.
     has_masks = False  # Whether it labels each pixel, so that its head needs every token.
-    needs_whole_image = False  # If so, a new head ends the checkpoint's central crop.
     method = "classify"  # The model's method that gives its answers.
     output_name = "logits"  # What an export calls its output.
     usual_outputs = 1000  # Of a head that is given neither a number nor names.
@@ -62,9 +60,13 @@ class Task:
         """Returns the config of a user's own model as it trains on the data, or refuses it."""
         return config
 
-    def augment_for(self, class_names: Sequence[str] | None) -> tuple[Any, ...]:
-        """Returns the default augmentation for these classes."""
-        return self.augment
+    def augment_for(
+        self, class_names: Sequence[str], steps: tuple[Any, ...] = augmenter.DEFAULT
+    ) -> tuple[Any, ...]:
+        """Returns those of some default steps of augmentation that leave the labels true."""
+        if has_sides(class_names):
+            return tuple(step for step in steps if not isinstance(step, Flip))
+        return steps
 
     def label_reader(
         self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
@@ -154,8 +156,7 @@ class Task:
 
     def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
         """Returns the fields of a recipe that this task needs otherwise, or refuses the recipe."""
-        is_default = recipe.augment == augmenter.DEFAULT
-        return {"augment": self.augment_for(dataset.class_names)} if is_default else {}
+        return {}
 
     def begun_from(self, start: Any) -> "Task":
         """Returns the task of a run that was given this model or name, which may hold more."""

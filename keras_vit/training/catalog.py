@@ -136,7 +136,7 @@ _MAE = Recipe(
     },
 )
 
-RECIPES = {
+_RECIPES = {
     "finetune": _FINETUNE,
     "finetune_lora": _FINETUNE.replace(architecture={"lora_rank": 8}),
     "linear_probe": Recipe(
@@ -228,6 +228,7 @@ RECIPES = {
         fixed_targets=True, augment=(RandomCrop(min_area=0.6), Flip())
     ),
 }
+RECIPES = {name: recipe.replace(adapt_augment=True) for name, recipe in _RECIPES.items()}
 
 
 def list_recipes() -> list[str]:

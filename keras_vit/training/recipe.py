@@ -75,6 +75,8 @@ class Recipe(Record):
         fixed_targets: Whether the teacher answers once for each whole image, and not for each crop
             and blend that the student sees.
         augment: As for `data.prepare`.
+        adapt_augment: Whether a run leaves out steps that would change its labels, such as a flip
+            for the class "left". It holds until you set `augment`.
         curriculum: Smaller image sizes to pass through, in order, before the model's own.
         curriculum_fraction: The share of the epochs that those sizes divide among them.
         by_preset: Fields that change with the architecture, by the start of a preset's name. The
@@ -121,6 +123,7 @@ class Recipe(Record):
     temperature: float | None = None
     fixed_targets: bool = False
     augment: Any = None
+    adapt_augment: bool = False
     curriculum: tuple[tuple[int, int], ...] = ()
     curriculum_fraction: float = 0.5
     by_preset: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
@@ -142,7 +145,7 @@ class Recipe(Record):
         ):
             check_field(self, name, checks.rate)
         flags = ("load_weights", "rematerialize", "balance_classes", "linear_probe")
-        for name in (*flags, "fixed_targets"):
+        for name in (*flags, "fixed_targets", "adapt_augment"):
             check_field(self, name, checks.flag)
         check_field(self, "image_size", bounds.image_size, optional=True)
         check_field(self, "architecture", _mapping)
@@ -162,6 +165,8 @@ class Recipe(Record):
         without_labels = [name for name, task in TASKS.items() if not task.has_labels]
         check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *without_labels))
         check_field(self, "mask_target", checks.choice, TARGETS)
+        if self.augment is None or self.augment is True:
+            object.__setattr__(self, "adapt_augment", True)
         check_field(self, "augment", lambda _, value: augmenter.parse(value))
         check_field(self, "curriculum", _sizes)
         needs_images = self.augment or self.curriculum or self_supervision(self)
@@ -181,6 +186,8 @@ class Recipe(Record):
         """Returns a copy with some fields changed. `architecture` is merged, not replaced."""
         if changes.get("epochs") or changes.get("steps"):
             changes = {"epochs": None, "steps": None} | changes
+        if "augment" in changes:
+            changes = {"adapt_augment": False} | changes
         if "architecture" in changes:
             added = _mapping("architecture", changes["architecture"])
             changes["architecture"] = {**self.architecture, **added}
@@ -261,7 +268,7 @@ def for_preset(recipe: Recipe, preset: str | None, is_random: bool = False) -> R
 
 def deciding_fields(recipe: Recipe) -> dict[str, Any]:
     """Returns the fields that decide a result. The others may change when a run resumes."""
-    free = ("device_batch_size", "rematerialize", "checkpoint_decides")
+    free = ("device_batch_size", "rematerialize", "checkpoint_decides", "adapt_augment")
     return {key: value for key, value in recipe.to_dict().items() if key not in free}
 
 

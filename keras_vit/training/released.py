@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints import USUAL_RATES
+from keras_vit.config import versions
 from keras_vit.data import SPLITS, Dataset, FileSplit, copy_numbers, drawn_by, hold_out
 from keras_vit.models import ImageModel
+from keras_vit.training.recipe import Recipe
+from keras_vit.training.store import FOLDS, RunFolder
 
 
 def as_the_run_drew_it(dataset: Dataset, saved: dict[str, Any]) -> Dataset:
@@ -34,6 +37,24 @@ def in_the_runs_order(dataset: Dataset, model: ImageModel, saved: dict[str, Any]
         if isinstance(split := getattr(dataset, name), FileSplit):
             changes[name] = FileSplit(split.paths, split.found, new_label[split.labels], begun)
     return dataclasses.replace(dataset, class_names=begun, **changes)
+
+
+def with_earlier_defaults(folder: RunFolder, model: ImageModel, recipe: Recipe) -> Recipe:
+    """Format 1 kept a checkpoint's crop, read all 16 bits, and augmented otherwise.
+
+    Gives the model the rules that its run began with, and returns that run's recipe.
+    """
+    if (folder.path.parent / FOLDS).is_file():  # All folds must agree, to be an ensemble.
+        folder = RunFolder(folder.path.parent / "fold_1")
+    saved = folder.settings() if folder.has_work() else {}
+    if "model" not in saved or "pixel_range" in saved["model"]:
+        return recipe
+    config = model.config
+    model.config = config.replace(
+        crop_fraction=config.crop_fraction or saved["model"].get("crop_fraction"),
+        pixel_range=config.pixel_range or versions.FULL_16_BITS,
+    )
+    return recipe.replace(augment=saved["recipe"]["augment"]) if recipe.adapt_augment else recipe
 
 
 def earlier_rates(saved: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,14 @@ from typing import Any
 import keras
 
 from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
-from keras_vit.config import ModelConfig, checks, create, fields_of
+from keras_vit.config import ModelConfig, checks, create, fields_of, versions
 from keras_vit.data import (
     SPLITS,
     Dataset,
     fingerprint,
     is_sample,
     pictures_digest,
+    pipeline,
 )
 from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.tasks import Task
@@ -19,7 +20,13 @@ from keras_vit.training import released, roster
 from keras_vit.training.catalog import get_recipe
 from keras_vit.training.course import Course
 from keras_vit.training.options import Options
-from keras_vit.training.recipe import Recipe, deciding_fields, for_preset, open_rates
+from keras_vit.training.recipe import (
+    Recipe,
+    deciding_fields,
+    for_preset,
+    open_rates,
+    self_supervision,
+)
 from keras_vit.training.start import Start, is_random, run_task
 from keras_vit.training.store import RunFolder
 
@@ -49,8 +56,9 @@ def resolve(
     given = {*overrides, *(["epochs"] if "steps" in overrides else [])}
     recipe = recipe.replace(**{key: value for key, value in usual.items() if key not in given})
     changes = task.recipe_changes(recipe, dataset)
-    if isinstance(overrides.get("augment"), list | tuple) and "augment" in usual:
-        changes.pop("augment", None)  # Even if it is spelled as the default for classes is.
+    if recipe.adapt_augment and not self_supervision(recipe):
+        names = dataset.class_names or (course.teacher.config.class_names if course else ()) or ()
+        changes |= {"augment": task.augment_for(names, recipe.augment), "adapt_augment": True}
     if recipe.monitor is not None:
         checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *task.measures)))
     return recipe.replace(**changes), task
@@ -64,6 +72,8 @@ def settle(
     earlier = folder.settings() if folder.has_work() else {}
     dataset = released.as_the_run_drew_it(dataset, earlier)
     dataset = released.in_the_runs_order(dataset, model, earlier)
+    recipe = released.with_earlier_defaults(folder, model, recipe)
+    pipeline.adopt_range(model, dataset.train)
     if earlier:
         plan.resume_in(earlier.get("precision"))
     left_open = open_rates(recipe)
@@ -113,6 +123,7 @@ def _as_today(saved: dict[str, Any], config: Any) -> dict[str, Any]:
     """Builds a saved run's records again, so that each setting that they lack gets its default."""
     model = saved["model"]
     fields = {key: value for key, value in model.items() if key in fields_of(config)}
+    fields.setdefault("pixel_range", versions.FULL_16_BITS)
     described = {}
     if isinstance(model.get("stem"), str):  # A Keras model, of which there is only a description.
         fields["stem"], described = config.stem, {"stem": model["stem"]}

@@ -23,6 +23,7 @@ from keras_vit.tasks import Task, choose_task
 from keras_vit.training.recipe import Recipe, self_supervision
 
 Start = ImageModel | str | os.PathLike[str] | None
+_WHOLE_IMAGE: dict[str, Any] = {"crop_fraction": None}  # A crop belongs to the checkpoint's head.
 
 
 def is_random(start: Start, recipe: Recipe) -> bool:
@@ -119,7 +120,7 @@ def _build(
         return ViT(**_settings(recipe, None) | head)
     if preset in PRESETS:
         config = PRESETS[preset].config()
-        settings = resizing(config) | _settings(recipe, config)
+        settings = _WHOLE_IMAGE | resizing(config) | _settings(recipe, config)
         return ImageModel.from_preset(preset, recipe.load_weights, **settings | head)
     load_weights = recipe.load_weights or "load_weights" in recipe.checkpoint_decides
     saved = ImageModel.from_preset(preset, load_weights)
@@ -130,7 +131,7 @@ def _build(
         settings = _settings(recipe, saved.config)  # A head that fits the data is kept.
         return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
 
-    settings = resizing(saved.config) | _settings(recipe, saved.config) | head
+    settings = _WHOLE_IMAGE | resizing(saved.config) | _settings(recipe, saved.config) | head
     model = ImageModel.from_preset(preset, load_weights, **settings)
     if not load_weights or not saved.num_classes or is_for_pre_training:
         return model

@@ -74,14 +74,8 @@ def test_a_fourth_band_is_read_as_the_model_needs(tmp_path):
         files.put(tmp_path, name, content=FORMS[name][0])
     split = data.load(tmp_path, validation_fraction=0).train
     rgba = np.dstack([files.PICTURE, files.ALPHA])
-    close(whole(split.for_channels(4), CONFIG.replace(channels=4)), [rgba, rgba], 0)
-    close(whole(split.for_channels(3)), [files.OVER_WHITE, files.PICTURE], 1)
+    close(whole(split, CONFIG.replace(channels=4)), [rgba, rgba], 0)
+    close(whole(split), [files.OVER_WHITE, files.PICTURE], 1)
     files.put(tmp_path, "photo", content=files.jpeg())
     with pytest.raises(ValueError, match="photo: The model takes 4 channels"):
-        data.load(tmp_path, validation_fraction=0).train.for_channels(4)
-
-
-def test_array_files_that_look_scaled_are_warned_of(tmp_path):
-    files.put(tmp_path, "1.npy", content=files.npy(files.PICTURE / 255))
-    with pytest.warns(UserWarning, match="1.npy look already scaled"):
-        data.load(tmp_path)
+        whole(data.load(tmp_path, validation_fraction=0).train, CONFIG.replace(channels=4))

@@ -112,12 +112,6 @@ def test_labels_outside_the_head_are_refused():
         collect(data.prepare(tf.data.Dataset.from_tensor_slices(source), CONFIG))
 
 
-def test_scaled_pixels_are_warned_of():
-    for source in (pixels() / 255, tf.data.Dataset.from_tensor_slices(pixels() / 127.5 - 1)):
-        with pytest.warns(UserWarning, match="already scaled to 0-1"):
-            data.prepare(source, CONFIG)
-
-
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [

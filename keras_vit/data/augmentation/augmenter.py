@@ -22,7 +22,7 @@ NAMED: dict[str, type] = {
     "mixup": steps.MixUp,
     "cutmix": steps.CutMix,
 }
-DEFAULT = (steps.RandomCrop(min_area=0.7), steps.Flip())
+DEFAULT = (steps.Flip(),)  # A crop could cut out the very thing that the label names.
 # Keras's layers that leave each pixel in its place. Its others would smooth a mask, or lose it.
 _IN_PLACE = (
     *("AutoContrast", "Equalization", "GaussianNoise", "RandomBrightness", "RandomContrast"),

@@ -145,19 +145,37 @@ class PadCrop(ImageStep):
 
 @dataclasses.dataclass(frozen=True)
 class Flip(ImageStep):
-    """Mirrors half of the images, left to right.
+    """Mirrors half of the images.
+
+    Args:
+        horizontal: Whether to mirror left to right.
+        vertical: Whether to mirror top to bottom, as suits aerial photos and microscopy. The two
+            are drawn independently.
 
     Example:
-        >>> Flip()
-        Flip()
+        >>> Flip(vertical=True)
+        Flip(horizontal=True, vertical=True)
     """
 
+    horizontal: bool = dataclasses.field(default=True, kw_only=True)
+    vertical: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checks.flag("horizontal", self.horizontal)
+        checks.flag("vertical", self.vertical)
+
     def __call__(self, image: Tensor, seed: Tensor) -> Tensor:
-        mirrors = tf.random.stateless_uniform([], seed) < 0.5
-        return tf.reverse(image, tf.ones([tf.cast(mirrors, tf.int32)], tf.int32))  # Axis 1 or none.
+        if self.horizontal:
+            image = _mirrored(image, 1, seed)
+        return _mirrored(image, 0, fold(seed, 1)) if self.vertical else image
 
     def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self(mask, seed)
+
+
+def _mirrored(image: Tensor, axis: int, seed: Tensor) -> Tensor:
+    mirrors = tf.random.stateless_uniform([], seed) < 0.5
+    return tf.reverse(image, tf.fill([tf.cast(mirrors, tf.int32)], axis))  # That axis, or none.
 
 
 @dataclasses.dataclass(frozen=True)

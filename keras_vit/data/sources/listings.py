@@ -17,7 +17,7 @@ from keras_vit.data.sources import legend, pairs
 from keras_vit.data.sources.scanning import scan
 from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
 from keras_vit.data.streams import StreamSplit
-from keras_vit.images import as_array, each_source, may_be_image, warn_if_scaled
+from keras_vit.images import as_array, each_source, may_be_image
 
 
 def as_split(
@@ -52,7 +52,6 @@ def as_split(
             split = _with_masks(split, labels, config)
         split.weights = weights
         return split
-    warn_if_scaled(given[:16])
     has_masks = labels is not None and labels.shape[1:3] == given.shape[1:3]
     arrays = ArraySplit(given if given.ndim == 4 else given[..., None], labels, [], weights)
     return arrays.for_task("segmentation" if has_masks else None)

@@ -11,7 +11,9 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import PIL
 from rich.console import Console
 from rich.progress import track
@@ -19,9 +21,9 @@ from rich.progress import track
 from keras_vit.config import listed, some, warn
 from keras_vit.data.sources import cache
 from keras_vit.data.splits import FileSplit, Form, Found
-from keras_vit.images import jpeg, limits, looks_scaled, pictures, reading, signatures
+from keras_vit.images import Range, jpeg, limits, pictures, ranges, reading, signatures
 
-_VERSION = 2  # Raise it when a file's form would come out differently.
+_VERSION = 3  # Raise it when a file's form would come out differently.
 _TOLD_APART = (ImportError, signatures.NotAnImageError)
 _CHUNK = 64  # Files that a thread takes at a time.
 _THREADS = 8  # Each may hold a decoded image.
@@ -62,12 +64,6 @@ class Scan:
         if len(bands) > 1 and bands.keys() != {3, 4}:
             counts = listed(f"{path} has {count}" for count, path in bands.items())
             raise ValueError(f"The images in {root} differ in their number of bands:{counts}")
-        floats = [form for form in examples if form.is_float]
-        if floats and all(form.looks_scaled for form in floats):
-            warn(
-                f"Images such as {examples[floats[0]]} look already scaled to 0-1 or normalised. "
-                "The model takes pixels from 0 to 255 and normalises them itself."
-            )
 
 
 def scan(paths: Sequence[str], owner: Path) -> Scan:
@@ -84,7 +80,8 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     def examine(chunk: list[str]) -> None:
         for path in chunk:
             try:
-                known[path] = Found(_form(path), stamps[path], _digest(path))
+                form, extremes = _form(path)
+                known[path] = Found(form, stamps[path], _digest(path), extremes)
             except Exception as error:  # Each decoder has its own exceptions for damage.
                 known.pop(path, None)
                 kind = next(k for k in (*_TOLD_APART, Exception) if isinstance(error, k))
@@ -138,7 +135,7 @@ def _digest(path: str) -> int:
         return int.from_bytes(hashlib.sha256(file.read()).digest()[:8])
 
 
-def _form(path: str) -> Form:
+def _form(path: str) -> tuple[Form, Range | None]:
     with open(path, "rb") as file:
         format = signatures.format_of(file)
         if format == "JPEG":
@@ -147,15 +144,23 @@ def _form(path: str) -> Form:
                 content = file.read()
                 state = jpeg.check(content)
                 if state is jpeg.State.SOUND and jpeg.is_plain(image, content):
-                    return _PLAIN
+                    return _PLAIN, None
                 image.draft(None, (1, 1))  # Decoding at an eighth still reads every byte.
                 image.load()
-                return Form(has_spare_bytes=state is jpeg.State.SPARE_BYTES)
+                return Form(has_spare_bytes=state is jpeg.State.SPARE_BYTES), None
+        extremes, is_deep = None, False
+
+        def measure(stored: np.ndarray) -> np.ndarray:
+            nonlocal extremes, is_deep
+            is_deep = ranges.is_deep(stored)
+            extremes = ranges.extremes(stored) if is_deep or stored.dtype.kind == "f" else None
+            return stored
+
         if format not in ("TIFF", "NPY"):
-            return Form(has_alpha=reading.decode(file, channels=4).shape[-1] == 4)
-        pixels = reading.decode(file)
-        is_float = pixels.dtype != "uint8"
-        return Form(False, pixels.shape[-1], False, is_float, looks_scaled(pixels))
+            has_alpha = reading.decode(file, channels=4, rescale=measure).shape[-1] == 4
+            return Form(has_alpha=has_alpha, is_deep=is_deep), extremes
+        pixels = reading.decode(file, rescale=measure)
+        return Form(False, pixels.shape[-1], False, pixels.dtype != "uint8", is_deep), extremes
 
 
 def stamp_of(path: str) -> str:
@@ -177,9 +182,9 @@ def _recall(place: Path) -> dict[str, Found]:
 
 
 def _remember(place: Path, known: dict[str, Found]) -> None:
-    by_form: dict[Form, dict[str, tuple[str, int]]] = {}
-    for path, (form, stamp, digest) in known.items():
-        by_form.setdefault(form, {})[path] = stamp, digest
+    by_form: dict[Form, dict[str, list[Any]]] = {}
+    for path, (form, *marks) in known.items():
+        by_form.setdefault(form, {})[path] = marks
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=place.parent) as folder:

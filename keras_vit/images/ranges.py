@@ -1,0 +1,115 @@
+"""Brings stored numbers to a model's 0 to 255: those of deep images, and floats.
+
+A deep image has integers of more than 8 bits, such as a 12-bit scan in a 16-bit file.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from keras_vit.config import ModelConfig
+
+Range: TypeAlias = tuple[float, float]  # The stored values of black and of white.
+Rescale: TypeAlias = Callable[[np.ndarray], np.ndarray]  # From stored numbers to 0-255.
+
+_BIT_DEPTHS = (8, 10, 12, 14, 16)
+_OUTLIERS = 0.001  # The share of pixels at each end that may be hot, dead or padding.
+_NARROW = 16  # Values that fill less than one in this many of their depth's levels are stretched.
+
+
+def is_deep(pixels: np.ndarray) -> bool:
+    """NumPy's default integers often hold 8-bit pixels, so only their values can tell."""
+    if pixels.dtype.kind not in "iu" or pixels.dtype == np.uint8:
+        return False
+    return pixels.itemsize <= 2 or bool(pixels.min(initial=0) < 0 or pixels.max(initial=0) > 255)
+
+
+def extremes(pixels: np.ndarray) -> Range:
+    """Returns an image's lowest and highest values. Those of integers ignore a few outliers."""
+    if pixels.dtype.kind == "f":
+        return float(pixels.min()), float(pixels.max())
+    skipped = max(int(_OUTLIERS * pixels.size), 1) if pixels.size >= 100 else 0
+    places = [skipped, pixels.size - 1 - skipped]
+    low, high = np.partition(pixels, places, axis=None)[places]
+    return float(low), float(high)
+
+
+def overall(ranges: Iterable[Range]) -> Range | None:
+    """Returns the range that holds all of these, if there are any."""
+    if not (ranges := list(ranges)):
+        return None
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def range_for(each_images_extremes: Iterable[Range]) -> Range | None:
+    """Decides the `pixel_range` of some deep images.
+
+    It is the smallest usual bit depth that holds them, which other images from the same sensor
+    will share. Signed values, as in CT, and a narrow band, as in thermography, keep their own.
+    """
+    if (found := overall(each_images_extremes)) is None:
+        return None
+    low, high = found
+    white = next((2.0**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits), high)
+    is_signed = low < -white / _NARROW
+    is_narrow = _NARROW <= high - low < white / _NARROW
+    return (low, high) if low < high and (is_signed or is_narrow) else (0.0, white)
+
+
+def rescaled(pixels: np.ndarray, stored_range: Range) -> np.ndarray:
+    """Maps a range to 0-255, as floats. Values outside it become black or white."""
+    low, high = stored_range
+    step = np.float32((high - low) / 255)
+    return np.clip((pixels.astype("float32") - np.float32(low)) / step, 0, 255)
+
+
+def check_depth(found: Range, pixel_range: Range) -> None:
+    """Refuses values of a far greater bit depth than the model's. A window is meant to clip."""
+    low, high = pixel_range
+    if low == 0 and high in (255, 1023, 4095, 16383) and found[1] > 3 * high:
+        raise ValueError(
+            f"The pixels reach {found[1]:,.0f}, but the model reads {high:,.0f} as white, so they "
+            "have more bits than those that it learned from. State their range, as in "
+            "`model.reconfigure(pixel_range=(0, 65535))`."
+        )
+
+
+def by_own_range(pixels: np.ndarray) -> np.ndarray:
+    """Rescales a deep image that belongs to no data set and no model."""
+    if not is_deep(pixels):
+        return pixels
+    return rescaled(pixels, range_for([extremes(pixels)]) or (0, 255))
+
+
+def check_range(pixels: np.ndarray, config: ModelConfig | None) -> None:
+    """Refuses pixels that are about to enter a model, if they do not run from 0 to 255."""
+    if pixels.dtype == np.uint8 or not pixels.size or pixels.dtype.kind not in "iuf":
+        return
+    low, high = float(pixels.min()), float(pixels.max())
+    if pixels.dtype.kind != "f":
+        has_deep_model = config is not None and config.pixel_range not in (None, (0, 255))
+        if low < 0 or high > 255 or (has_deep_model and is_deep(pixels)):
+            raise ValueError(
+                f"The pixels are {pixels.dtype} from {low:,.0f} to {high:,.0f}, but the model "
+                "takes 0 to 255. `keras_vit.data.prepare` and `model.classify` convert images of "
+                "more than 8 bits. If these are from 0 to 255 already, cast them to uint8."
+            )
+    elif config is None or config.float_range != (0, 255):
+        check_floats((low, high))
+
+
+def check_floats(found: Range) -> None:
+    """Refuses floats with these extremes, unless they can be pixels from 0 to 255."""
+    low, high = found
+    is_scaled = found != (0, 0) and (high <= 1.001 or (low < 0 and high < 8))
+    is_centred = low < -100 and high < 160  # As after ResNet's `preprocess_input`.
+    is_wider = low < -255 or high > 2 * 255  # Augmentation may overshoot, though not so far.
+    if is_scaled or is_centred or is_wider:
+        looks = "of another range" if is_wider else "already scaled to 0-1 or normalised"
+        raise ValueError(
+            f"The pixels run from {low:.3g} to {high:.3g}, so they look {looks}. The model takes "
+            "pixels from 0 to 255 and normalises them itself. Pass it those, or build it with "
+            "`float_range=(black, white)`, which `prepare` and `classify` then convert. For "
+            "images that really are this dark, that is `float_range=(0, 255)`."
+        )

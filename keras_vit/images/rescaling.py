@@ -1,0 +1,81 @@
+"""Chooses the range by which a model reads a user's images."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_vit.config import ModelConfig
+from keras_vit.images import ranges
+from keras_vit.images.ranges import Range, Rescale
+from keras_vit.images.reading import as_pixels, each_source
+
+_MOST_SURVEYED = 1000  # Images, evenly spaced, that decide the range of many.
+
+
+def extremes_of(image: Any) -> Range | None:
+    """Returns the extremes of the stored values of a deep image, and `None` for any other."""
+    found: list[Range] = []
+
+    def record(pixels: np.ndarray) -> np.ndarray:
+        if ranges.is_deep(pixels):
+            found.append(ranges.extremes(pixels))
+        return pixels
+
+    with contextlib.suppress(ValueError, OSError, ImportError):  # Reading it will report these.
+        as_pixels(image, check=False, least=1, rescale=record)
+    return found[0] if found else None
+
+
+def rescale_for(config: ModelConfig, images: Any = ()) -> Rescale:
+    """Returns the function that brings stored numbers to 0-255 for a model, or refuses them.
+
+    If the model has no `pixel_range`, the `images` decide one together, once a deep one is read.
+    """
+    lock, decided = threading.Lock(), [config.pixel_range] if config.pixel_range else []
+
+    def pixel_range(found: Range) -> Range:
+        with lock:  # Several threads read images.
+            if not decided:
+                decided.append(_range_of(images) or ranges.range_for([found]) or found)
+        return decided[0]
+
+    def rescale(pixels: np.ndarray) -> np.ndarray:
+        if ranges.is_deep(pixels):
+            found = ranges.extremes(pixels)
+            ranges.check_depth(found, pixel_range(found))
+            return ranges.rescaled(pixels, pixel_range(found))
+        if pixels.dtype.kind == "f" and config.float_range is None:
+            ranges.check_floats(ranges.extremes(pixels))
+        return _floats_rescaled(pixels, config.float_range)
+
+    return rescale
+
+
+def _range_of(images: Any) -> Range | None:
+    """Decides the `pixel_range` of a list or a batch. An iterator cannot be read ahead."""
+    sources: Any = each_source(images)
+    if not isinstance(sources, Sequence | np.ndarray):
+        return None
+    sample = (sources[i] for i in range(0, len(sources), len(sources) // _MOST_SURVEYED + 1))
+    return ranges.range_for(filter(None, map(extremes_of, sample)))
+
+
+def fixed_rescale(pixel_range: Range | None, float_range: Range | None) -> Rescale:
+    """Returns the function for a split, whose values have been checked as a whole."""
+    return functools.partial(_rescaled, pixel_range=pixel_range, float_range=float_range)
+
+
+def _rescaled(pixels: np.ndarray, pixel_range: Range | None, float_range: Range | None) -> Any:
+    if not ranges.is_deep(pixels):
+        return _floats_rescaled(pixels, float_range)
+    return ranges.rescaled(pixels, pixel_range) if pixel_range else ranges.by_own_range(pixels)
+
+
+def _floats_rescaled(pixels: np.ndarray, float_range: Range | None) -> np.ndarray:
+    if pixels.dtype.kind != "f" or float_range in (None, (0, 255)):
+        return pixels
+    return ranges.rescaled(pixels, float_range)

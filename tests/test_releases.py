@@ -44,7 +44,9 @@ class TestRuns:
         shutil.copytree(f"stopped/{name}", tmp_path / "run")
         counter = releases.Interrupt(stops=False)
         self.check(releases.train(name, tmp_path / "run", counter), name, expected)
-        assert 0 < counter.steps <= (8 if name == "folds" else 3)
+        assert (
+            0 < counter.steps <= {"folds": 8, "distill": 5}.get(name, 3)
+        )  # It did not start over.
 
     def test_a_finished_one_opens_and_is_complete(self, name, expected, tmp_path):
         shutil.copytree(f"finished/{name}", run := tmp_path / "run")

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_vit.backend import cpus, hardware, replicas, sharding
-from keras_vit.config import checks, say, width_of
+from keras_vit.config import ModelConfig, checks, say, width_of
 
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
@@ -70,6 +70,7 @@ def setup_devices(
             already set. Otherwise it is bfloat16 on TPUs and on GPUs since the A100, float16
             with loss scaling on a T4, a V100 or a P100, and float32 on a CPU. There it
             depends on the model whether bfloat16 is faster, so `train` and `dtype="auto"` decide.
+            DINOv3 does not support float16, so under "auto" it is built in float32 instead.
         model_devices: For "tensor", the devices that share one copy of the model.
         tpu: Whether there is a TPU, or its name. By default the environment says.
         cluster: Whether there are several hosts. By default the environment says so for
@@ -94,6 +95,13 @@ def setup_devices(
     if verbose and not replicas.hosts()[0]:
         say(str(plan))
     return plan.devices
+
+
+def default_precision(config: ModelConfig) -> str | None:
+    """Returns a model's policy where the one that `setup_devices` chose does not suit it."""
+    is_chosen = _asked.get("precision") == "auto"
+    is_float16 = keras.config.dtype_policy().name == "mixed_float16"
+    return "float32" if is_chosen and is_float16 and hardware.overflows_float16(config) else None
 
 
 class Plan:
@@ -148,7 +156,7 @@ class Plan:
         """Keeps the model's `own` precision, unless nobody has chosen one."""
         width = width_of(model.config)
         self.picks_precision = self.picks_precision and own == "float32"
-        precision = self._hardware.precision(width) if self.picks_precision else own
+        precision = self._hardware.precision(model.config) if self.picks_precision else own
         self.devices = dataclasses.replace(self.devices, precision=precision)
         self.advice = cpus.advice(width) if self.devices.platform == "cpu" else self.advice
 
@@ -196,6 +204,9 @@ class Plan:
             made_under = getattr(model.weights[0].value, "distribute_strategy", None)
             is_placed = made_under is self.strategy
             is_placed = is_placed and (keras.config.backend() != "torch" or self.devices.hosts == 1)
-        if is_placed and not changes and model.dtype_policy.name == self.devices.precision:
+        precision, own = self.devices.precision, model.dtype_policy.name
+        if precision == "mixed_float16" != own and hardware.overflows_float16(model.config):
+            precision = "float32"  # A teacher does not follow its student into float16.
+        if is_placed and not changes and own == precision:
             return model
-        return model.reconfigure(dtype=self.devices.precision, **changes)
+        return model.reconfigure(dtype=precision, **changes)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_vit.backend import cpus, kernels, replicas
-from keras_vit.config import warn
+from keras_vit.config import ModelConfig, warn, width_of
 
 _TPU_VARIABLES = ("TPU_NAME", "TPU_ACCELERATOR_TYPE", "TPU_WORKER_ID", "COLAB_TPU_ADDR")
 _USE_JAX = 'Set the environment variable KERAS_BACKEND to "jax" before Keras is imported.'
@@ -25,14 +25,21 @@ class Hardware:
     strategy: Any = None  # On TensorFlow, what spreads a step over several devices.
     advice: str = ""
 
-    def precision(self, width: int = 0) -> str:
-        """Returns the fastest policy on these devices, for a ViT of that width."""
+    def precision(self, config: ModelConfig | None = None) -> str:
+        """Returns the fastest policy on these devices that is safe for that model."""
         if self.platform == "tpu" or self.capability >= 8:
             return "mixed_bfloat16"
         if self.platform == "cpu":
+            width = width_of(config) if config else 0
             return "mixed_bfloat16" if cpus.gains_from_bfloat16(width) else "float32"
         # A P100 is 6 and a T4 7.5. Between them, the GTX 10 series is slow in float16.
-        return "mixed_float16" if self.capability == 6 or self.capability >= 7 else "float32"
+        is_fast = self.capability == 6 or self.capability >= 7
+        return "mixed_float16" if is_fast and not overflows_float16(config) else "float32"
+
+
+def overflows_float16(config: ModelConfig | None) -> bool:
+    """Whether a model's weights are of a family whose authors rule out float16."""
+    return config is not None and config.family == "dinov3"
 
 
 def find(tpu: bool | str | None, cluster: bool | None) -> Hardware:
@@ -47,15 +54,15 @@ def find(tpu: bool | str | None, cluster: bool | None) -> Hardware:
     return _torch(cluster)
 
 
-def fastest_precision(width: int) -> str:
+def fastest_precision(config: ModelConfig) -> str:
     """Returns what `dtype="auto"` means here. Unlike `find`, it joins no cluster and no TPU."""
     if keras.config.backend() == "jax":
-        return _jax(False, False, False).precision(width)
+        return _jax(False, False, False).precision(config)
     if keras.config.backend() == "torch":
-        return _torch(False).precision(width)
+        return _torch(False).precision(config)
     if type(replicas.strategy()).__name__.startswith("TPUStrategy"):
-        return Hardware("tpu", "TPU", 1).precision(width)
-    return _tensorflow_device().precision(width)
+        return Hardware("tpu", "TPU", 1).precision(config)
+    return _tensorflow_device().precision(config)
 
 
 def _in_cluster() -> bool:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit import checkpoints
-from keras_vit.backend import Tensor, fastest_precision
+from keras_vit.backend import Tensor, default_precision, fastest_precision
 from keras_vit.checkpoints import Outline
 from keras_vit.config import (
     ModelConfig,
@@ -19,7 +19,6 @@ from keras_vit.config import (
     give_place,
     place_of,
     versions,
-    width_of,
 )
 from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import enclosing, guards, quantization, weights
@@ -55,8 +54,9 @@ class ImageModel(Fitting, Answering, keras.Model):
         super().__init__(inputs=images, outputs=outputs, name=name)
         self.config, self._head_length = config, len(head)
         self._is_auto = _is_auto(dtype)
-        if dtype is not None:  # A functional model ignores `dtype`, and loss scaling reads it.
-            self.dtype_policy = policy_for(config, dtype)
+        # A functional model ignores `dtype`, and loss scaling reads it.
+        if (policy := policy_for(config, dtype)) is not None:
+            self.dtype_policy = policy
         if not trainable:  # Setting it to true would thaw a frozen stem.
             self.trainable = False
 
@@ -68,8 +68,8 @@ class ImageModel(Fitting, Answering, keras.Model):
 
         Args:
             preset: A name from `keras_vit.list_presets()`; "hf://owner/name", with
-                "@revision" if wanted; a transformers or timm folder; a Google `.npz` file;
-                or a `.keras` file, or the run folder that holds one.
+                "@revision" if wanted; a transformers, timm or PEFT LoRA folder; a Google `.npz`
+                file; or a `.keras` file, or the run folder that holds one.
             load_weights: With `False`, only the architecture is taken.
             **overrides: Constructor arguments to change. `num_classes` or `class_names`
                 attaches a new zero-initialised head, and `num_classes=0` removes the head.
@@ -230,7 +230,9 @@ def _is_auto(dtype: Any) -> bool:
 
 def policy_for(config: ModelConfig, dtype: Any) -> Any:
     """Returns `dtype`, or for "auto" the fastest precision on this backend and device."""
-    return fastest_precision(width_of(config)) if _is_auto(dtype) else dtype
+    if dtype is None:
+        return default_precision(config)
+    return fastest_precision(config) if _is_auto(dtype) else dtype
 
 
 def saved_precision(model: ImageModel) -> str:

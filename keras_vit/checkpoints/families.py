@@ -16,6 +16,15 @@ TRAITS: dict[str, dict[str, Any]] = {
     "siglip": {"pooling": "attention"},
 }
 
+# How the published checkpoints resize an image, where that is not a bilinear stretch.
+RESIZING: dict[str, dict[str, Any]] = {
+    "bit": {"image_size": 448, "crop_fraction": 1.0},
+    "clip": {"interpolation": "bicubic", "crop_fraction": 1.0},
+    "deit": {"interpolation": "bicubic", "crop_fraction": 224 / 256, "stretch_before_crop": True},
+    "dinov2": {"interpolation": "bicubic", "crop_fraction": 224 / 256},
+    "siglip": {"interpolation": "bicubic"},
+}
+
 # The families whose checkpoints hold more than the encoder.
 WITH_TEXT = ("clip", "siglip")
 WITH_DECODER = ("mae",)

@@ -1,20 +1,24 @@
 """Fetches a checkpoint's files from the Hugging Face hub, through its cache."""
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
-
-# The client and its downloader report their use to the hub, unless these say otherwise.
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-os.environ.setdefault("HF_XET_TELEMETRY_ENABLED", "0")
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
-from keras_vit.checkpoints.tensors import PICKLES, read_json
+from keras_vit.checkpoints.tensors import ADAPTER, PICKLES, read_json
 from keras_vit.config import warn
 
+# The client and its downloader report their use to the hub, unless these say otherwise. The
+# client reads its variable when it is imported, which another library may have done already.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+os.environ["HF_XET_TELEMETRY_ENABLED"] = "0"
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([\w./-]+?))?/?")
 _CONVERSION_BOT = "SFconvertbot"
 
@@ -32,14 +36,23 @@ class Repository:
         self.repository, self.revision = parts.groups()
         self.name = f"hf://{self.repository}"
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, optional: bool = False) -> Path | None:
+        is_pinned = _COMMIT.fullmatch(self.revision or "")
+        if (cached := self._cached(file)) and (is_pinned or self._outage):
+            return Path(cached) if isinstance(cached, str) else None
+        if self._outage:
+            if optional:
+                return None
+            raise self._failure(file, self._outage) from self._outage
         try:
             path = huggingface_hub.hf_hub_download(self.repository, file, revision=self.revision)
         except errors.LocalEntryNotFoundError as error:
-            # The hub was not reached. The cache also remembers which files do not exist.
-            if huggingface_hub.try_to_load_from_cache(
-                self.repository, file, revision=self.revision
-            ):
+            # A mirror answers for a file that it does not hold with a plain 404, or forbids it.
+            status = _status(error.__cause__)
+            is_absent = (
+                status in (403, 404) if optional else status == 404 and file != "config.json"
+            )
+            if cached or is_absent:
                 return None
             raise self._failure(file, error) from error
         except errors.EntryNotFoundError:
@@ -48,7 +61,27 @@ class Repository:
             raise self._failure(file, error) from error
         return Path(path)
 
+    def _cached(self, file: str) -> Any:
+        """Returns a path, `None` if the cache cannot tell, or a mark that there is no such file."""
+        return huggingface_hub.try_to_load_from_cache(self.repository, file, revision=self.revision)
+
+    @functools.cached_property
+    def _outage(self) -> Exception | None:
+        """Why the hub is out of reach, if it is and the cache can stand in.
+
+        This asks once. A download would try again for half a minute, for each absent file.
+        """
+        if not any(isinstance(self._cached(file), str) for file in ("config.json", ADAPTER)):
+            return None
+        try:
+            self._checksum("config.json", self.revision)
+        except Exception as error:
+            return None if _status(error) in (401, 403, 404) else error
+        return None
+
     def has(self, file: str) -> bool:
+        if cached := self._cached(file):
+            return isinstance(cached, str)
         try:
             return self._checksum(file, self.revision) is not None
         except Exception as error:
@@ -100,26 +133,37 @@ class Repository:
 
     def _conversion_note(self) -> Path:
         name = f"{self.repository}@{self.revision or 'main'}".replace("/", "--")
-        return Path(huggingface_hub.constants.HF_ASSETS_CACHE, "keras_vit", "conversions", name)
+        return Path(constants.HF_ASSETS_CACHE, "keras_vit", "conversions", name)
 
     def _failure(self, file: str, error: Exception) -> OSError:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        reason = getattr(cause, "server_message", None) or str(cause or error)
+        reason = reason.strip().partition("\n")[0].rstrip(".")
         if isinstance(error, errors.GatedRepoError):
             advice = (
                 f"It is gated: sign in at https://huggingface.co/{self.repository}, accept its "
                 "terms and wait until access is granted. Then run `hf auth login`, or set "
-                "HF_TOKEN, which Colab and Kaggle keep among their secrets"
+                "HF_TOKEN, which Colab and Kaggle keep among their secrets. "
+                f"The hub says: {reason}"
             )
         elif isinstance(error, errors.RepositoryNotFoundError):
             advice = "There is no such repository. Check its name, or set HF_TOKEN if it is private"
         elif isinstance(error, errors.RevisionNotFoundError):
             advice = f"It has no revision {self.revision}"
-        elif huggingface_hub.constants.HF_HUB_OFFLINE:
+        elif constants.HF_HUB_OFFLINE:
             advice = "It is not in the cache, and HF_HUB_OFFLINE is set"
-        else:
-            cause = error.__cause__ or error
-            reason = str(cause).strip().partition("\n")[0].rstrip(".")
+        elif _status(cause) in (401, 403):
             advice = (
-                f"{type(cause).__name__}: {reason}. Check the name and the connection (on Kaggle, "
-                "turn Internet on), or pass a folder that holds the checkpoint"
+                f"The hub refused with {_status(cause)}: {reason}. Check the permissions of your "
+                "token, from HF_TOKEN or `hf auth login`"
+            )
+        else:
+            advice = (
+                f"{type(cause or error).__name__}: {reason}. Check the name and the connection (on "
+                "Kaggle, turn Internet on), or pass a folder that holds the checkpoint"
             )
         return OSError(f"Could not download {file} from {self.name}. {advice}.")
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,18 @@ from typing import Any
 from keras_vit.checkpoints import presets
 from keras_vit.checkpoints.adaptation import adapt, is_head_new
 from keras_vit.checkpoints.checkpoint import Checkpoint, Outline
-from keras_vit.checkpoints.formats import google, heads, timm, transformers
+from keras_vit.checkpoints.formats import google, heads, peft, timm, transformers
 from keras_vit.checkpoints.formats.rules import Foreign
-from keras_vit.checkpoints.tensors import Files, Folder, read_json, refuse_pickle
-from keras_vit.config import ModelConfig, ViTConfig, checks, warn
+from keras_vit.checkpoints.tensors import (
+    ADAPTER,
+    PICKLES,
+    SAFETENSORS,
+    Files,
+    Folder,
+    read_json,
+    refuse_pickle,
+)
+from keras_vit.config import ModelConfig, ViTConfig, checks, some, warn
 
 Source = str | os.PathLike[str]
 WRITERS = {"transformers": transformers.write, "timm": timm.write}
@@ -61,8 +70,8 @@ def read(
     """
     path, name = _local_path(preset), str(preset)
     if path is not None:
-        foreign = _read_path(path, name, load_weights, overrides.get("image_size"))
-        checkpoint = _translated(foreign, outline)
+        foreign = _read_path(path, name, load_weights, overrides)
+        checkpoint = _translated(foreign, overrides, outline)
         name = path.resolve().name  # A saved model should not give away its author's folders.
     elif name in presets.PRESETS:
         row = presets.PRESETS[name]
@@ -78,18 +87,14 @@ def read(
             adapt(
                 dataclasses.replace(checkpoint, weights={}), _but_names(overrides)
             )  # Before the download.
-            checkpoint = _translated(_read_files(_repository(row.address), load_weights), outline)
+            foreign = _read_files(_repository(row.address), load_weights, overrides)
+            checkpoint = _translated(foreign, overrides, outline)
     else:
-        checkpoint = _translated(_read_files(_repository(name), load_weights), outline)
+        foreign = _read_files(_with_adapter(_repository(name)), load_weights, overrides)
+        checkpoint = _translated(foreign, overrides, outline)
         name = name.rstrip("/")
     origin = {"source": name} if load_weights else {"source": None, "family": None}
     config = checkpoint.config.replace(**origin)
-    loses_its_task = "task" in checkpoint.defaults and "task" not in overrides
-    if loses_its_task and not is_head_new(config, overrides):  # See `heads.defaults_for`.
-        warn(
-            f'{preset} was trained to predict numbers. Open it with `task="regression"` for '
-            "`estimate`. As it is, `classify` would turn them into probabilities that mean nothing."
-        )
     return adapt(dataclasses.replace(checkpoint, config=config), overrides)
 
 
@@ -99,12 +104,70 @@ def files_of(preset: Source) -> Files | None:
     if path is not None and not path.exists():
         raise _not_found(path, str(preset))
     if path is not None:
-        return Folder(path) if path.is_dir() else None
-    address = presets.PRESETS[str(preset)].address if preset in presets.PRESETS else str(preset)
+        return _with_adapter(Folder(path)) if path.is_dir() else None
+    if preset not in presets.PRESETS:
+        return _with_adapter(_repository(str(preset)))
+    address = presets.PRESETS[str(preset)].address
     return _repository(address) if address else None
 
 
-def _translated(foreign: Foreign, outline: Outliner) -> Checkpoint:
+def _with_adapter(files: Files) -> Files:
+    """Returns the files as they are, or as an adapter and its base if they hold one."""
+    files.find("config.json", optional=True)  # If the hub fails, the error should name this file.
+    if (path := files.find(ADAPTER, optional=True)) is None:
+        return files
+    settings = read_json(path)
+    peft.check(files.name, settings)
+    return peft.Adapter(files, settings, _base_for(files, settings))
+
+
+def _base_for(adapter: Files, settings: dict[str, Any]) -> Files:
+    """Finds an adapter's base where transformers does: beside it on disk, or else by its name."""
+    name, is_local = str(settings.get("base_model_name_or_path") or ""), isinstance(adapter, Folder)
+    is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    if (is_local or not is_repository) and _has_weights(adapter):
+        return adapter
+    advice = (
+        f"To merge the adapter, copy the base model's files beside it, or correct "
+        f"`base_model_name_or_path` in its {ADAPTER}."
+    )
+    base: Files
+    if is_local and name and Path(name).expanduser().is_dir():
+        base = Folder(Path(name).expanduser())
+    elif is_repository:
+        revision = settings.get("revision")
+        base = _repository(f"hf://{name}" + (f"@{revision}" if revision else ""))
+    else:
+        lack = f"its base model {name!r} is not there" if name else "it names no base model"
+        raise FileNotFoundError(f"{adapter.name} is an adapter, and {lack}. {advice}")
+    try:
+        if base.find("config.json") is None:
+            raise FileNotFoundError(f"{base.name} has no config.json.")
+    except OSError as error:
+        raise OSError(f"{adapter.name} is an adapter for {name}. {error} {advice}") from error
+    if base.name != adapter.name and base.find(ADAPTER, optional=True):
+        raise ValueError(f"The base of {adapter.name}, {name}, has an adapter too. {advice}")
+    return base
+
+
+def _has_weights(files: Files) -> bool:
+    return any(files.has(name) for name in (*SAFETENSORS, *PICKLES))
+
+
+def _check_decided(foreign: Foreign, overrides: dict[str, Any]) -> None:
+    """Refuses preprocessing that differs from the checkpoint's own, unless the user chose it."""
+    if is_head_new(foreign.config, overrides) and not overrides.get("keep_classes"):
+        return
+    for setting, message in foreign.undecided.items():
+        if setting in overrides:
+            continue
+        if setting != "image_size" or foreign.config.num_classes:
+            raise ValueError(message)
+        warn(f"{message} That is used.")  # No trained head expects the other features.
+
+
+def _translated(foreign: Foreign, overrides: dict[str, Any], outline: Outliner) -> Checkpoint:
+    _check_decided(foreign, overrides)
     source, config, tensors = foreign.source, foreign.config, foreign.tensors
     if tensors is None:
         return Checkpoint(config, None, defaults=foreign.defaults)
@@ -137,15 +200,16 @@ def _not_found(path: Path, name: str) -> Exception:
     )
 
 
-def _read_path(path: Path, name: str, load_weights: bool, image_size: Any) -> Foreign:
+def _read_path(path: Path, name: str, load_weights: bool, overrides: dict[str, Any]) -> Foreign:
     if not name or not path.exists():
         raise _not_found(path, name)
     if path.is_dir():
-        return _read_files(Folder(path), load_weights)
+        _check_is_no_parent(path)
+        return _read_files(_with_adapter(Folder(path)), load_weights, overrides)
     if path.suffix == ".npz":
-        return google.read(path, load_weights, image_size)
-    if path.name in ("model.safetensors", "config.json"):
-        return _read_files(Folder(path.parent), load_weights)
+        return google.read(path, load_weights, overrides.get("image_size"))
+    if path.name in ("model.safetensors", "config.json", ADAPTER, peft.WEIGHTS):
+        return _read_files(_with_adapter(Folder(path.parent)), load_weights, overrides)
     if path.suffix in (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle"):
         raise refuse_pickle(path)
     raise ValueError(
@@ -154,7 +218,26 @@ def _read_path(path: Path, name: str, load_weights: bool, image_size: Any) -> Fo
     )
 
 
-def _read_files(files: Files, load_weights: bool) -> Foreign:
+def _check_is_no_parent(folder: Path) -> None:
+    """A Trainer's output folder has its checkpoints inside, and at most a config of its own."""
+    has_model = (folder / "config.json").exists() and _has_weights(Folder(folder))
+    if has_model or (folder / ADAPTER).exists():
+        return
+    files = (*SAFETENSORS, *PICKLES, ADAPTER, "model.keras")
+    names = {path.parent.name for file in files for path in folder.glob(f"*/{file}")}
+    if not names:
+        return
+    latest_first = sorted(names, key=lambda name: (len(name), name), reverse=True)
+    best = ""
+    if (state := folder / latest_first[0] / "trainer_state.json").is_file():
+        best = re.split(r"[/\\]", str(read_json(state).get("best_model_checkpoint")))[-1]
+    example = f"The Trainer's best is {folder / best}" if best in names else "Pass one of them"
+    raise FileNotFoundError(
+        f"{folder} is not a checkpoint, but it holds {some(latest_first, 10)}. {example}."
+    )
+
+
+def _read_files(files: Files, load_weights: bool, overrides: dict[str, Any]) -> Foreign:
     path = files.find("config.json")
     if path is None:
         raise FileNotFoundError(
@@ -166,10 +249,14 @@ def _read_files(files: Files, load_weights: bool) -> Foreign:
             f"The config.json of {files.name} has neither transformers' `model_type` nor "
             "timm's `architecture`."
         )
+    if isinstance(files, peft.Adapter):
+        settings = files.with_its_head(settings)
     reader = timm if "architecture" in settings else transformers
     try:
         foreign = reader.read(files, settings, load_weights)
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise ValueError(f"A setting of {files.name} has the wrong type: {error}") from error
-    defaults = {**foreign.defaults, **heads.defaults_for(foreign.config, settings)}
-    return dataclasses.replace(foreign, defaults=defaults)
+    if foreign.config.num_classes != 1:
+        return foreign
+    config = foreign.config.replace(task=heads.task_of_one_output(settings, overrides))
+    return dataclasses.replace(foreign, config=config)

@@ -10,6 +10,7 @@ from keras_vit.checkpoints.families import (
     CLIP_STATISTICS,
     IMAGENET_STATISTICS,
     RATES,
+    RESIZING,
     TRAITS,
     USUAL_RATES,
 )
@@ -42,6 +43,8 @@ _REVISIONS = {
     "google/vit-base-patch16-224-in21k": "b4569560a39a0f1af58e3ddaf17facf20ab919b0",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "facebook/dinov2-with-registers-small": "0d9846e56b43a21fa46d7f3f5070f0506a5795a9",
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": "7d3afdd0cf93ad84d986eb2d6bcc5812ebd0b106",
     "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
     "facebook/vit-mae-base": "25b184bea5538bf5c4c852c79d221195fdd2778d",
@@ -156,7 +159,7 @@ def _backbone(family: str, size: str, patch: int, repository: str, **settings: A
 
 def _dinov2(size: str, registers: int = 0) -> Preset:
     settings: dict[str, Any] = {"layer_scale": 1.0, "registers": registers, **IMAGENET_STATISTICS}
-    settings |= {"interpolation": "bicubic", "crop_fraction": 224 / 256}
+    settings |= RESIZING["dinov2"]
     if size == "g":
         settings |= {"mlp": "swiglu", "mlp_dim": 4096}
     if registers:
@@ -185,7 +188,7 @@ def _siglip(series: str, size: str, patch: int, sides: tuple[int, ...]) -> dict[
 def _clip(size: str, patch: int, projection: int, side: int = 224) -> Preset:
     repository = f"openai/clip-vit-{SIZE_WORDS[size]}-patch{patch}" + f"-{side}" * (side != 224)
     settings = {"projection_dim": projection, "activation": "quick_gelu", **CLIP_STATISTICS}
-    settings |= {"image_size": side, "interpolation": "bicubic", "crop_fraction": 1.0}
+    settings |= {"image_size": side, **RESIZING["clip"]}
     return _backbone("clip", size, patch, repository, **settings)
 
 
@@ -277,7 +280,7 @@ PRESETS: dict[str, Preset] = {
     "mae_h14": _mae("h", 14),
     "vit_compact": Preset(_COMPACT),
     "bit_r50x1": Preset(
-        {"image_size": 448, "crop_fraction": 1.0, "kernel_epsilon": 1e-8},
+        RESIZING["bit"] | {"kernel_epsilon": 1e-8},
         "google/bit-50",
         80.4,
         BiTConfig,

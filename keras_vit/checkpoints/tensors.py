@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import json
 import math
+import re
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +18,10 @@ import safetensors
 from keras_vit.checkpoints.checkpoint import LazyArray
 
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+ADAPTER = "adapter_config.json"
+# What torch.compile, DataParallel and transformers' TimmWrapper put into the tensors' names.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|timm_model)\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +40,11 @@ class Files(Protocol):
 
     name: str
 
-    def find(self, file: str) -> Path | None:
-        """Returns a file's local path, or `None` if the checkpoint has no such file."""
+    def find(self, file: str, optional: bool = False) -> Path | None:
+        """Returns a file's local path, or `None` if the checkpoint has no such file.
+
+        An `optional` one also counts as absent where only a cache or a mirror can be asked.
+        """
 
     def has(self, file: str) -> bool:
         """Whether the file exists. It is not fetched."""
@@ -50,7 +59,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, str(path)
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, optional: bool = False) -> Path | None:
         return self.path / file if self.has(file) else None
 
     def has(self, file: str) -> bool:
@@ -81,12 +90,26 @@ def refuse_pickle(name: object) -> ValueError:
     )
 
 
+def renamed(source: str, tensors: Tensors, rename: Callable[[str], str]) -> Tensors:
+    """Returns the tensors under other names, and refuses two that would share one."""
+    old_names: dict[str, str] = {}
+    for name in tensors:
+        if (other := old_names.setdefault(rename(name), name)) != name:
+            raise ValueError(f"{source} has one tensor twice, as {other!r} and as {name!r}.")
+    return {new: tensors[old] for new, old in old_names.items()}
+
+
+def unwrapped(name: str) -> str:
+    """Returns a tensor's name in the model itself."""
+    return _WRAPPERS.sub("", name)
+
+
 def open_safetensors(files: Files) -> Tensors:
     """Opens `model.safetensors`, or the shards that its index lists."""
-    if single := files.find("model.safetensors"):
-        return _safetensors(single)
-    if index := files.find("model.safetensors.index.json"):
-        return _shards(files, index)
+    if single := files.find(SAFETENSORS[0]):
+        return renamed(files.name, open_file(single), unwrapped)
+    if index := files.find(SAFETENSORS[1]):
+        return renamed(files.name, _shards(files, index), unwrapped)
     if not any(files.has(name) for name in PICKLES):
         raise FileNotFoundError(f"{files.name} has a config.json but no model.safetensors.")
     if copy := files.converted():
@@ -103,14 +126,16 @@ def _shards(files: Files, index: Path) -> Tensors:
         path = files.find(shard) if Path(shard).name == shard else None
         if path is None:
             raise FileNotFoundError(f"{files.name} lacks the shard {shard}, which its index lists.")
-        found = _safetensors(path)
+        found = open_file(path)
         if twice := sorted(found.keys() & tensors.keys()):
             raise ValueError(f"{files.name} has the tensor {twice[0]!r} in more than one shard.")
         tensors |= found
     return tensors
 
 
-def _safetensors(path: Path) -> Tensors:
+def open_file(path: Path) -> Tensors:
+    """Opens one safetensors file."""
+
     def read(name: str) -> np.ndarray:
         # Opening again releases the mapped pages, which would otherwise add up to the file.
         with safetensors.safe_open(path, "np") as file:

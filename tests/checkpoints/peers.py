@@ -19,6 +19,8 @@ GIANT = {"use_swiglu_ffn": True, "mlp_ratio": 3}
 
 # A class, and its config.
 FAMILIES = {
+    "vit": (hf.ViTForImageClassification, hf.ViTConfig(**DENSE, id2label=dict(enumerate("abc")))),
+    "vit_backbone": (hf.ViTModel, hf.ViTConfig(**DENSE)),
     "siglip": (hf.SiglipModel, SIGLIP),
     "siglip_vision": (hf.SiglipVisionModel, SIGLIP.vision_config),
     "siglip_classifier": (hf.SiglipForImageClassification, SIGLIP),

@@ -7,21 +7,42 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
-from keras_vit import MaskedPatchModel, ViT, evaluation, export, inspection, training
+from keras_vit import (
+    MaskedAutoencoder,
+    MaskedPatchModel,
+    ViT,
+    evaluation,
+    export,
+    inspection,
+    training,
+)
 from tests.checkpoints import peers
 from tests.helpers import arrays, close, colour_folder, photo, pixels, tiny, trained
 
 OWN_LAYERS = ["siglip", "clip", "dinov2_registers", "dinov3_plus", "deit_distilled", "mae"]
 
 
-@pytest.mark.parametrize("family", peers.FAMILIES)
+@pytest.mark.parametrize("family", [x for x in peers.FAMILIES if not x.startswith("vit")])
 def test_outputs_match_at_the_trained_size_and_at_another(family, tmp_path):
     theirs = peers.saved(family, tmp_path)
     for size in [(16, 16), (24, 12)]:
         ours, images = ViT.from_preset(tmp_path, image_size=size), pixels(2, size)
         expected = peers.outputs(theirs, peers.normalized(images, ours.config))
         close(ours.predict_on_batch(images), expected, 1e-4)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("family", peers.FAMILIES)
+def test_the_state_dict_of_a_compiled_and_parallel_model_is_read(family, tmp_path):
+    theirs = peers.saved(family, tmp_path)
+    state = torch.nn.DataParallel(theirs).state_dict(prefix="_orig_mod.")
+    save_file(state, tmp_path / "model.safetensors")
+    ours = ViT.from_preset(tmp_path)
+    close(ours(pixels()), peers.outputs(theirs, peers.normalized(pixels(), ours.config)), 1e-4)
+    if family == "mae":
+        assert MaskedAutoencoder.from_preset(tmp_path).count_params() == theirs.num_parameters()
 
 
 def test_rotary_positions_follow_the_size_at_call_time(tmp_path):
@@ -168,3 +189,11 @@ class TestDetails:
         )
         with pytest.warns(UserWarning, match="patches do not cover"):
             assert ViT.from_preset(tmp_path).image_size == (16, 16)
+
+    def test_a_head_for_such_a_size_opens_only_at_a_size_that_was_asked_for(self, tmp_path):
+        config = transformers.ViTConfig(**peers.DENSE | {"image_size": 18})
+        transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+        with pytest.raises(ValueError, match=r"do not cover.*image_size=\(16, 16\)"):
+            ViT.from_preset(tmp_path)
+        for overrides in ({"image_size": 16}, {"num_classes": 3}):
+            assert ViT.from_preset(tmp_path, False, **overrides).image_size == (16, 16)

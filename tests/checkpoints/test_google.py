@@ -143,3 +143,14 @@ class TestReading:
             np.lib.format.write_array_header_1_0(f, header)
         with pytest.raises(ValueError, match="'cls' has too few bytes"):
             ViT.from_preset(tmp_path / "big.npz")
+
+
+@pytest.mark.any_backend
+def test_only_a_published_files_name_makes_1000_classes_imagenets(tmp_path):
+    tensors = dict(np.load(FILES / "google_vit.npz"))
+    width = len(tensors["head/kernel"])
+    tensors |= {"head/kernel": np.zeros((width, 1000)), "head/bias": np.zeros(1000)}
+    names = {"R50+ViT-B_16": True, "S_16-i21k--imagenet2012-res_224": True, "beetles": False}
+    for name, is_named in names.items():
+        np.savez(tmp_path / f"{name}.npz", **tensors)
+        assert bool(ViT.from_preset(tmp_path / f"{name}.npz", False).class_names) == is_named

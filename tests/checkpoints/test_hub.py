@@ -3,11 +3,14 @@
 import hashlib
 import http.server
 import json
+import sys
 import threading
+import time
 
 import huggingface_hub
 import numpy as np
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
 
 from keras_vit import ViT
@@ -30,7 +33,15 @@ REQUEST = {
 }
 REQUESTS = json.dumps({"count": 1, "start": 0, "discussions": [REQUEST]}).encode()
 INDEX = json.dumps({"weight_map": {"head.weight": "1.bin"}}).encode()
+ADAPTER = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "new/vit"}).encode()
+HEAD = {"head.weight": np.zeros((2, 32), "float32"), "head.bias": np.float32([3, 4])}
 PAGES = {
+    "/mirror/vit/resolve/main/config.json": CONFIG,
+    "/mirror/vit/resolve/main/model.safetensors": WEIGHTS,
+    "/lora/vit/resolve/main/adapter_config.json": ADAPTER,
+    "/lora/vit/resolve/main/adapter_model.safetensors": safetensors.numpy.save(HEAD),
+    f"/new/vit/resolve/{'a' * 40}/config.json": CONFIG,
+    f"/new/vit/resolve/{'a' * 40}/model.safetensors": WEIGHTS,
     "/new/vit/resolve/main/config.json": CONFIG,
     "/new/vit/resolve/main/model.safetensors": WEIGHTS,
     "/old/vit/resolve/main/config.json": CONFIG,
@@ -56,8 +67,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         path = self.path.partition("?")[0]
         body = PAGES.get(path, b"")
-        self.send_response(200 if body else 404)
-        if not body:
+        self.server.asked.append((path, self.headers["User-Agent"]))
+        self.send_response(403 if "forbidden" in path else 200 if body else 404)
+        if "forbidden" in path:
+            self.send_header("X-Error-Message", "Your organisation requires single sign-on")
+        elif not body and "mirror" not in path:
             self.send_header(
                 "X-Error-Code", "RepoNotFound" if "absent" in path else "EntryNotFound"
             )
@@ -79,6 +93,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched, address = [], f"http://127.0.0.1:{server.server_port}"
+        server.asked = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -100,7 +115,31 @@ def test_a_download_is_reused_offline(repository, hub, monkeypatch):
     assert sum(path.endswith((".safetensors", ".bin")) for path in hub.fetched) == 1
 
 
+@pytest.mark.parametrize(
+    "name", ["new/vit", f"new/vit@{'a' * 40}", "old/vit", "lora/vit", "mirror/vit"]
+)
+def test_a_download_opens_without_retries_when_the_hub_is_gone(name, hub, monkeypatch):
+    expected = ViT.from_preset(f"hf://{name}").get_weights()[-1]
+    hub.shutdown()
+    hub.server_close()
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("The client waited to try again"))
+    close(ViT.from_preset(f"hf://{name}").get_weights()[-1], expected, 0)
+
+
+def test_an_adapters_base_is_downloaded(hub):
+    close(ViT.from_preset("hf://lora/vit").get_weights()[-1], HEAD["head.bias"])
+
+
+def test_telemetry_is_off_even_if_the_client_was_imported_first(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.delitem(sys.modules, "keras_vit.checkpoints.hub", raising=False)
+    ViT.from_preset("hf://new/vit", load_weights=False)
+    assert all(path.startswith("/new/") and "torch" not in agent for path, agent in hub.asked)
+
+
 def test_failures_name_their_cause(hub, monkeypatch):
+    with pytest.raises(OSError, match="403: Your organisation requires single sign-on.*token"):
+        ViT.from_preset("hf://forbidden/vit")
     with pytest.raises(OSError, match="download config.json from hf://absent/vit.*no such repo"):
         ViT.from_preset("hf://absent/vit")
     with pytest.warns(match="list of converted"), pytest.raises(ValueError, match="as a pickle"):

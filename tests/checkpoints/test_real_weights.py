@@ -10,6 +10,8 @@ from PIL import Image
 
 from keras_vit import MaskedAutoencoder, ViT, data, evaluation, inspection, zero_shot
 from keras_vit.checkpoints.presets import PRESETS
+from keras_vit.images import resize
+from tests.checkpoints import peers
 from tests.helpers import ROOT, close, numpy
 from tests.tasks.test_autoencoder import against
 
@@ -51,6 +53,8 @@ def test_vit_b16_logits(vit_b16, photos, size):
     ("preset", "processor"),
     [
         ("dinov2_s14", "BitImageProcessorPil"),
+        pytest.param("dinov2_reg_s14", "BitImageProcessorPil", marks=pytest.mark.any_backend),
+        pytest.param("dinov2_b14", "BitImageProcessorPil", marks=pytest.mark.slow),
         pytest.param("vit_b16_in21k", "ViTImageProcessorPil", marks=pytest.mark.any_backend),
         pytest.param("mae_b16", "ViTImageProcessorPil", marks=pytest.mark.any_backend),
     ],
@@ -60,6 +64,21 @@ def test_features(preset, processor, photos):
     model = ViT.from_preset(preset)
     close(model.embed(photos), expected.last_hidden_state[:, 0], 1e-3)
     assert model.config.replace(source=None) == PRESETS[preset].config()
+
+
+@pytest.mark.any_backend
+def test_vit_ti16_logits(photos):
+    row, model = PRESETS["vit_ti16"], ViT.from_preset("vit_ti16")
+    theirs = peers.import_timm().create_model(f"hf-hub:{row.repository}", pretrained=True).eval()
+    images = np.stack([resize(np.asarray(Image.open(path)), model.config) for path in photos])
+    with torch.no_grad():
+        close(model(images), theirs(peers.normalized(images, model.config)), 1e-3)
+    saved = theirs.pretrained_cfg
+    assert (model.config.crop_fraction, [*model.config.mean] * 3) == (
+        saved["crop_pct"],
+        saved["mean"],
+    )
+    assert model.config.replace(source=None) == row.config()
 
 
 @pytest.mark.any_backend

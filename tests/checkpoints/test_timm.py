@@ -52,6 +52,39 @@ def edit(folder, model_args=(), **settings):
 
 @pytest.mark.any_backend
 class TestReading:
+    @pytest.mark.parametrize("prefix", ["module._orig_mod.", "timm_model."])
+    def test_a_wrappers_prefix_is_dropped(self, prefix, folder):
+        file, expected = folder / "model.safetensors", np.load(FILES / "timm_vit.expected.npz")
+        tensors = load_file(file)
+        wrapped = {prefix + name: tensor for name, tensor in tensors.items()}
+        save_file(wrapped, file)
+        close(ViT.from_preset(folder)(expected["images"]), expected["logits"], 1e-4)
+        save_file(wrapped | {"head.bias": tensors["head.bias"] + 1}, file)
+        with pytest.raises(ValueError, match="one tensor twice"):
+            ViT.from_preset(folder)
+
+    def test_an_older_flat_config_means_what_it_does_in_timm(self, tmp_path):
+        settings = {"architecture": "vit_tiny_patch16_224", "num_classes": 2, "labels": ["x", "y"]}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        library = peers.import_timm()
+        with torch.device("meta"):
+            theirs = library.create_model(f"local-dir:{tmp_path}", depth=1).pretrained_cfg
+        ours = timm.read(Folder(tmp_path), settings, False).config
+        assert list(ours.class_names) == theirs["label_names"]
+        found = (ours.mean, ours.std, ours.crop_fraction, ours.interpolation)
+        assert found == tuple(theirs[key] for key in ("mean", "std", "crop_pct", "interpolation"))
+
+    def test_a_head_of_one_output_is_kept_for_regression(self, folder):
+        tensors, expected = (
+            load_file(folder / "model.safetensors"),
+            np.load(FILES / "timm_vit.expected.npz"),
+        )
+        tensors |= {name: tensors[name][:1] for name in ("head.weight", "head.bias")}
+        save_file(tensors, folder / "model.safetensors")
+        edit(folder, num_classes=1)
+        model = ViT.from_preset(folder, task="regression")
+        close(model(expected["images"]), expected["logits"][:, :1], 1e-4)
+
     def test_label_names_and_a_headless_model(self, folder):
         edit(folder, label_names=list("abcde"))
         assert ViT.from_preset(folder).class_names == list("abcde")
@@ -89,7 +122,6 @@ class TestReading:
             assert timm.read(Folder(tmp_path), settings, False).config == row.config(), row
             assert published["license"] == row.licence.lower()
 
-    @pytest.mark.filterwarnings("ignore:.*patches do not cover")
     def test_every_name_that_is_read_means_what_it_does_in_timm(self, tmp_path):
         """Above all in what no tensor shows: the heads, the activation and the epsilon."""
         library = peers.import_timm()

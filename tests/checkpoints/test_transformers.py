@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from keras_vit import BiT, ViT
 from tests.helpers import close, photo, pixels
@@ -163,12 +164,52 @@ def test_a_checkpoint_for_several_labels_has_a_sigmoid_each(tmp_path):
 
 @pytest.mark.any_backend
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_checkpoint_for_regression_estimates_if_asked_and_is_otherwise_as_released(tmp_path):
-    theirs, images = vit(tmp_path, problem_type="regression", num_labels=2), pixels(3)
-    expected = run(theirs, images).logits
-    close(ViT.from_preset(tmp_path, task="regression").estimate(images), expected)
-    with pytest.warns(UserWarning, match='predict numbers.*task="regression"'):
-        plain = ViT.from_preset(tmp_path)
-    close(plain.predict_on_batch(images), expected)
-    for model in (plain.reconfigure(num_classes=3), ViT.from_preset(tmp_path, num_classes=3)):
-        assert model.config.task == "classification"
+class TestHeads:
+    @pytest.mark.parametrize(
+        "settings", [{"problem_type": "regression", "num_labels": 2}, {"num_labels": 1}]
+    )
+    def test_a_regression_head_estimates(self, settings, tmp_path):
+        expected = run(vit(tmp_path, **settings), pixels(3)).logits
+        for overrides in ({}, {"task": "regression"}):
+            found = ViT.from_preset(tmp_path, **overrides).estimate(pixels(3))
+            close(np.reshape(found, expected.shape), expected)
+
+    def test_one_output_of_no_stated_task_is_kept_as_a_logit_if_asked(self, tmp_path):
+        expected = run(vit(tmp_path, num_labels=1), pixels()).logits
+        model = ViT.from_preset(tmp_path, task="classification")
+        close(model(pixels()), expected)
+        new = ViT.from_preset(tmp_path, class_names=["a", "b"])
+        assert model.config.task == new.config.task == "classification"
+
+    @pytest.mark.parametrize("name", ["decoder.weight", "text_head.weight", "logit_layer.weight"])
+    def test_a_head_under_a_name_of_its_own_is_not_dropped(self, name, tmp_path):
+        saved(transformers.ViTModel, transformers.ViTConfig(**SMALL, image_size=16), tmp_path)
+        file = tmp_path / "model.safetensors"
+        save_file(load_file(file) | {name: torch.ones(3, 16)}, file)
+        with pytest.raises(ValueError, match=f"does not use: {name}"):
+            ViT.from_preset(tmp_path)
+
+    def test_a_head_that_reads_the_pooler_is_refused(self, tmp_path):
+        class OwnClassifier(transformers.ViTForImageClassification):
+            def __init__(self, config):
+                super().__init__(config)
+                self.vit = transformers.ViTModel(config)
+
+        saved(OwnClassifier, transformers.ViTConfig(**SMALL, image_size=16), tmp_path)
+        with pytest.raises(ValueError, match="does not use: pooler"):
+            ViT.from_preset(tmp_path)
+
+
+@pytest.mark.any_backend
+def test_a_trainers_output_folder_names_its_checkpoints(tmp_path):
+    for step in (500, 1000):
+        theirs = vit(tmp_path / f"checkpoint-{step}")
+    with pytest.raises(FileNotFoundError, match="holds 'checkpoint-1000', 'checkpoint-500'. Pass"):
+        ViT.from_preset(tmp_path)
+    theirs.config.save_pretrained(tmp_path)
+    state = transformers.TrainerState(best_model_checkpoint="elsewhere/checkpoint-500")
+    state.save_to_json(tmp_path / "checkpoint-1000/trainer_state.json")
+    with pytest.raises(FileNotFoundError, match="best is .*checkpoint-500"):
+        ViT.from_preset(tmp_path)
+    theirs.save_pretrained(tmp_path)
+    assert ViT.from_preset(tmp_path).num_classes == 2

@@ -28,6 +28,8 @@ _POSITIONS = (
     "Transformer/pos_embedding",
     "pos_embedding",
 )
+# Only its name says that a file's 1,000 classes are ImageNet's, as the published files' names do.
+_PUBLISHED = re.compile(r"(?i:imagenet|i1k|in1k)|^(R\d+\+)?ViT-[A-Za-z]+_\d+(-224)?\.npz$")
 _BLOCK = "Transformer/encoderblock"
 
 
@@ -136,14 +138,14 @@ def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: 
         present = any(name.startswith(f"{layer}/") for name in tensors)
         return shape_of(f"{layer}/kernel", 2)[1] if present else 0
 
-    classes = outputs("head")
+    classes, is_published = outputs("head"), _PUBLISHED.search(Path(source).name)
     return ViTConfig(
         **NUMERICS["google"],
         family="vit",
         image_size=size or 224 // step * step,
         channels=channels,
         num_classes=classes,
-        class_names=imagenet_classes() if classes == 1000 else None,
+        class_names=imagenet_classes() if classes == 1000 and is_published else None,
         patch_size=patch,
         hidden_dim=width,
         num_layers=_count(tensors, rf"{_BLOCK}_(\d+)/"),

@@ -22,14 +22,18 @@ def task_in(settings: Mapping[str, Any]) -> str:
     return tasks.get(settings.get("problem_type", ""), "classification")
 
 
-def defaults_for(config: ModelConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Others' regression checkpoints open as classifiers unless a task is asked for.
+def task_of_one_output(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> str:
+    """Returns the task of a head with one output, which may be a number or a sigmoid's logit.
 
-    Release 0.1.0 opened them so, and programs rely on what then follows: a new head is for
-    classes, and an export's output is called "logits".
+    Where the checkpoint does not say which, the user's `task` does, and the head is kept.
     """
-    is_theirs = config.task == "regression" and settings.get("written_by") != "keras_vit"
-    return {"task": "classification"} if is_theirs else {}
+    is_replaced = any(overrides.get(key) is not None for key in ("num_classes", "class_names"))
+    if settings.get("problem_type") or is_replaced or "multi_label" in overrides:
+        return task_in(settings)
+    if overrides.get("task") in _PROBLEM_TYPES:
+        return overrides["task"]
+    # transformers trains one output by its squared error.
+    return "regression" if "model_type" in settings else "classification"
 
 
 def settings_of(config: ModelConfig) -> dict[str, Any]:
@@ -37,7 +41,7 @@ def settings_of(config: ModelConfig) -> dict[str, Any]:
     # A single class's logit is a sigmoid's, which transformers counts as one of several labels.
     is_single = config.task == "classification" and config.num_classes == 1
     problem_type = _PROBLEM_TYPES["multi_label" if is_single else config.task]
-    return {"problem_type": problem_type, "written_by": "keras_vit"}
+    return {"problem_type": problem_type}
 
 
 def with_units_in_head(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

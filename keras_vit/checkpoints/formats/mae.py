@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_vit.checkpoints.checkpoint import LazyArray, Outline
-from keras_vit.checkpoints.formats.model_types import VIT_BLOCK
+from keras_vit.checkpoints.formats.model_types import MODEL_TYPES, VIT_BLOCK
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
     Format,
@@ -13,8 +13,8 @@ from keras_vit.checkpoints.formats.rules import (
     token_rule,
     whole_patches,
 )
-from keras_vit.checkpoints.formats.transformers import ACTIVATIONS
-from keras_vit.checkpoints.tensors import Files, open_safetensors, read_json
+from keras_vit.checkpoints.formats.transformers import ACTIVATIONS, open_tensors
+from keras_vit.checkpoints.tensors import Files, read_json
 from keras_vit.config import ModelConfig
 
 _KEYS = {  # Ours, and then their key with its default.
@@ -60,9 +60,6 @@ def decoder_settings(files: Files) -> dict[str, Any] | None:
 
 def decoder_weights(files: Files, wanted: Mapping[str, Outline]) -> dict[str, LazyArray]:
     """Returns the decoder's weights, or raises for one that is missing or misshapen."""
-    tensors = {
-        name.replace("decoder_encoder.layer.", "decoder_layers."): tensor  # As version 5 saves it.
-        for name, tensor in open_safetensors(files).items()
-        if name.startswith("decoder.")
-    }
+    stored = open_tensors(files, MODEL_TYPES["vit_mae"])
+    tensors = {name: tensor for name, tensor in stored.items() if name.startswith("decoder.")}
     return _FORMAT.read(files.name, ModelConfig(), tensors, wanted)

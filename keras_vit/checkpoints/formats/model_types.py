@@ -30,6 +30,8 @@ class ModelType:
         required: The only values of these keys of theirs that we can follow.
         mask_token: The leading axes of that tensor, which is left over from pre-training.
         is_square: Whether their code takes the stored positions for a square.
+        renamed: Patterns for names in a `state_dict` of version 5, and those in a saved file.
+        unused: Tensors that are left over from pre-training, by the starts of their names.
     """
 
     family: str
@@ -42,6 +44,8 @@ class ModelType:
     required: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     mask_token: tuple[int, ...] = ()
     is_square: bool = False
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    unused: tuple[str, ...] = ()
 
 
 def _keys(**changes: tuple[str, Any] | None) -> dict[str, tuple[str, Any]]:
@@ -80,7 +84,14 @@ _SHARED = [
     Rule("norm", "layernorm"),
     _HEAD,
 ]
-_PROJECTIONS = {f"attention/{name}": f"{name[0]}_proj" for name in ("query", "key", "value")}
+_INPUTS = ("query", "key", "value")
+_PROJECTIONS = {f"attention/{name}": f"{name[0]}_proj" for name in _INPUTS}
+
+_RENAMED_ATTENTION = {
+    **{rf"\.attention\.{x[0]}_proj\.": f".attention.attention.{x}." for x in _INPUTS},
+    r"\.attention\.o_proj\.": ".attention.output.dense.",
+}
+_TEXT = ("text_model.", "text_projection.", "logit_scale", "logit_bias")
 
 VIT_BLOCK = {
     "attention_norm": "layernorm_before",
@@ -95,9 +106,21 @@ _VIT = ModelType(
     [*_SHARED, *block_rules("encoder.layer", VIT_BLOCK)],
     "vit.",
     "vit",
+    renamed={
+        **_RENAMED_ATTENTION,
+        r"^layers\.": "encoder.layer.",
+        r"\.mlp\.fc1\.": ".intermediate.dense.",
+        r"\.mlp\.fc2\.": ".output.dense.",
+        r"\.decoder_encoder\.layer\.": ".decoder_layers.",  # MAE's, as version 5 saves it.
+    },
+    unused=("decoder.0.",),  # That of masked image modelling.
 )
 _MAE = dataclasses.replace(
-    _VIT, family="mae", classes={"ViTMAEModel": {}}, fixed=TRAITS["mae"] | IMAGENET_STATISTICS
+    _VIT,
+    family="mae",
+    classes={"ViTMAEModel": {}},
+    fixed=TRAITS["mae"] | IMAGENET_STATISTICS,
+    unused=("decoder.",),
 )
 _DEIT = dataclasses.replace(
     _VIT,
@@ -109,7 +132,7 @@ _DEIT = dataclasses.replace(
     },
     prefix="deit.",
     processor="deit",
-    fixed={"distillation_token": True},
+    fixed={"distillation_token": True, **IMAGENET_STATISTICS},
 )
 
 _DINO_BLOCK = {
@@ -132,6 +155,7 @@ _DINOV2 = ModelType(
     IMAGENET_STATISTICS,
     mask_token=(1,),
     is_square=True,
+    renamed=_RENAMED_ATTENTION | {r"\.mlp\.down_proj\.": ".mlp.weights_out."},
 )
 _DINOV2_WITH_REGISTERS = dataclasses.replace(
     _DINOV2,
@@ -221,6 +245,7 @@ _CLIP = ModelType(
     "clip",
     TRAITS["clip"] | CLIP_STATISTICS,
     is_square=True,
+    unused=_TEXT,
 )
 _POOLED = [f"pooling/{name}" for name in _PROJECTIONS]
 _SIGLIP = ModelType(
@@ -241,6 +266,7 @@ _SIGLIP = ModelType(
     "siglip",
     TRAITS["siglip"],
     is_square=True,
+    unused=_TEXT,
 )
 
 _UNIT, _LAYER = r"resnet/stage_(\d+)_unit_(\d+)", r"encoder.stages.\1.layers.\2"

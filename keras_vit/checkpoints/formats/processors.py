@@ -1,12 +1,12 @@
 """Reads and writes transformers' image processors: how a photo becomes a model's input."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_vit.checkpoints.families import CLIP_STATISTICS, IMAGENET_STATISTICS
 from keras_vit.checkpoints.formats.rules import unsupported
 from keras_vit.checkpoints.tensors import Files, read_json
-from keras_vit.config import ModelConfig, checks, covered_size, keeps_shape, warn
+from keras_vit.config import ModelConfig, checks, covered_size, keeps_shape
 
 FILE = "preprocessor_config.json"
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -22,6 +22,8 @@ _CROPS = {"resample": 3, "do_center_crop": True, "crop_size": 224}
 _CLIP = _VIT | _CROPS | _statistics(CLIP_STATISTICS) | {"default_to_square": False}
 _CLASSES: dict[str, dict[str, Any]] = {
     "vit": _VIT,
+    "beit": _VIT | {"resample": 3, "crop_size": 224},
+    "convnext": _VIT | {"resample": 3, "size": 384, "default_to_square": False},
     "deit": _VIT | _CROPS | {"size": 256},
     "clip": _CLIP,
     "bit": _CLIP,
@@ -30,77 +32,106 @@ _CLASSES: dict[str, dict[str, Any]] = {
 }
 
 
-def read(files: Files, usual_class: str, channels: int) -> dict[str, Any] | None:
-    """Returns our settings for the checkpoint's processor, if it has one."""
+class Preprocessing(NamedTuple):
+    """Our settings for those of a processor, and what is `undecided`, as `Foreign` has it."""
+
+    settings: dict[str, Any]
+    undecided: dict[str, str]
+
+
+def read(files: Files, usual_class: str, channels: int) -> Preprocessing | None:
+    """Reads the checkpoint's processor, if it has one."""
     alone = files.find(FILE)
-    try:
-        with_tokeniser = files.find("processor_config.json")
-    except OSError:  # Offline, a cache that was filled by 0.1.0 cannot say that there is none.
-        if alone is None:
-            raise
-        with_tokeniser = None
+    with_tokeniser = files.find("processor_config.json", optional=alone is not None)
     # transformers prefers the second file too, and leaves a stale first one when it writes that.
     saved = read_json(with_tokeniser).get("image_processor") if with_tokeniser else None
     if not saved and alone:
         saved = read_json(alone)
-    return translate(files.name, saved, usual_class, channels) if saved else None
+    return _translate(files.name, saved, usual_class, channels) if saved else None
 
 
-def translate(
+def unfollowed(source: str, what: str) -> dict[str, str]:
+    """Returns what is `undecided` for a way of resizing that no settings of ours express."""
+    return {
+        "crop_fraction": f"The image processor of {source} {what}, which this package cannot do. "
+        "To stretch each image to the model's size instead, pass `crop_fraction=None`, with "
+        f"`image_size` if wanted, or give {FILE} a `size` with a height and a width."
+    }
+
+
+def _translate(
     source: str, saved: dict[str, Any], usual_class: str, channels: int
-) -> dict[str, Any]:
-    """Returns our settings for those of a processor."""
+) -> Preprocessing:
     saved = {key: value for key, value in saved.items() if value is not None}
-    name = str(saved.get("image_processor_type", saved.get("feature_extractor_type", usual_class)))
-    name = re.sub("(imageprocessor|featureextractor).*", "", name.lower())
-    saved = _CLASSES.get(name, _VIT) | saved
+    stated = str(saved.get("image_processor_type", saved.get("feature_extractor_type", "Auto")))
+    name = re.sub("(imageprocessor|featureextractor).*", "", stated.lower())
+    name = usual_class if name == "auto" else name
+    if name not in _CLASSES:  # Others have steps of their own, such as turning RGB into BGR.
+        raise unsupported(
+            source,
+            f"its image processor is a {stated}. If a ViTImageProcessor does the same with "
+            f"these settings, name that in {FILE}",
+        )
+    saved = _CLASSES[name] | saved
     if saved["resample"] not in _RESAMPLING:
         raise unsupported(
             source, f"its images are resized with Pillow's filter {saved['resample']}"
         )
-    found = {"interpolation": _RESAMPLING[saved["resample"]]}
-    return found | _normalization(saved, channels) | _resizing(source, saved)
+    if name == "convnext":
+        saved |= _convnext_resizing(saved)
+    statistics, resizing = _normalization(source, saved, channels), _resizing(source, saved)
+    return Preprocessing(
+        {"interpolation": _RESAMPLING[saved["resample"]]} | statistics.settings | resizing.settings,
+        statistics.undecided | resizing.undecided,
+    )
 
 
-def _normalization(saved: dict[str, Any], channels: int) -> dict[str, Any]:
+def _convnext_resizing(saved: dict[str, Any]) -> dict[str, Any]:
+    """Its class crops by `crop_pct` below 384 pixels, and from there on stretches."""
+    side = _sides(saved["size"])[0]
+    if side >= 384 or not saved.get("do_resize", True):
+        return {"size": [side, side]}
+    shorter = int(side / saved.get("crop_pct", 224 / 256))
+    return {"size": {"shortest_edge": shorter}, "do_center_crop": True, "crop_size": side}
+
+
+def _normalization(source: str, saved: dict[str, Any], channels: int) -> Preprocessing:
     scale = 255 * saved.get("rescale_factor", 1 / 255) if saved.get("do_rescale", True) else 255
-    found = {}
+    found, undecided = {}, {}
     for key, neutral in (("mean", 0.0), ("std", 1.0)):
         value = saved[f"image_{key}"] if saved.get("do_normalize", True) else neutral
         values = [item / scale for item in (value if isinstance(value, list) else [value])]
         # The RGB default is often left in place for a model with other channels.
         found[key] = values if len(set(values)) > 1 and len(values) == channels else values[:1]
-    return found
+        if len(set(values)) > 1 and len(values) != channels:
+            undecided[key] = (
+                f"The image processor of {source} has {len(values)} values of image_{key} for "
+                f"{channels} channel(s). Pass the `mean` and `std` that it was trained with."
+            )
+    return Preprocessing(found, undecided)
 
 
-def _resizing(source: str, saved: dict[str, Any]) -> dict[str, Any]:
+def _resizing(source: str, saved: dict[str, Any]) -> Preprocessing:
     crop = _sides(saved.get("crop_size", 224)) if saved.get("do_center_crop") else None
     stated = saved["size"] if saved.get("do_resize", True) else None
     if isinstance(stated, int) and not saved["default_to_square"]:
         stated = stated if saved.get("use_square_size") else {"shortest_edge": stated}
     keys = {key for key in stated if stated[key]} if isinstance(stated, dict) else set()
     size, stretches = _sides(stated) if stated else crop, "shortest_edge" not in keys
-    if size is None:
-        return {}
-
-    fractions = [wanted / side for wanted, side in zip(crop or size, size, strict=True)]
+    padded = _sides(saved["pad_size"]) if saved.get("do_pad") and saved.get("pad_size") else None
     faults = {
         "limits the longer side": keys - {"height", "width", "shortest_edge"},
-        "crops without resizing": not stated,
+        "crops without resizing": crop and not stated,
         "leaves the images' shapes as they are": not stretches and not crop,
-        "pads": max(fractions) > 1 or saved.get("pad_size"),
-        "has a crop_pct": "crop_pct" in saved,
+        "pads below and to the right": padded not in (None, crop or size),
     }
-    found: dict[str, Any] = {"image_size": crop or size}
-    if not stated or not stretches or min(fractions) < 1:
-        found["crop_fraction"] = [min(1.0, fraction) for fraction in fractions]
-        found["stretch_before_crop"] = bool(stated) and stretches
+    found: dict[str, Any] = {"image_size": padded or crop or size} if padded or size else {}
     if fault := next((what for what, applies in faults.items() if applies), None):
-        warn(
-            f"The image processor of {source} {fault}, which this package does not do. Its images "
-            f"are resized by {found}. To do otherwise, pass arrays of that size."
-        )
-    return found
+        return Preprocessing(found, unfollowed(source, fault))
+    if crop and size and (not stretches or crop != size):  # A crop beyond the image pads it.
+        found["crop_fraction"] = [wanted / side for wanted, side in zip(crop, size, strict=True)]
+        found["stretch_before_crop"] = stretches
+    return Preprocessing(found, {})
 
 
 def _sides(size: Any) -> tuple[int, int]:

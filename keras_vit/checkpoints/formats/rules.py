@@ -19,7 +19,6 @@ from keras_vit.config import (
     resnet_of,
     stages,
     task_of,
-    warn,
 )
 
 
@@ -146,13 +145,18 @@ def _as_ours(stored: Stored, rule: Rule, axes: Sequence[int], shape: Shape) -> n
 
 @dataclasses.dataclass(frozen=True)
 class Foreign:
-    """What a reader found. It has `tensors` only if the weights are wanted."""
+    """What a reader found. It has `tensors` only if the weights are wanted.
+
+    `undecided` has a message for each setting that cannot be as the checkpoint's library has it.
+    The user must pass that setting, unless the head is new.
+    """
 
     source: str
     config: Any
     format: Format
     tensors: Tensors | None
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    undecided: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Written(NamedTuple):
@@ -240,16 +244,22 @@ def _with_class_entry(stored: Stored, expected: Shape, config: Any) -> Stored:
     return Stored(expected, lambda: np.pad(stored.read(), ((0, 0), (1, 0), (0, 0))))
 
 
-def whole_patches(size: Any, patch: int, source: str | None = None) -> tuple[int, int]:
-    """Rounds a size down, as a convolution does. Given the checkpoint's name, it warns of that."""
+def whole_patches(size: Any, patch: int) -> tuple[int, int]:
+    """Rounds a size down, as a convolution does."""
     height, width = checks.pair("image_size", size)
-    covered = height - height % patch, width - width % patch
-    if source and covered != (height, width):
-        warn(
-            f"{source} is made for {height}x{width} pixels, which its patches do not cover. It "
-            f"sees the whole image at {covered[0]}x{covered[1]}, so its outputs differ slightly."
-        )
-    return covered
+    return height - height % patch, width - width % patch
+
+
+def uncovered(source: str, size: Any, patch: int) -> dict[str, str]:
+    """Returns what is `undecided` if patches do not cover the size that a checkpoint is run at."""
+    (height, width), covered = checks.pair("image_size", size), whole_patches(size, patch)
+    if covered == (height, width):
+        return {}
+    return {
+        "image_size": f"{source} is made for {height}x{width} pixels, which its patches do not "
+        f"cover, so its own library ignores the last rows and columns. `image_size={covered}` "
+        "shows it the whole image, and gives slightly different outputs."
+    }
 
 
 def require(source: str, tensors: Tensors, name: str, rank: int | None = None) -> Stored:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints.formats import transformers
-from keras_vit.checkpoints.formats.model_types import TOWER_BLOCKS
+from keras_vit.checkpoints.formats.model_types import MODEL_TYPES, TOWER_BLOCKS
 from keras_vit.checkpoints.formats.rules import PYTORCH_LEAVES, Format, Rule, require, unsupported
-from keras_vit.checkpoints.tensors import Files, Tensors, open_safetensors, read_json
+from keras_vit.checkpoints.tensors import Files, Tensors, read_json
 
 _KEYS = {  # Ours, and then their key with CLIP's default and SigLIP's.
     "width": ("hidden_size", 512, 768),
@@ -74,7 +74,7 @@ def read(files: Files) -> TextTower:
         raise unsupported(source, f"its text tower's hidden_act is {found['activation']!r}")
     found["activation"] = transformers.ACTIVATIONS[found["activation"]]
 
-    stored = open_safetensors(files)
+    stored = transformers.open_tensors(files, MODEL_TYPES[settings["model_type"]])
     words, positions = (
         require(source, stored, f"text_model.embeddings.{kind}_embedding.weight", 2).read()
         for kind in ("token", "position")

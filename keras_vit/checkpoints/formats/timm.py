@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.checkpoints.families import TRAITS
-from keras_vit.checkpoints.formats import heads
+from keras_vit.checkpoints.families import IMAGENET_STATISTICS, TRAITS
+from keras_vit.checkpoints.formats import heads, peft
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
     Foreign,
@@ -19,6 +19,7 @@ from keras_vit.checkpoints.formats.rules import (
     embedding_rules,
     joined_rules,
     token_rule,
+    uncovered,
     unsupported,
     whole_patches,
 )
@@ -93,11 +94,11 @@ _RULES = [
 
 def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     """Reads a checkpoint whose `config.json` holds `settings`."""
-    config, tensors = (
-        _config(files.name, settings),
-        open_safetensors(files) if load_weights else None,
-    )
-    return Foreign(files.name, config, _format(config), tensors)
+    config, undecided = _config(files.name, settings)
+    tensors = open_safetensors(peft.base_of(files)) if load_weights else None
+    if tensors is not None and isinstance(files, peft.Adapter):
+        tensors = files.merged_into(tensors)
+    return Foreign(files.name, config, _format(config), tensors, undecided=undecided)
 
 
 def _format(config: ViTConfig) -> Format:
@@ -115,7 +116,8 @@ def _format(config: ViTConfig) -> Format:
     return Format(rules + _RULES, PYTORCH_LEAVES, outputs_first=True, second_head=second_head)
 
 
-def _config(source: str, settings: dict[str, Any]) -> ViTConfig:
+def _config(source: str, settings: dict[str, Any]) -> tuple[ViTConfig, dict[str, str]]:
+    """Returns our config, and what is `undecided` in it."""
     saved = settings.get("pretrained_cfg", settings)  # Older files are flat.
     if (arguments := arguments_of(str(settings["architecture"]))) is None:
         raise unsupported(
@@ -131,10 +133,11 @@ def _config(source: str, settings: dict[str, Any]) -> ViTConfig:
     arguments |= {key: settings[key] for key in ["num_classes"] if key in settings}
 
     found = NUMERICS["timm"] | _architecture(source, arguments) | _preprocessing(source, saved)
-    found["image_size"] = whole_patches(found["image_size"], found["patch_size"], source)
+    undecided = uncovered(source, found["image_size"], found["patch_size"])
+    found["image_size"] = whole_patches(found["image_size"], found["patch_size"])
     found["task"] = heads.task_in(settings) if found["num_classes"] else None
     config = ViTConfig(**found)
-    return config.replace(class_names=_class_names(settings, saved, config.num_classes))
+    return config.replace(class_names=_class_names(settings, saved, config.num_classes)), undecided
 
 
 def _architecture(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -176,12 +179,12 @@ def _architecture(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _preprocessing(source: str, saved: dict[str, Any]) -> dict[str, Any]:
-    mode, fraction = saved.get("crop_mode", "center"), min(saved.get("crop_pct", 0.875), 1.0)
+    mode, fraction = saved.get("crop_mode", "center"), saved.get("crop_pct") or 0.875
     if mode not in ("center", "squash"):
         raise unsupported(source, f"its crop_mode is {mode!r}")
     found = {"interpolation": saved.get("interpolation", "bicubic")}
     for key in ("mean", "std"):
-        values = saved.get(key, [0.5])
+        values = saved.get(key, IMAGENET_STATISTICS[key])  # timm's default, for any architecture.
         found[key] = values if len(set(values)) > 1 else values[:1]
     if (mode, fraction) == ("squash", 1):
         return found
@@ -189,7 +192,7 @@ def _preprocessing(source: str, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _class_names(settings: dict[str, Any], saved: dict[str, Any], count: int) -> Any:
-    names = settings.get("label_names")
+    names = settings.get("label_names") or saved.get("label_names") or saved.get("labels")
     if isinstance(names, dict):
         return [names.get(str(index), str(index)) for index in range(count)]
     if not names and count == 1000 and "in1k" in str(saved.get("tag")):
@@ -225,7 +228,7 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
     for name in _WRITTEN:
         settings = _their_settings(config, name)
         with contextlib.suppress(ValueError):
-            if not (lost := differences(config, _config("", settings))):
+            if not (lost := differences(config, _config("", settings)[0])):
                 return Written({"config.json": settings}, _format(config).write(config, arrays))
             tried.append(lost)
     named = ", ".join(f"`{setting}`" for setting in min(tried, key=len))

@@ -1,12 +1,15 @@
 """Reads and writes Hugging Face transformers checkpoints, by the table in `model_types`."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_vit.checkpoints.formats import heads, processors
+from keras_vit.checkpoints.families import RESIZING
+from keras_vit.checkpoints.formats import heads, peft, processors
 from keras_vit.checkpoints.formats.model_types import DINOV2_SWIGLU, MODEL_TYPES, ModelType
 from keras_vit.checkpoints.formats.rules import (
     PYTORCH_LEAVES,
@@ -15,10 +18,11 @@ from keras_vit.checkpoints.formats.rules import (
     Rule,
     Written,
     differences,
+    uncovered,
     unsupported,
     whole_patches,
 )
-from keras_vit.checkpoints.tensors import Files, Tensors, open_safetensors
+from keras_vit.checkpoints.tensors import Files, Stored, Tensors, open_safetensors, renamed
 from keras_vit.config import (
     BiTConfig,
     ModelConfig,
@@ -29,10 +33,10 @@ from keras_vit.config import (
     stages,
 )
 
-# Left over from pre-training, and no part of an image's features or logits.
-_DISCARDED = ("pooler.", "embeddings.mask_token", "decoder.", "text_", "logit_")
 _HEADS = ("classifier.", "cls_classifier.", "distillation_classifier.")
 _OUTSIDE = (*_HEADS, "visual_projection.")  # These never have the prefix.
+_TAKE_ANY_SIZE = ("bit", "dinov2", "dinov3")  # The others' classes refuse all sizes but one.
+_HALF = re.compile(r"\.(gate|up)_proj\.")  # DINOv2's files stack these two as `weights_in`.
 ACTIVATIONS = {  # Of several names for one of ours, the last is written.
     **dict.fromkeys(("gelu_python", "gelu"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
@@ -53,20 +57,80 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
         )
     kind = MODEL_TYPES[name]
     _config(source, settings, kind, _class_of(settings, kind, {}))  # Before the download.
-    stored = open_safetensors(files) if load_weights else {}
-    stored = {name.removeprefix(kind.prefix): tensor for name, tensor in stored.items()}
-    config = _config(source, settings, kind, _class_of(settings, kind, stored))
+    stored = open_tensors(files, kind) if load_weights else {}
+    adapter = files.tensors if isinstance(files, peft.Adapter) else {}
+    config = _config(source, settings, kind, _class_of(settings, kind, stored or adapter))
 
-    preprocessing = processors.read(files, kind.processor, config.channels) or {}
-    size = preprocessing.pop("image_size", config.image_size)
+    processor = processors.read(files, kind.processor, config.channels)
+    preprocessing, undecided = processor or (_usual_resizing(settings, config), {})
+    if processor and "image_size" not in preprocessing and kind.family in _TAKE_ANY_SIZE:
+        undecided |= processors.unfollowed(source, "leaves the images' sizes as they are")
+    own_size = tower(settings, "vision").get("image_size", config.image_size)
+    size = preprocessing.pop("image_size", own_size)
     if isinstance(config, ViTConfig):
-        size = whole_patches(size, config.patch_size, source)
+        undecided |= uncovered(source, size, config.patch_size)
+        size = whole_patches(size, config.patch_size)
     config = config.replace(**preprocessing)
-    unread = _DISCARDED + _unread(config, kind)
+    unread = _unread(settings, config, kind)
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(unread)}
     tensors = {name: tensor for name, tensor in tensors.items() if 0 not in tensor.shape}
     found = tensors if load_weights else None
-    return Foreign(source, config, _format(config, kind), found, {"image_size": size})
+    return Foreign(source, config, _format(config, kind), found, {"image_size": size}, undecided)
+
+
+def _usual_resizing(settings: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Returns what the family's published processors do, for a checkpoint that has none."""
+    resizing = dict(RESIZING.get(config.family, {}))
+    if config.family == "dinov2" and config.image_size == (518, 518):
+        resizing["image_size"] = 224  # Its config gives only the size of its stored positions.
+    if config.family == "siglip" and tower(settings, "text").get("vocab_size") == 256_000:
+        resizing["interpolation"] = "bilinear"  # SigLIP 2.
+    return resizing
+
+
+def open_tensors(files: Files, kind: ModelType) -> Tensors:
+    """Returns the tensors as `save_pretrained` names them, less the prefix, with any adapter's."""
+
+    def rename(name: str) -> str:
+        name = name.removeprefix(kind.prefix)
+        for pattern, replacement in kind.renamed.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    tensors = renamed(files.name, open_safetensors(peft.base_of(files)), rename)
+    if isinstance(files, peft.Adapter):
+        if kind.family == "dinov2" and any(_HALF.search(name) for name in files.tensors):
+            tensors = _with_gates_apart(tensors)
+        if files.head_size:  # DeiT's two heads make way for one.
+            tensors = {name: t for name, t in tensors.items() if not name.startswith(_HEADS)}
+        tensors = files.merged_into(tensors, rename)
+    return _with_gates_joined(tensors) if kind.family == "dinov2" else tensors
+
+
+def _with_gates_apart(tensors: Tensors) -> Tensors:
+    def half(whole: Stored, index: int) -> np.ndarray:
+        return np.split(whole.read(), 2)[index]
+
+    apart = {name: tensor for name, tensor in tensors.items() if ".weights_in." not in name}
+    for name in tensors.keys() - apart.keys():
+        rows, *rest = tensors[name].shape
+        for index, part in enumerate(("gate_proj", "up_proj")):
+            read = functools.partial(half, tensors[name], index)
+            apart[name.replace("weights_in", part)] = Stored((rows // 2, *rest), read)
+    return apart
+
+
+def _with_gates_joined(tensors: Tensors) -> Tensors:
+    def join(gate: Stored, up: Stored) -> np.ndarray:
+        return np.concatenate([gate.read(), up.read()], dtype="float32")
+
+    joined = dict(tensors)
+    for name, gate in tensors.items():
+        other, whole = (name.replace("gate_proj", part) for part in ("up_proj", "weights_in"))
+        if whole not in tensors and other in tensors and tensors[other].shape == gate.shape:
+            read = functools.partial(join, joined.pop(name), joined.pop(other))
+            joined[whole] = Stored((2 * gate.shape[0], *gate.shape[1:]), read)
+    return joined
 
 
 def _class_of(settings: dict[str, Any], kind: ModelType, tensors: Tensors) -> str:
@@ -78,11 +142,18 @@ def _class_of(settings: dict[str, Any], kind: ModelType, tensors: Tensors) -> st
     return (stated or list(kind.classes))[0]
 
 
-def _unread(config: Any, kind: ModelType) -> tuple[str, ...]:
-    """The classifiers of SigLIP and CLIP carry the layers of a pooling that they do not use."""
+def _unread(settings: dict[str, Any], config: Any, kind: ModelType) -> tuple[str, ...]:
+    """Returns the starts of the names of tensors that are no part of the features or the logits."""
+    unread = ["embeddings.mask_token", *kind.unused]
+    is_custom = set(settings.get("architectures") or ()) - set(kind.classes)
+    if not (is_custom and config.num_classes):  # Someone's own class may feed its head from this.
+        unread.append("pooler.")
+    # The classifiers of SigLIP and CLIP carry the layers of a pooling that they do not use.
     if kind.family == "siglip" and config.pooling == "average":
-        return ("head.",)
-    return ("post_layernorm.",) if kind.family == "clip" and config.final_norm == "none" else ()
+        unread.append("head.")
+    if kind.family == "clip" and config.final_norm == "none":
+        unread += ["post_layernorm.", "visual_projection."]
+    return tuple(unread)
 
 
 def _format(config: Any, kind: ModelType) -> Format:

@@ -156,7 +156,9 @@ def _has_weights(files: Files) -> bool:
 
 def _check_decided(foreign: Foreign, overrides: dict[str, Any]) -> None:
     """Refuses preprocessing that differs from the checkpoint's own, unless the user chose it."""
-    if is_head_new(foreign.config, overrides) and not overrides.get("keep_classes"):
+    # Kept classes, a head from words and bare features are still the checkpoint's own outputs.
+    is_own = overrides.get("keep_classes") or overrides.get("cosine_head")
+    if is_head_new(foreign.config, overrides) and not is_own and overrides.get("num_classes") != 0:
         return
     for setting, message in foreign.undecided.items():
         if setting in overrides:

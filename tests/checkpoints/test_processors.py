@@ -91,6 +91,8 @@ def test_of_two_processors_the_one_that_transformers_takes_is_read(tmp_path):
 def test_resizing_that_cannot_be_followed_is_refused_until_replaced(settings, fault, tmp_path):
     with pytest.raises(ValueError, match=f"{fault}.*crop_fraction=None"):
         opened(tmp_path, "ViT", settings)
+    with pytest.raises(ValueError, match=fault):
+        ViT.from_preset(tmp_path, num_classes=0)
     for overrides in ({"crop_fraction": None}, {"num_classes": 3}):
         config = ViT.from_preset(tmp_path, False, **overrides).config
         assert (config.image_size, config.crop_fraction) == ((16, 16), None)

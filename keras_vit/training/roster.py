@@ -65,7 +65,7 @@ def as_begun(folder: RunFolder, dataset: Dataset) -> Dataset | None:
         for name, split in _splits(dataset).items():
             recorded = begun.get(f"{name}_targets", ())
             if len(recorded) and not np.array_equal(recorded, _targets(split)):
-                return _refuse(folder, f"the {name} split has other labels or sample weights")
+                _refuse_if_begun(folder, f"the {name} split has other labels or sample weights")
         return None
     if "train" not in begun:
         return None
@@ -85,11 +85,12 @@ def as_begun(folder: RunFolder, dataset: Dataset) -> Dataset | None:
     if not places:
         return None
     if "train_targets" in begun and (change := _correction(begun, places, whole, parts)):
-        return _refuse(folder, change)
+        _refuse_if_begun(folder, change)
+        return None
     return dataset if is_same else _restored(dataset, begun, places, whole, bad)
 
 
-def _refuse(folder: RunFolder, change: str) -> None:
+def _refuse_if_begun(folder: RunFolder, change: str) -> None:
     if folder.has_work():
         raise ValueError(
             f"{folder.path} holds a run with other settings: {change}. To train on the data as it "

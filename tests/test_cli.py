@@ -10,10 +10,13 @@ import sys
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 import keras_vit
 from _keras_vit_launcher import arguments as launcher
 from keras_vit.cli import main
+from keras_vit.training.targets import Targets
+from keras_vit.training.teacher import Teacher
 from tests.files import put
 from tests.helpers import ROOT, colour_folder, photo, python, tiny, trained
 
@@ -174,6 +177,21 @@ class TestCommands:
         assert "they are not pictures" in page  # A hybrid's filters.
         shown = set(re.findall('src="(.*?)"', page))
         assert shown == {path.name for path in (tmp_path / "o").glob("*.png")} and len(shown) == 7
+
+    def test_masks_and_a_teacher_read_scans_by_the_models_range(self, tmp_path, capsys):
+        scan = np.random.default_rng(0).integers(0, 1024, (16, 16), dtype="uint16")
+        Image.fromarray(scan).save(file := tmp_path / "scan.png")
+        model = trained(tiny(num_layers=1, task="segmentation", pixel_range=(0, 4095)))
+        model.save(tmp_path / "m.keras")
+        _, out, _ = call(capsys, "predict", tmp_path / "m.keras", file, "--json")
+        [mask] = model.segment(np.round(scan / 4095 * 255).astype("uint8"))
+        shares = {int(x["label"]): x["share"] for x in json.loads(out)["predictions"]}
+        assert shares == pytest.approx({x: (mask == x).mean() for x in np.unique(mask)}, abs=0.02)
+
+        teacher = Teacher(tiny(num_layers=1, pixel_range=(0, 4095)), [], False)
+        teacher.meet(student := tiny(num_layers=1, float_range=(0, 1)))
+        view = Targets(teacher, None, None).view(student.config)
+        assert (view.pixel_range, view.float_range) == ((0, 4095), (0, 1))
 
     def test_predict_goes_on_past_unreadable_files(self, tmp_path, capsys, monkeypatch):
         monkeypatch.chdir(tmp_path)

@@ -14,7 +14,7 @@ from keras_vit import outputs
 from keras_vit.cli.mask_folder import MaskFolder
 from keras_vit.config import output_names, task_of
 from keras_vit.data import names
-from keras_vit.images import as_pixels, label_maps, may_be_image
+from keras_vit.images import as_pixels, label_maps, may_be_image, rescale_for
 from keras_vit.inference import (
     UNREADABLE,
     Segmenter,
@@ -114,9 +114,10 @@ class _Masks(Answerer):
         model, arguments = self.model, self.arguments
         segmenter = Segmenter(self.run, model.config, source_size(model), 1, arguments.tiles)
         folder = arguments.output and MaskFolder(arguments.output, self.names, arguments.images)
+        rescale = rescale_for(model.config)
         for path in paths:
             try:
-                pixels = as_pixels(path, model.config.channels)
+                pixels = as_pixels(path, model.config.channels, rescale=rescale)
             except UNREADABLE as error:
                 on_error(error)
                 continue

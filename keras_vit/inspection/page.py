@@ -1,7 +1,7 @@
 """Every inspection plot of a model and some images, on one HTML page."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from keras_vit import outputs
 from keras_vit.config import task_of
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
-from keras_vit.images import each_image
+from keras_vit.images import as_pixels, each_source, rescale_for
 from keras_vit.inspection import image_plots, model_plots
 from keras_vit.inspection.tracing import NotApplicableError, vit_config
 from keras_vit.models import ViT
@@ -42,11 +42,11 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         >>> write_page(model, ["cat.jpg", "dog.jpg"], "report")  # doctest: +SKIP
     """
     source = vit_config(model).source
-    images = list(images) if isinstance(images, Iterator | tuple) else images
-    inputs = list(each_image(images, model.config.channels))
+    inputs = list(each_source(images))  # Each plot reads them itself, by the model's range.
     if not inputs:
         raise ValueError("There are no images to inspect.")
-    names = images if isinstance(images, list) else [images] * len(inputs)
+    for image in inputs:  # A bad one shows before anything is written.
+        as_pixels(image, model.config.channels, rescale=rescale_for(model.config))
     folder = Path(output).expanduser()
     numbered = [f"{kind}_{n}" for kind in _IMAGE_PLOTS for n in range(1, len(inputs) + 1)]
     plots = [*numbered, *(_CAPTIONS.keys() - _IMAGE_PLOTS.keys())]
@@ -63,13 +63,14 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         else:
             page.figure(path.name, path.stem.replace("_", " "), _CAPTIONS[kind])
 
-    for number, (name, pixels) in enumerate(zip(names, inputs, strict=True), 1):
-        page.heading(os.fspath(name) if isinstance(name, str | os.PathLike) else f"Image {number}")
+    for number, image in enumerate(inputs, 1):
+        is_file = isinstance(image, str | os.PathLike)
+        page.heading(os.fspath(image) if is_file else f"Image {number}")
         if model.num_classes and task_of(model.config).classifies:
-            answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(pixels, 3)[0])
+            answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(image, 3)[0])
             page.text(" · ".join(answers))
         for kind, plot in _IMAGE_PLOTS.items():
-            picture(kind, plot, pixels, suffix=f"_{number}")
+            picture(kind, plot, image, suffix=f"_{number}")
     page.heading("The model")
     picture("filters", model_plots.plot_filter_components)
     picture("position_similarity", model_plots.plot_position_similarity)

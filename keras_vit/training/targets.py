@@ -56,6 +56,8 @@ class Targets:
             interpolation=own.interpolation,
             crop_fraction=framing.crop_fraction,
             stretch_before_crop=framing.stretch_before_crop,
+            pixel_range=own.pixel_range,
+            float_range=self.teacher.float_range,
             num_classes=0,
         )
 

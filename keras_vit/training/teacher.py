@@ -95,6 +95,11 @@ class Teacher:
         return self._signature
 
     @property
+    def float_range(self) -> tuple[float, float] | None:
+        """How it reads images of floats: in its own way if it has one, or else as the student."""
+        return self.config.float_range or self._student.float_range
+
+    @property
     def identity(self) -> Any:
         """What its answers depend on beside the images, as JSON values."""
         own, student = self.config, self._student

@@ -3,38 +3,50 @@
 import contextlib
 import io
 import logging
+import re
+import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from keras_vit.export import description, onnx_graph
+from keras_vit.export import meaning, onnx_graph
 from keras_vit.export.runtimes import POOLED
 from keras_vit.models import ImageModel, feature_model
 
 
-def convert(model: ImageModel, kind: str, path: Path, int8: bool) -> None:
-    """Writes the model. An ONNX file is quantised later, which needs no TensorFlow."""
+class UnsupportedError(ValueError):
+    """A model computes something that the format has no operation for."""
+
+    def __init__(self, kind: str, operations: Iterable[str]) -> None:
+        super().__init__(
+            f"{kind} has no operation for the model's {', '.join(sorted(set(operations)))}. "
+            "Export a SavedModel, or leave out the layer that needs it."
+        )
+
+
+def convert(model: keras.Model, kind: str, path: Path, int8: bool) -> None:
+    """Writes one of our models, or one that returns a dict by the names of the file's outputs.
+
+    An ONNX file is quantised later, which needs no TensorFlow.
+    """
     import tensorflow as tf
 
-    outputs = {description.output_name(model.config): model.output}
-    if model.num_classes:
-        outputs[onnx_graph.FEATURES if kind == "onnx" else POOLED] = feature_model(model).output
+    outputs, inner = model.output, {}
+    if isinstance(model, ImageModel):
+        outputs = {meaning.of_ours(model).name: model.output}
+        if model.num_classes:
+            inner[onnx_graph.FEATURES if kind == "onnx" else POOLED] = feature_model(model).output
+    whole = keras.Model(model.input, outputs | inner)
     with quietly(), tf.device("CPU"):
         if kind == "onnx":
-            path.write_bytes(onnx_graph.build(model, outputs).SerializeToString())
+            _onnx(whole, list(outputs), path)
         elif kind == "litert":
-            _litert(keras.Model(model.input, outputs), path, int8)
+            _litert(whole, path, int8)
         else:
-            _saved_model(keras.Model(model.input, outputs), path)
-
-
-def main(kind: str, path: str, int8: str) -> None:
-    """Converts the model that another backend's process left beside `path`."""
-    model = keras.saving.load_model(Path(path).with_name("source.keras"), compile=False)
-    convert(model, kind, Path(path), int8 == "True")
+            _saved_model(whole, path)
 
 
 @contextlib.contextmanager
@@ -47,6 +59,15 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def _onnx(model: keras.Model, outputs: list[str], path: Path) -> None:
+    from onnx import defs
+
+    converted = onnx_graph.build(model, outputs)
+    if unknown := [node.op_type for node in converted.graph.node if not defs.has(node.op_type)]:
+        raise UnsupportedError("ONNX", unknown)
+    path.write_bytes(converted.SerializeToString())
 
 
 def _saved_model(model: keras.Model, path: Path) -> None:
@@ -68,4 +89,13 @@ def _litert(model: keras.Model, path: Path, int8: bool) -> None:
     converter = tf.lite.TFLiteConverter.from_saved_model(str(source), ["serving_default"])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
-    path.write_bytes(converter.convert())
+    try:
+        content = converter.convert()
+    except Exception as error:  # The converter's own class of errors is not public.
+        if unknown := re.findall(
+            r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error)
+        ):
+            raise UnsupportedError("LiteRT", unknown) from None
+        raise
+    shutil.rmtree(source)  # The file may need its room.
+    path.write_bytes(content)

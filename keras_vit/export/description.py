@@ -1,26 +1,29 @@
 """What an export says of itself: its input, its resizing rule, its output and its classes."""
 
+import hashlib
 import json
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keras_vit import outputs
 from keras_vit.config import ModelConfig, covered_size, create, task_of, versions
-from keras_vit.export import libraries
-from keras_vit.models import ImageModel, source_size
+from keras_vit.export import libraries, meaning, own_models
+from keras_vit.layers import MergingBlock
+from keras_vit.models import source_size
 
 KEY = "keras_vit"  # In an ONNX file's metadata.
+_MEMBER = "keras_vit.json"  # In the zip archive that ends a LiteRT file.
 
 
-def output_name(config: ModelConfig) -> str:
-    """Returns the name of an export's first output."""
-    return task_of(config).output_name if config.num_classes else "features"
-
-
-def describe(model: ImageModel, kind: str, int8: bool, **more: Any) -> dict[str, Any]:
-    """Returns the description as JSON values."""
-    config = model.config
+def describe(
+    model: Any, kind: str, int8: bool, meant: meaning.Meaning | None = None, **more: Any
+) -> dict[str, Any]:
+    """Returns the description as JSON values. A user's own model needs its `Meaning`."""
+    meant = meant or meaning.of_ours(model)
+    config, task = meant.config, task_of(meant.config)
     height, width = config.image_size
     first_step = "stretch" if config.stretch_before_crop else "cover"
     described: dict[str, Any] = {
@@ -37,19 +40,31 @@ def describe(model: ImageModel, kind: str, int8: bool, **more: Any) -> dict[str,
             "interpolation": config.interpolation,
             "antialias": True,
         },
+        "pixel_range": config.pixel_range,
+        "float_range": config.float_range,
         "output": {
-            "name": output_name(config),
-            "activation": task_of(config).activation(config) if config.num_classes else None,
+            "name": meant.name,
+            "activation": task.activation(config) if meant.name == "logits" else None,
         },
         "class_names": config.class_names,
-        "task": config.task,
+        "task": None if meant.name == meaning.UNKNOWN else config.task,
         "int8": int8,
-        "merge_tokens": getattr(config, "merge_tokens", 0),
+        "merge_tokens": _merging(model),
     }
-    if task_of(config).has_masks:
-        described["output"]["shape"] = list(model.output_shape)
-        more["source_size"] = list(source_size(model))
+    if meant.tensors != meant.name:
+        described["output"]["tensors"] = meant.tensors
+    if task.has_masks:
+        described["output"]["shape"] = [None, height, width, config.num_classes]
+        more["source_size"] = list(source_size(meant.owner))
+    if meaning.is_blank(meant):
+        more["untrained"] = True
     return versions.stamped(described | more)
+
+
+def _merging(model: Any) -> Any:
+    """Returns our model's setting, or for any other whether it merges tokens at all."""
+    setting = getattr(getattr(model, "config", None), "merge_tokens", 0)
+    return setting or int(any(isinstance(x, MergingBlock) for x in own_models.layers_of(model)))
 
 
 def beside(path: Path) -> Path:
@@ -57,23 +72,78 @@ def beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Returns the description beside an export, or else the one inside an ONNX file."""
-    text = beside(path).read_text() if beside(path).is_file() else None
-    if text is None and path.suffix.lower() == ".onnx":
+def embed(path: Path, described: dict[str, Any]) -> None:
+    """Puts the description inside the export, from which no copying can then part it."""
+    text = json.dumps(described)
+    if described["format"] == "onnx":
+        onnx = libraries.load("onnx")
+        model = onnx.load(path)
+        model.metadata_props.add(key=KEY, value=text)
+        onnx.save(model, path)
+    elif described["format"] == "litert":  # LiteRT's own tools append label files in this way.
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(zipfile.ZipInfo(_MEMBER), text)
+    else:
+        file = _in_saved_model(path)
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text)
+
+
+def _embedded(path: Path) -> str | None:
+    if path.is_dir():
+        file = _in_saved_model(path)
+        return file.read_text() if file.is_file() else None
+    if path.suffix.lower() == ".onnx":
         libraries.require("onnx")
         entries = libraries.load("onnx").load(path).metadata_props
-        text = next((entry.value for entry in entries if entry.key == KEY), None)
+        return next((entry.value for entry in entries if entry.key == KEY), None)
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(_MEMBER).decode() if _MEMBER in archive.namelist() else None
+
+
+def _in_saved_model(folder: Path) -> Path:
+    """A model that is copied over a folder leaves other files there, so the name ties it."""
+    parts = ("saved_model.pb", "variables/variables.index")  # The index has each weight's checksum.
+    digest = hashlib.sha256(b"".join((folder / part).read_bytes() for part in parts))
+    return folder / "assets.extra" / f"keras_vit_{digest.hexdigest()[:16]}.json"
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Returns an export's own description. Only those of format 1 rely on the file beside them."""
+    text = _embedded(path)
+    described = _read_beside(path) if text is None else json.loads(text)
+    described.setdefault("pixel_range", versions.FULL_16_BITS)
+    return versions.current(described, f"The export {path}")
+
+
+def _read_beside(path: Path) -> dict[str, Any]:
+    file = beside(path)
     try:
-        described = json.loads(text or "{}")
+        described = json.loads(file.read_text()) if file.is_file() else {}
     except ValueError as error:
-        raise ValueError(f"{beside(path)} is not valid JSON: {error}.") from None
+        raise ValueError(f"{file} is not valid JSON: {error}.") from None
     if not isinstance(described, dict) or not {"format", "input", "resize"} <= described.keys():
         raise ValueError(
             f"{path} has no description, so its resizing rule and its classes are unknown. Keep "
-            f"the file {beside(path).name}, which `export.save` wrote, beside it."
+            f"the file {file.name}, which `export.save` wrote, beside it."
         )
-    return versions.current(described, f"The export {path}")
+    # The export of a later format's file would hold a copy of it.
+    if "pixel_range" in described or (_is_replaced(path) and outputs.is_ours(file)):
+        raise ValueError(
+            f"{path} is not the export that {file.name} describes: it has been changed or replaced "
+            "since. Export the model again."
+        )
+    return described
+
+
+def _is_replaced(path: Path) -> bool:
+    """Whether the model differs from the one that was written here. Added files do not count."""
+    parts = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+    if path.is_dir() and not parts.issuperset(entry.name for entry in path.iterdir()):
+        return False
+    return outputs.is_recorded(path) and not outputs.is_ours(path)
 
 
 def as_config(described: dict[str, Any], num_classes: int) -> ModelConfig:
@@ -87,6 +157,8 @@ def as_config(described: dict[str, Any], num_classes: int) -> ModelConfig:
         "num_classes": num_classes,
         "class_names": described["class_names"],
         "task": described.get("task", "multi_label" if judges_each else "classification"),
+        "pixel_range": described["pixel_range"],
+        "float_range": described.get("float_range"),
         "interpolation": resize["interpolation"],
     }
     if resize["rule"] != "stretch":

@@ -2,16 +2,18 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
+from scipy import special
 
 from keras_vit.backend import has_vnni
-from keras_vit.config import checks
-from keras_vit.export import description, libraries, runtimes
-from keras_vit.images import as_array
-from keras_vit.inference import outputs_for_images
+from keras_vit.config import checks, task_of
+from keras_vit.export import description, libraries, meaning, runtimes
+from keras_vit.images import as_array, check_range
 from keras_vit.models import Answering, outputs_of
 
 
@@ -35,10 +37,11 @@ class ExportedModel(Answering):
         self._path, self._is_exact = Path(path), dtype == "float32"
         self._described = described = description.read(self._path)
         self.runtime = _fastest_runtime(described)
-        self._outputs = self._runner(described["output"]["name"])
+        self._name = described["output"]["name"]
+        self._outputs = self._runner(described["output"].get("tensors", self._name))
         blank = np.zeros((1, *described["input"]["shape"][1:]), "float32")
-        has_head = described["output"]["name"] != "features"
-        classes = self._outputs(blank).shape[-1] if has_head else 0
+        first = np.atleast_2d(keras.tree.flatten(self._outputs(blank))[0])
+        classes = 0 if self._name == "features" else first.shape[-1]
         self.config = description.as_config(described, classes)
         self.source_size = tuple(described.get("source_size", self.image_size))
 
@@ -52,24 +55,69 @@ class ExportedModel(Answering):
         batches = list(outputs_of(self._features, self.config, images, batch_size))
         return np.concatenate(batches) if batches else self.embed(self._blank())[:0]
 
-    def predict(self, images: Any, batch_size: int = 16) -> np.ndarray:
-        """Returns the outputs for a batch of the model's own size, with pixels from 0 to 255.
+    def estimate(self, images: Any, batch_size: int = 16) -> np.ndarray:
+        """As `ViT.estimate`.
+
+        Example:
+            >>> load("ages.onnx").estimate("a.jpg")  # doctest: +SKIP
+            array([[34.2]], dtype=float32)
+        """
+        self._check_answers()
+        return super().estimate(images, batch_size)
+
+    def predict(self, images: Any, batch_size: int = 16) -> Any:
+        """Returns the outputs as the Keras model gives them, in a list or a dict if it does.
+
+        Args:
+            images: An array at the model's own size, with pixels from 0 to 255, which is run as
+                it is. Or files, Pillow images, a folder or a split, as for `classify`.
+            batch_size: Images computed at once.
 
         Example:
             >>> load("pets.onnx").predict(np.zeros((3, 224, 224, 3))).shape  # doctest: +SKIP
             (3, 37)
         """
-        images, shape = as_array(images), self.config.input_shape
+        first = images[0] if isinstance(images, list | tuple) and images else images
+        if hasattr(first, "shape") or isinstance(first, list | tuple):
+            batches = self._batches(as_array(images), checks.integer("batch_size", batch_size))
+        else:
+            batches = outputs_of(lambda pixels: pixels, self.config, images, batch_size)
+        if not (found := [run_export(self, batch) for batch in batches]):
+            raise ValueError("`images` is empty.")
+        return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *found)
+
+    def _batches(self, images: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
+        shape = self.config.input_shape
         if images.shape[1:] != shape or not len(images):
             raise ValueError(
                 f"`predict` takes an array of shape (images, {', '.join(map(str, shape))}). "
-                f"Received {images.shape}. `classify` and `embed` take files, and any size."
+                f"Received {images.shape}. Files and Pillow images may have any size."
             )
-        as_they_are = self.config.replace(crop_fraction=None)
-        return np.concatenate(list(outputs_for_images(self, as_they_are, images, batch_size)))
+        if not np.isfinite(images).all():
+            raise ValueError("The images have pixels that are NaN or infinite.")
+        check_range(images, self.config)
+        return (images[i : i + batch_size] for i in range(0, len(images), batch_size))
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return self._outputs(np.ascontiguousarray(images, "float32"))
+        """Returns logits for probabilities too, since that is what the package reads."""
+        self._check_answers()
+        outputs = run_export(self, images)
+        if self._name != "probabilities":
+            return outputs
+        return as_logits(outputs, task_of(self.config).activation(self.config))
+
+    def _check_answers(self) -> None:
+        if self._name == meaning.UNKNOWN:
+            raise ValueError(
+                f"Nothing says what the outputs of {self._path.name} mean. `predict` returns them "
+                "as they are. For classes or estimates, export a model with one output for each "
+                "image that ends in a softmax or a sigmoid, or that is compiled with its loss."
+            )
+        if self._described.get("untrained"):
+            raise ValueError(
+                f"The head of {self._path.name} is all zeros, so every image would get the same "
+                "answer. Fine-tune the model, and export it again."
+            )
 
     def _blank(self) -> np.ndarray:
         return np.zeros((*self.image_size, self.config.channels), "uint8")
@@ -79,17 +127,31 @@ class ExportedModel(Answering):
         if not self.num_classes:
             return self._outputs
         if "features" not in self._described:
-            raise ValueError(f"{self._path} gives only logits. Export the model again to embed.")
+            raise ValueError(
+                f"{self._path} gives only its {self._name}, which `predict` returns. To embed, "
+                "export the ViT itself, or the model without its head."
+            )
         return self._runner(self._described["features"], is_inner=True)
 
-    def _runner(self, tensor: str, is_inner: bool = False) -> runtimes.Runner:
+    def _runner(self, tensors: Any, is_inner: bool = False) -> runtimes.Runner:
         if self.runtime == "openvino":
             is_exact = self._is_exact and not self._described["int8"]
-            return runtimes.openvino(self._path, tensor, is_inner, is_exact)
+            return runtimes.openvino(self._path, tensors, is_inner, is_exact)
         if self.runtime == "onnxruntime":
-            return runtimes.onnx_runtime(self._path, tensor, is_inner)
+            return runtimes.onnx_runtime(self._path, tensors, is_inner)
         run = runtimes.litert if self.runtime == "litert" else runtimes.saved_model
-        return run(self._path, tensor)
+        return run(self._path, tensors)
+
+
+def run_export(model: ExportedModel, pixels: np.ndarray) -> Any:
+    """Returns a file's own outputs for a batch that has been prepared, however dark it is."""
+    return model._outputs(np.ascontiguousarray(pixels, "float32"))
+
+
+def as_logits(probabilities: np.ndarray, activation: str | None) -> np.ndarray:
+    """Undoes a softmax or a sigmoid. Where float32 gave 0 or 1, the logit stays finite."""
+    clipped = np.clip(probabilities.astype("float64"), 1e-38, 1 - 1e-12)
+    return (special.logit if activation == "sigmoid" else np.log)(clipped).astype("float32")
 
 
 def _fastest_runtime(described: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Writes a model as a folder that transformers or timm opens, and that the hub takes as it is."""
+"""Writes a model as a folder that transformers or timm opens, with a model card for the hub."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, task_of
+from keras_vit.config import ModelConfig, covered_size, keeps_shape, task_of, versions
 from keras_vit.models import ImageModel, named_weights, weights
 
 FORMATS = tuple(checkpoints.WRITERS)
@@ -24,6 +24,7 @@ _KINDS = {
 
 def write(model: ImageModel, kind: str, folder: Path, metrics: dict[str, Any]) -> None:
     """Writes the weights, the configs and a model card into a new folder."""
+    _check_ranges(model.config, kind)
     arrays = {name: replicas.to_host(weight) for name, weight in named_weights(model).items()}
     try:
         written = checkpoints.WRITERS[kind](model.config, arrays)
@@ -38,6 +39,38 @@ def write(model: ImageModel, kind: str, folder: Path, metrics: dict[str, Any]) -
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
     card = _card(model.config, kind, written.files["config.json"], metrics)
     (folder / "README.md").write_text(card, "utf-8", "backslashreplace")
+
+
+def _check_ranges(config: ModelConfig, kind: str) -> None:
+    """A processor knows only 8-bit pixels. Every model of format 1 has the full 16 bits."""
+    for name in ("pixel_range", "float_range"):
+        usual = [None, (0, 255), versions.FULL_16_BITS if name == "pixel_range" else None]
+        if (stored := getattr(config, name)) not in usual:
+            raise ValueError(
+                f"{kind} cannot express `{name}={stored}`, so it would misread this model's "
+                "images. ONNX, LiteRT and SavedModel keep the range. Or export "
+                f"`model.reconfigure({name}=None)`, and scale its images to 0-255 yourself."
+            )
+
+
+def check_resizing(ours: ModelConfig, read_back: ModelConfig, kind: str) -> None:
+    """Refuses a folder whose processor would show the model another part of an image."""
+    if len({(covered_size(x), keeps_shape(x), x.interpolation) for x in (ours, read_back)}) > 1:
+        raise ValueError(
+            f"{kind} cannot express `crop_fraction={ours.crop_fraction}` with "
+            f"`interpolation={ours.interpolation!r}`. ONNX, LiteRT and SavedModel keep any rule."
+        )
+
+
+def licence_duty(config: ModelConfig) -> str | None:
+    """Says what must be added to a folder before it is shared, if anything."""
+    if config.family != "dinov3":
+        return None
+    return (
+        "These weights derive from DINOv3, and may be shared only under the DINOv3 License, with "
+        "a copy of its text. Put LICENSE.md from the source's repository beside them before you "
+        "upload or pass them on."
+    )
 
 
 def metrics_of(given: Any) -> dict[str, Any]:
@@ -72,14 +105,16 @@ def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dic
     facts: dict[str, Any] = {"library_name": kind, "tags": ["keras_vit"]}
     facts |= {"pipeline_tag": pipeline} if pipeline else {}
     facts |= {"base_model": repository} if repository else {}
-    if row and " " in row.licence:  # It is none of the hub's standard licences.
-        facts |= {"license": "other", "license_name": row.licence.lower().replace(" ", "-")}
-    elif row:
-        facts["license"] = row.licence.lower()
+    duty = licence_duty(config)
+    licence = "DINOv3 License" if duty else row and row.licence
+    if licence and " " in licence:  # It is none of the hub's standard licences.
+        facts |= {"license": "other", "license_name": licence.lower().replace(" ", "-")}
+    elif licence:
+        facts["license"] = licence.lower()
 
     origin = "Its weights did not start from a checkpoint."
     if source:
-        terms = f"whose licence is {row.licence}" if row else "whose licence applies to them"
+        terms = f"whose licence is {licence}" if licence else "whose licence applies to them"
         origin = f"Its weights started from {_as_text(repository or source)}, {terms}."
     opener = "AutoModelForImageClassification" if config.num_classes else "AutoModel"
     opener = opener if config.num_classes or kind == "timm" else settings["architectures"][0]
@@ -89,12 +124,14 @@ def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dic
         *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),
         "---\n",
         f"# An image {what}\n",
-        f"This model was written by keras_vit, for images of {size} pixels. {origin}"
+        f"This model was written by keras_vit, for 8-bit images of {size} pixels. {origin}"
         + (" It needs timm installed.\n" if kind == "timm" else "\n"),
         f"```python\nfrom transformers import AutoImageProcessor, {opener}\n",
         'processor = AutoImageProcessor.from_pretrained("OWNER/NAME")',
         f'model = {opener}.from_pretrained("OWNER/NAME")\n```',
     ]
+    if duty:
+        lines += ["\n## Licence\n", duty]
     if figures := {k: v for k, v in metrics.items() if k.startswith(("validation_", "test_"))}:
         lines += ["\n## Results\n", "| Measure | Value |", "|---|---|"]
         for name, value in figures.items():

@@ -15,32 +15,38 @@ from keras_vit.export import libraries, smoothing
 _IN_FLOAT = [".*/embedding/.*", ".*/merging/.*", ".*/head/.*"]
 
 
+def smoothed(path: Path, pixels: np.ndarray) -> Any:
+    """Returns the ONNX model with its norms' outliers moved into the weights that follow."""
+    model = libraries.load("onnx").load(path)
+    _unshare_weights(model.graph)
+    smoothing.smooth(model, pixels)
+    return model
+
+
 def as_they_come(path: Path, keeps_head: bool) -> None:
     """Quantises in place. Each activation's range is measured when the file runs."""
     libraries.load("onnxruntime")
     options = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul"]}
     if keeps_head:
-        nodes = libraries.load("onnx").load(path).graph.node
-        options["nodes_to_exclude"] = [node.name for node in nodes if "/head/" in node.name]
+        options["nodes_to_exclude"] = _head(libraries.load("onnx").load(path).graph)
     libraries.load("onnxruntime.quantization").quantize_dynamic(path, path, **options)
 
 
-def calibrated(model: Any, pixels: np.ndarray) -> Any:
+def calibrated(model: Any, pixels: np.ndarray, keeps_head: bool) -> Any:
     """Returns the ONNX model with each activation's range fixed by these images."""
-    _unshare_weights(model.graph)
-    smoothing.smooth(model, pixels)
     libraries.load("onnxruntime")  # NNCF calibrates with it, so its telemetry must be off too.
     nncf = libraries.load("nncf")
     nncf.disable_logging()
     stored = {tensor.name for tensor in model.graph.initializer}
     products = (node for node in model.graph.node if node.op_type == "MatMul")
-    attention = [node.name for node in products if node.input[1] not in stored]
+    exact = [node.name for node in products if node.input[1] not in stored]  # Attention's own.
+    exact += _head(model.graph) if keeps_head else []
     quantized = nncf.quantize(
         model,
         nncf.Dataset([{"images": image[None]} for image in pixels]),
         model_type=nncf.ModelType.TRANSFORMER,
         subset_size=len(pixels),
-        ignored_scope=nncf.IgnoredScope(names=attention, patterns=_IN_FLOAT, validate=False),
+        ignored_scope=nncf.IgnoredScope(names=exact, patterns=_IN_FLOAT, validate=False),
         advanced_parameters=nncf.AdvancedQuantizationParameters(
             smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),  # It is done.
             overflow_fix=nncf.OverflowFix.ENABLE,
@@ -48,6 +54,20 @@ def calibrated(model: Any, pixels: np.ndarray) -> Any:
     )
     _make_activations_unsigned(quantized.graph)
     return quantized
+
+
+def _head(graph: Any) -> list[str]:
+    """Names the nodes of our head, and of a user's the last product before each output."""
+    names = [node.name for node in graph.node if "/head/" in node.name]
+    wanted = {output.name for output in graph.output}
+    for node in reversed(graph.node):
+        if wanted.isdisjoint(node.output) or node.op_type == "Shape":
+            continue
+        if node.op_type in ("MatMul", "Gemm", "Conv"):
+            names.append(node.name)
+        else:
+            wanted.update(node.input)
+    return names
 
 
 def _unshare_weights(graph: Any) -> None:

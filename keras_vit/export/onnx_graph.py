@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_vit.backend import Tensor, standing_in
 
@@ -11,8 +12,8 @@ OPSET = 20  # The first with a GELU.
 FEATURES = "features"  # The name of the tensor that the head reads.
 
 
-def build(model: keras.Model, outputs: dict[str, keras.KerasTensor]) -> Any:
-    """Returns the graph. Only the first of `outputs` is its output; the others name tensors."""
+def build(model: keras.Model, outputs: list[str]) -> Any:
+    """Returns the graph with these `outputs`. The other keys of the model's dict name tensors."""
     import tensorflow as tf
     import tf2onnx
     from onnx import numpy_helper
@@ -20,12 +21,11 @@ def build(model: keras.Model, outputs: dict[str, keras.KerasTensor]) -> Any:
     # The converter copies its graph dozens of times, so the dense kernels join it afterwards.
     found = (w for w in model.weights if w.name == "kernel" and len(w.shape) == 2)
     kernels = {f"kernel_{index}": kernel for index, kernel in enumerate(found)}
-    whole = keras.Model(model.input, outputs)
 
     def serve(images: Tensor, *values: Tensor) -> dict[str, Tensor]:
         state = list(zip(kernels.values(), values, strict=True))
         with keras.StatelessScope(state), standing_in(_placeholder):
-            return whole(images, training=False)
+            return model(images, training=False)
 
     signature = [tf.TensorSpec(model.input_shape, tf.float32, "images")]
     signature += [tf.TensorSpec(kernel.shape, tf.float32, name) for name, kernel in kernels.items()]
@@ -33,13 +33,13 @@ def build(model: keras.Model, outputs: dict[str, keras.KerasTensor]) -> Any:
         tf.function(serve, autograph=False),
         signature,
         opset=18,  # Its latest. No operation that it writes means anything else in 20.
-        custom_op_handlers={"PyFuncStateless": (_as_operation, [])},
+        custom_op_handlers={"PyFuncStateless": (_as_operation, []), "Erfc": (_erfc, [])},
     )
     graph = converted.graph
     for value in [value for value in graph.input if value.name in kernels]:
         graph.initializer.append(numpy_helper.from_array(kernels[value.name].numpy(), value.name))
         graph.input.remove(value)
-    for value in [value for value in graph.output if value.name != next(iter(outputs))]:
+    for value in [value for value in graph.output if value.name not in outputs]:
         graph.output.remove(value)
     for value in (*graph.input, *graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
@@ -62,3 +62,11 @@ def _as_operation(graph: Any, node: Any, *_: Any, **__: Any) -> None:
     node.attr.clear()
     for name, value in attributes.items():
         node.set_attr(name, value)
+
+
+def _erfc(graph: Any, node: Any, *_: Any, **__: Any) -> None:
+    """Keras's own GELU needs `erfc(x)`, which is `1 - erf(x)`."""
+    one = graph.make_const(f"{node.name}/one", np.ones((), "float32"))
+    erf = graph.make_node("Erf", [node.input[0]], name=f"{node.name}/erf")
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])

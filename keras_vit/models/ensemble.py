@@ -13,7 +13,10 @@ from keras_vit.inference import averaged, forward
 from keras_vit.models.image_model import ImageModel, is_run_of_folds
 from keras_vit.models.methods import Answering, source_size
 
-_SHARED = ("task", "num_classes", "class_names", "image_size", "channels", "interpolation")
+_SHARED = (
+    *("task", "num_classes", "class_names"),
+    *("image_size", "channels", "interpolation", "float_range"),
+)
 
 
 class Ensemble(Answering):
@@ -22,7 +25,7 @@ class Ensemble(Answering):
     It has their `classify`, `estimate` or `segment`, and `evaluation.evaluate` takes it.
 
     Args:
-        models: Models or exports with the same task, classes, size and resizing rule.
+        models: Models or exports with the same task, classes, size, resizing rule and ranges.
 
     Example:
         >>> Ensemble.from_folds("runs/skin").classify("mole.jpg", top_k=1)  # doctest: +SKIP
@@ -42,6 +45,11 @@ class Ensemble(Answering):
         # An export knows its resizing only in whole pixels, so `crop_fraction` itself may differ.
         if len({(covered_size(m.config), keeps_shape(m.config)) for m in self.models}) > 1:
             raise ValueError("The models of an ensemble must not differ in how they crop an image.")
+        # A model that learned from 8-bit images has no range, and suits any.
+        if pixel_ranges := {model.config.pixel_range for model in self.models} - {None}:
+            if len(pixel_ranges) > 1:
+                raise ValueError("The models of an ensemble must not differ in `pixel_range`.")
+            self.config = self.config.replace(pixel_range=pixel_ranges.pop())
         if task_of(self.config).has_masks:
             self.source_size = source_size(self.models[0])
 

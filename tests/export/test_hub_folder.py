@@ -132,6 +132,8 @@ def test_timm_has_the_heads_that_transformers_lacks(family, tmp_path, monkeypatc
         {"cosine_head": True},
         {"stem": {"depths": (), "width": 8, "groups": 4}, "patch_size": 1},
         {"crop_fraction": 0.9, "image_size": (16, 24)},
+        {"pixel_range": (0, 4095)},
+        {"float_range": (0, 1)},
     ],
     ids=lambda setting: next(iter(setting)),
 )
@@ -175,6 +177,14 @@ def test_what_is_written_is_read_back_exactly(tmp_path_factory, kind, family, se
     assert copy.keys() == expected.keys()
     for name in expected:
         np.testing.assert_array_equal(copy[name], expected[name], name)
+
+
+def test_a_derivative_of_dinov3_is_said_to_need_its_licence(tmp_path, capsys):
+    peers.saved("dinov3_plus", tmp_path / "start")
+    assert main(["export", str(tmp_path / "start"), str(tmp_path / "a"), "--format=timm"]) == 0
+    card = ModelCard.load(tmp_path / "a/README.md")
+    assert (card.data.license, card.data.license_name) == ("other", "dinov3-license")
+    assert "a copy of its text" in card.text and "a copy of its text" in capsys.readouterr().err
 
 
 def test_the_card_has_the_source_its_licence_and_a_runs_results(tmp_path, blank_pictures):

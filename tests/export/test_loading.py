@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
 import pytest
 
-from keras_vit import export
+from keras_vit import Ensemble, export, outputs
 from keras_vit.cli import main
 from keras_vit.export import libraries
 from tests.helpers import COLOURS, close, colour_folder, photo, pixels, python, tiny, trained
@@ -50,9 +51,56 @@ def test_an_onnx_file_alone_answers_as_the_model_does(model, file, tmp_path, mon
     check_answers(loaded, model)
 
 
-@pytest.mark.parametrize("name", ["a.tflite", "a"])
-def test_the_other_formats_answer_as_the_model_does(model, tmp_path, name):
-    check_answers(export.load(export.save(model, tmp_path / name).path), model)
+def copy_over(source, target):
+    if source.is_dir():
+        shutil.copytree(source, target, dirs_exist_ok=True)
+    else:
+        shutil.copy(source, target)
+
+
+def as_format_1(done):
+    """Returns a copy of a LiteRT file or a SavedModel as 0.2.0 wrote it, described only beside."""
+    path, described = done.path.with_stem("old"), json.loads(done.description.read_text())
+    if done.path.is_dir():
+        shutil.copytree(done.path, path, ignore=shutil.ignore_patterns("assets.extra"))
+    else:
+        [member] = zipfile.ZipFile(done.path).infolist()
+        path.write_bytes(done.path.read_bytes()[: member.header_offset])
+    del described["pixel_range"], described["float_range"]
+    outputs.write_json(f"{path}.json", described | {"format_version": 1})
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.onnx", "a.tflite", "a"])
+def test_a_stale_description_is_never_believed(model, tmp_path, name):
+    other = trained(tiny(class_names=["x", "y", "z"], num_layers=1), seed=1)
+    mine, theirs = export.save(model, tmp_path / name), export.save(other, tmp_path / "b" / name)
+    check_answers(export.load(mine.path), model)
+    if name != "a.onnx":
+        old = as_format_1(mine)
+        assert export.load(old).config == export.load(mine.path).config.replace(
+            pixel_range=(0, 65535)
+        )
+        copy_over(old, theirs.path)
+        with pytest.raises(ValueError, match="is not the export that .* describes"):
+            export.load(theirs.path)
+    copy_over(mine.path, theirs.path)
+    assert export.load(theirs.path).class_names == list(COLOURS)
+
+
+def test_an_untrained_head_gives_no_answers(tmp_path):
+    loaded = export.load(export.save(tiny(num_layers=1), tmp_path / "a.onnx").path)
+    assert loaded.embed(pixels(2)).any() and not loaded.predict(pixels(2)).any()
+    with pytest.raises(ValueError, match="is all zeros"):
+        loaded.classify(pixels(2))
+
+
+def test_the_members_of_an_ensemble_read_deep_images_alike(file, model):
+    scans = model.reconfigure(pixel_range=(0, 4095))
+    assert Ensemble([export.load(file), scans]).config.pixel_range == (0, 4095)
+    for name, stored in (("pixel_range", (0, 1023)), ("float_range", (0, 1))):
+        with pytest.raises(ValueError, match=f"must not differ in `{name}`"):
+            Ensemble([scans, scans.reconfigure(**{name: stored})])
 
 
 def test_the_commands_take_an_export(model, file, tmp_path, capsys):

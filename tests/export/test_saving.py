@@ -1,6 +1,10 @@
 """Each exported file, run by its own runtime, against the NumPy reference."""
 
+import contextlib
+import errno
 import json
+import os
+import subprocess
 
 import keras
 import numpy as np
@@ -11,7 +15,8 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from keras_vit import BiT, export
-from keras_vit.export import converters, exported, libraries
+from keras_vit.backend import precision, replicas
+from keras_vit.export import comparing, converters, exported, libraries, second_process
 from tests import reference
 from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 
@@ -151,6 +156,61 @@ def test_a_file_that_changes_the_answers_for_real_images_is_refused(tmp_path):
     with pytest.raises(ValueError, match="answer for only .* of the 40 images.*Merge fewer"):
         export.save(model, tmp_path / "a.onnx", merge_tokens=8, images=images)
     assert not (tmp_path / "a.onnx").exists()
+
+
+@converts_in_process
+def test_int8_that_no_answers_vouch_for_must_be_close(tmp_path, monkeypatch):
+    model, convert = trained(tiny(num_layers=1)), converters.convert
+    louder = model.reconfigure()  # Its answers are the same, and its logits are 40% larger.
+    louder.get_layer("head").set_weights([1.4 * x for x in model.get_layer("head").get_weights()])
+    monkeypatch.setattr(converters, "convert", lambda _, *rest: convert(louder, *rest))
+    with pytest.raises(ValueError, match="Or pass at least 40 real images"):
+        export.save(model, tmp_path / "a.tflite", int8=True, images=pixels(3))
+    assert export.save(model, tmp_path / "a.tflite", int8=True, images=pixels(40)).error > 0.3
+
+
+def test_the_reference_is_exact_and_leaves_the_users_precision_alone(monkeypatch):
+    backend = keras.config.backend()
+    if backend == "torch":
+        import torch
+
+        kinds = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.conv)
+        users, exact = torch.backends.flags(fp32_precision="tf32"), ["ieee"] * 3
+    elif backend == "jax":
+        import jax
+
+        users, exact = jax.default_matmul_precision("bfloat16"), "highest"
+    else:
+        users, exact = contextlib.nullcontext(), False
+
+    def setting():
+        if backend == "torch":
+            return [kind.fp32_precision for kind in kinds]
+        if backend == "jax":
+            return jax.config.jax_default_matmul_precision
+        return tf.config.experimental.tensor_float_32_execution_enabled()
+
+    seen, at_first = [], setting()
+    monkeypatch.setattr(replicas, "forward", lambda _, x, *a, **k: seen.append(setting()) or x)
+    with users:
+        before = setting()
+        comparing.outputs(None, pixels(1))
+        with pytest.raises(KeyError), precision.full_float32():
+            raise KeyError
+        assert seen == [exact] and setting() == before != exact
+    assert setting() == at_first
+
+
+@pytest.mark.any_backend
+def test_a_full_disk_in_the_second_process_gets_our_message(tmp_path, monkeypatch):
+    stderr = f"variables.data; {os.strerror(errno.ENOSPC)}\n" + "A long traceback\n" * 500
+    monkeypatch.setattr(converters, "convert", second_process.convert)
+    monkeypatch.setattr(
+        subprocess, "run", lambda x, **_: subprocess.CompletedProcess(x, 1, "", stderr)
+    )
+    with pytest.raises(OSError, match=r"Could not write .*pets: No space left.*Make room"):
+        export.save(tiny(num_layers=1), tmp_path / "pets")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.any_backend

@@ -1,0 +1,95 @@
+"""Only TensorFlow reaches all three formats, and a process has one backend. So others start one."""
+
+import inspect
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_vit.export import converters, libraries, own_models
+
+_MODEL, _CODE = "source.keras", "code.pickle"
+_REFUSED = 3  # The exit status for a model that the format cannot hold.
+
+
+def convert(model: keras.Model, kind: str, draft: Path, int8: bool) -> None:
+    """As `converters.convert`. The model and the user's classes travel in files beside `draft`."""
+    code = _users_code(model)
+    advice = ""
+    if code:
+        advice = (
+            f" The model has code of your own: {', '.join(code)}. That must compute with "
+            "`keras.ops`, and its `get_config` must give all of its arguments. Or export under "
+            "KERAS_BACKEND=tensorflow, where the model need not be saved."
+        )
+    try:
+        model.save(draft.with_name(_MODEL))
+        draft.with_name(_CODE).write_bytes(_pickled(code))
+    except (NotImplementedError, TypeError, pickle.PicklingError) as cause:
+        reason = " ".join(str(cause).split())[:200]
+        raise ValueError(
+            f"The model cannot be saved for the converter.{advice}\n{reason}"
+        ) from cause
+    script = f"import sys, {__name__} as process; process.main(*sys.argv[1:])"
+    settings = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", script, kind, str(draft), str(int8)],
+        env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode == _REFUSED:
+        raise ValueError(done.stdout.strip())
+    if done.returncode:
+        failure = f"The conversion failed with status {done.returncode}.{advice}"
+        error = OSError(f"{failure}\n{done.stderr[-1500:]}")
+        # `outputs` looks through this for a full disk, which may show far above the last lines.
+        error.__context__, error.__suppress_context__ = ChildProcessError(done.stderr), True
+        raise error
+
+
+def main(kind: str, path: str, int8: str) -> None:
+    """Converts the model that another backend's process has just left beside `path`."""
+    draft = Path(path)
+    code = pickle.loads(draft.with_name(_CODE).read_bytes())
+    model = keras.saving.load_model(draft.with_name(_MODEL), code, compile=False, safe_mode=False)
+    draft.with_name(_MODEL).unlink()  # The export may need its room.
+    try:
+        converters.convert(model, kind, draft, int8 == "True")
+    except converters.UnsupportedError as error:
+        print(error)
+        sys.exit(_REFUSED)
+
+
+def _users_code(model: keras.Model) -> dict[str, Any]:
+    """Returns the classes and functions that a saved model names, but a new process lacks."""
+    found: list[Any] = []
+    for layer in own_models.layers_of(model):
+        # Among its attributes are its initialisers, regularisers and constraints.
+        found += [type(x) for x in (layer, *vars(layer).values()) if hasattr(x, "get_config")]
+        functions = (getattr(layer, name, None) for name in ("activation", "function"))
+        found += [function for function in functions if inspect.isfunction(function)]
+    return {keras.saving.get_registered_name(x): x for x in found if own_models.is_users(x)}
+
+
+def _pickled(code: dict[str, Any]) -> bytes:
+    """A user's own modules go by value, since importing one again might start its training."""
+    if not code:
+        return pickle.dumps(code)
+    libraries.require("cloudpickle")
+    cloudpickle = libraries.load("cloudpickle")
+    names = {x.__module__ for x in code.values()} & sys.modules.keys()
+    names -= cloudpickle.list_registry_pickle_by_value()
+    own = [sys.modules[name] for name in names if "-packages" not in repr(sys.modules[name])]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(code)
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)

@@ -76,7 +76,7 @@ class Answerer:
         """Yields each readable image's answer."""
         return ((path, self._answer(row)) for path, row in self.outputs(paths, on_error))
 
-    def outputs(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, np.ndarray]]:
+    def outputs(self, paths: Iterable[str], on_error: OnError) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the model's outputs for each readable image, a batch at a time."""
         coming = ahead(paths, self.model.config, _BATCH)
         for read, pixels in readable_batches(coming, _BATCH, lambda _, error: on_error(error)):

@@ -42,7 +42,7 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         >>> write_page(model, ["cat.jpg", "dog.jpg"], "report")  # doctest: +SKIP
     """
     source = vit_config(model).source
-    inputs = list(each_source(images))  # Each plot reads them itself, by the model's range.
+    inputs: list[Any] = list(each_source(images))  # Each plot reads them by the model's range.
     if not inputs:
         raise ValueError("There are no images to inspect.")
     for image in inputs:  # A bad one shows before anything is written.

@@ -76,6 +76,8 @@ class ViTConfig(ModelConfig):
         stem: Makes the model a hybrid: a `ResNetConfig` or a dict of its fields; a few
             plain convolutions, as `{"stages": [[32], [64, 64]]}`, which gives their channels and
             halves the size between stages; or any Keras model that returns a feature map.
+        bgr: Whether the channels are reversed after normalisation, as Keras's ResNet and VGG
+            expect. Without `mean` and `std`, a `keras.applications` stem decides all three.
         patch_bias: Whether the patches' projection has a bias.
         registers: Learned tokens without a position, which the pooling ignores.
         distillation_token: Whether DeiT's second token follows the class token.
@@ -128,6 +130,7 @@ class ViTConfig(ModelConfig):
     num_heads: int = 12
     mlp_dim: int = None  # type: ignore[assignment]  # Likewise.
     stem: Any = None
+    bgr: bool = False
     patch_bias: bool = True
     registers: int = 0
     distillation_token: bool = False
@@ -179,10 +182,12 @@ class ViTConfig(ModelConfig):
 
     def _check_ends(self) -> None:
         """Checks what comes before the blocks, and after them."""
-        for name in ("patch_bias", "distillation_token", "pre_norm", "cosine_head"):
+        for name in ("bgr", "patch_bias", "distillation_token", "pre_norm", "cosine_head"):
             check_field(self, name, checks.flag)
         for name in ("projection_dim", "pre_logits_dim"):
             check_field(self, name, checks.integer, optional=True)
+        if self.bgr and not isinstance(self.stem, keras.Model):
+            raise ValueError("`bgr=True` applies only with a Keras model as the `stem`.")
         check_field(self, "registers", checks.integer, 0)
         check_field(self, "final_norm", checks.choice, FINAL_NORMS)
         check_field(self, "pooling", checks.choice, POOLINGS)

@@ -13,19 +13,23 @@ from keras_vit.config import register
 
 @register
 class PixelNormalization(keras.layers.Layer):
-    """Maps pixels from 0-255 to `(pixels / 255 - mean) / std`."""
+    """Maps pixels from 0-255 to `(pixels / 255 - mean) / std`. `bgr` then reverses the channels."""
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], **kwargs: Any) -> None:
+    def __init__(
+        self, mean: Sequence[float], std: Sequence[float], bgr: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(autocast=False, **kwargs)  # Half precision would round twice.
-        self.mean, self.std = list(mean), list(std)
+        self.mean, self.std, self.bgr = list(mean), list(std), bgr
 
     def call(self, pixels: Tensor) -> Tensor:
         mean, std = (255 * np.array(list(values), "float32") for values in (self.mean, self.std))
         centred = ops.subtract(ops.cast(pixels, "float32"), mean)
-        return ops.cast(ops.divide(centred, std), self.compute_dtype)
+        normalised = ops.cast(ops.divide(centred, std), self.compute_dtype)
+        return ops.flip(normalised, axis=3) if self.bgr else normalised
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], max(input_shape[-1], len(self.mean), len(self.std)))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "mean": list(self.mean), "std": list(self.std)}
+        own = {"mean": list(self.mean), "std": list(self.std), "bgr": self.bgr}
+        return super().get_config() | own

@@ -35,7 +35,8 @@ from keras_vit.layers import (
 def normalization_layer(config: ModelConfig, dtype: Any) -> keras.Layer:
     """Returns a model's first layer."""
     check_kernels()
-    return PixelNormalization(config.mean, config.std, name="normalization", dtype=dtype)
+    bgr = getattr(config, "bgr", False)
+    return PixelNormalization(config.mean, config.std, bgr, name="normalization", dtype=dtype)
 
 
 class Part(NamedTuple):

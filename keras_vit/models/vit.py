@@ -1,16 +1,16 @@
 """The Vision Transformer: an `Encoder` and a task's head, as a functional Keras model."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of, warn
+from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of
 from keras_vit.layers import FeatureGrid
 from keras_vit.models.encoder import Encoder
 from keras_vit.models.image_model import ImageModel, policy_for
+from keras_vit.models.keras_stems import with_stem_defaults
 from keras_vit.models.parts import encoder_parts, place_and_freeze
 
 
@@ -39,7 +39,7 @@ class ViT(ImageModel):
     def __init__(
         self, *, name: str = "vit", dtype: Any = None, trainable: bool = True, **settings: Any
     ) -> None:
-        config = create(ViTConfig, _with_stem_defaults(settings))
+        config = create(ViTConfig, with_stem_defaults(settings))
         policy = policy_for(config, dtype)
         parts, task = encoder_parts(config, policy), task_of(config)
         encoder = Encoder(config, {name: part.layer for name, part in parts.items()})
@@ -93,26 +93,3 @@ class ViT(ImageModel):
             features = [as_grid(tokens, grid=encoded.grid) for tokens in features]
         outputs = features if len(features) > 1 else features[0]
         return keras.Model(images, outputs, name=f"{self.name}_features")
-
-
-def _with_stem_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Passes raw pixels to a stem that scales them itself, as EfficientNet and ConvNeXt do."""
-
-    def scales_pixels(layer: keras.Layer) -> bool:
-        if not isinstance(layer, keras.Model):
-            return isinstance(layer, keras.layers.Rescaling | keras.layers.Normalization)
-        inner = (part for part in layer.layers if not isinstance(part, keras.layers.InputLayer))
-        return scales_pixels(next(inner, None))
-
-    stem = settings.get("stem")
-    if not isinstance(stem, keras.Model):
-        return settings
-    if "mean" not in settings and re.fullmatch(r"(resnet|vgg|densenet)\d+", stem.name):
-        warn(
-            f"The stem will get pixels from -1 to 1, but Keras's {stem.name} weights expect what "
-            "their `preprocess_input` gives. Pass `mean=` and `std=`, and for ResNet and VGG "
-            "start the stem with a layer that turns RGB into BGR."
-        )
-    mean, std = (0.0, 1 / 255) if scales_pixels(stem) else (0.5, 0.5)
-    repeats_grey = settings.get("channels") == 1 and getattr(stem, "input_shape", [0])[-1] == 3
-    return {"mean": [mean] * (3 if repeats_grey else 1), "std": std, **settings}

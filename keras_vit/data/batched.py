@@ -10,7 +10,13 @@ import numpy as np
 
 from keras_vit.backend import Function, tf, without_drawing
 from keras_vit.config import ModelConfig
-from keras_vit.images import as_array, resize, warn_if_scaled
+from keras_vit.data.streams import StreamSplit
+from keras_vit.data.watching import PixelCheck as PixelCheck
+from keras_vit.data.watching import is_watched as is_watched
+from keras_vit.data.watching import only_output as only_output
+from keras_vit.data.watching import plain_errors as plain_errors
+from keras_vit.data.watching import watched as watched
+from keras_vit.images import as_array, resize
 
 _MOST_HELD = 256
 
@@ -28,8 +34,23 @@ def class_names(source: Any) -> list[str]:
     """Returns the names that Keras's and torchvision's readers of class folders attach."""
     if indices := getattr(source, "class_indices", None):
         return sorted(indices, key=indices.get)
-    classes = getattr(getattr(source, "dataset", None), "classes", None)
-    return list(getattr(source, "class_names", None) or classes or [])
+    names = getattr(source, "class_names", None)
+    if hasattr(source, "batch_sampler"):  # A DataLoader, perhaps of a `random_split`'s subset.
+        while hasattr(source, "dataset"):
+            source = source.dataset
+        if getattr(source, "target_transform", None) is None:  # It may renumber the classes.
+            names = getattr(source, "classes", None)
+    names = [] if names is None else list(names)
+    return names if all(isinstance(name, str) for name in names) else []
+
+
+def has_labels_for(source: Any, config: ModelConfig) -> bool:
+    """Whether `prepare` made these batches, from labels that it could check beforehand."""
+    split = getattr(source, "prepared_from", None)
+    if split is None or isinstance(split, StreamSplit):
+        return False
+    in_order = class_names(source) in ([], list(config.class_names or ()))
+    return isinstance(source.element_spec, tuple) and (in_order or not config.class_names)
 
 
 def first_labels(x: Any, y: Any, count: int) -> tuple[Any, list[np.ndarray]]:
@@ -65,18 +86,19 @@ def each_batch(source: Any, config: ModelConfig, read_labels: Function) -> Itera
     if is_endless:
         raise ValueError("The data has no end. Pass one pass over it, without `.repeat()`.")
 
-    for index, batch in enumerate(source):
+    pixels = PixelCheck(config)
+    for batch in source:
         images, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         images = as_array(images)
         if images.ndim != 4:
             raise ValueError(
                 f"A batch must be (images, height, width, channels). Received {images.shape}."
             )
-        if index == 0:
-            warn_if_scaled(images)
+        pixels.add(images, len(images))
         if images.shape[1:] != (*config.image_size, config.channels):
             images = np.stack([resize(image, config) for image in images])
         if labels is not None:
             labels = as_array(labels)
             labels = read_labels(tf.constant(labels[:, 0] if labels.shape[1:] == (1,) else labels))
         yield images, labels, weights
+    pixels.finish()

@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_vit.config import checks, config_of
 from keras_vit.data import ArraySplit, batched, pipeline, stated_task
-from keras_vit.inference import outputs_for_batches, with_views
-from keras_vit.models import Answering
+from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
+from keras_vit.models import Answering, guards
 from keras_vit.tasks import (
     Answered,
     MultiLabelReport,
@@ -32,7 +32,8 @@ def evaluate(
     """Measures a model on every image of a split. The model need not be compiled.
 
     Classes are matched by name, and one that the model lacks is an error. A model without
-    names must have as many outputs as the split has classes, in the same order.
+    names must have as many outputs as the split has classes, in the same order. Each image counts
+    once, so unequal sample weights are an error.
 
     Where the data or the model has several labels for each image, each class is judged alone,
     and the result is a `MultiLabelReport`. Numbers give a `RegressionReport`, and masks a
@@ -59,13 +60,19 @@ def evaluate(
     if is_batched:
         split = ArraySplit(np.empty(0), None, batched.class_names(source))
     else:
+        guards.check_takes_pixels(model)
         split = pipeline.as_split(source, config)
     task = choose_task(config, split)
     task.check_measurable(model, config, split)
+    if not isinstance(model, Answering):
+        guards.check_trained(model)
     if is_batched:
         batches = batched.each_batch(source, config, task.label_reader(split, config, strict=True))
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
+        if task.has_masks and len(keras.tree.flatten(batches.element_spec)) == 3:
+            # The report reads whole images from the split, and not these batches.
+            check_equal_weights(np.concatenate([weights for *_, weights in batches]))
     if views != 1 and not isinstance(model, Answering):  # The data says what its task is.
         if stated_task(split):
             raise ValueError("`views` needs one of this package's models, or else a classifier.")

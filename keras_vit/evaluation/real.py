@@ -8,9 +8,11 @@ import keras
 import numpy as np
 
 from keras_vit.backend import graph_function, tf
-from keras_vit.config import config_of
+from keras_vit.config import config_of, some
 from keras_vit.data import Location, Split, StreamSplit, from_files, pipeline, tfds
 from keras_vit.inference import outputs_for_batches
+from keras_vit.models import guards
+from keras_vit.tasks import has_imagenet_order
 
 
 def imagenet_real(
@@ -44,6 +46,13 @@ def imagenet_real(
         raise ValueError(
             f"ReaL needs ImageNet's 1,000 classes. The model has {config.num_classes}."
         )
+    if not has_imagenet_order(config):
+        raise ValueError(
+            'ReaL needs ImageNet\'s classes in their usual order, which starts with "tench". The '
+            f"model's are {some(config.class_names or ())}."
+        )
+    guards.check_takes_pixels(model)
+    guards.check_trained(model)
     if images is not None and labels is not None:
         split, answers = _from_files(Path(images).expanduser(), Path(labels).expanduser())
     elif images is None and labels is None:

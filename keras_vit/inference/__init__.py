@@ -3,6 +3,7 @@
 from keras_vit.inference.feeding import UNREADABLE, ahead, readable_batches
 from keras_vit.inference.progress import with_progress
 from keras_vit.inference.running import (
+    check_equal_weights,
     forward,
     likeliest,
     outputs_for_batches,

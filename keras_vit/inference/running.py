@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, checks, task_of, warn
+from keras_vit.config import ModelConfig, checks, task_of
 from keras_vit.images import as_array
 from keras_vit.inference.feeding import ahead
 
@@ -36,7 +36,7 @@ def outputs_for_batches(
     model: keras.Model, batches: Iterable[Any], verbose: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yields each batch's images, its labels and the model's outputs."""
-    total, size = None, 0
+    total, size, seen_weights = None, 0, set[float]()
     with contextlib.suppress(TypeError):
         total = len(batches)  # type: ignore[arg-type]
     progress = keras.utils.Progbar(total, verbose=int(verbose))
@@ -47,13 +47,24 @@ def outputs_for_batches(
                 "These images have no labels to measure accuracy against. In a folder, put each "
                 "class's images in a folder of its name, or pass a label file."
             )
-        if weights is not None and not size:
-            warn("Each image counts once here, whatever its sample weight.")
+        if weights is not None:
+            seen_weights.update(np.unique(as_array(weights)).tolist())
+            check_equal_weights(list(seen_weights))
         images, size = as_array(images), max(size, len(images))
         yield images, as_array(labels), forward(model, images.astype("float32"), size)
         progress.add(1)
     if not size:
         raise ValueError("The split is empty: it has no images.")
+
+
+def check_equal_weights(sample_weights: Any) -> None:
+    """Refuses sample weights that would change a figure in which each image counts once."""
+    if np.ptp(np.asarray(sample_weights, "float32")) > 0 or np.min(sample_weights) <= 0:
+        raise ValueError(
+            "These images have sample weights, but here each counts once. Leave the weights out, "
+            "with any images of weight 0, or get weighted metrics from `model.compile()` and "
+            "`model.evaluate`."
+        )
 
 
 def _finite(outputs: np.ndarray) -> np.ndarray:

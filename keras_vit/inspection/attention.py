@@ -126,7 +126,10 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         raise NotApplicableError(
             "A class map needs a classification head, and this model has none."
         )
-    guards.check_head(model)
+    try:
+        guards.check_head(model)
+    except ValueError as error:  # A page then shows the reason in place of the plot.
+        raise NotApplicableError(str(error)) from None
     chosen = None if label is None else class_index(config, label)
     return np.array([_relevance(model, x, chosen) for x in model_inputs(model, images)], "float32")
 

@@ -32,7 +32,8 @@ class PassageCallback(keras.callbacks.Callback):
         self, image: Any, output: str | os.PathLike[str], epochs: Iterable[int] | None = None
     ) -> None:
         super().__init__()
-        self.image, self.output = as_pixels(image), Path(output).expanduser()
+        as_pixels(image)  # It fails now if it cannot be read. The model decides its range later.
+        self.image, self.output = image, Path(output).expanduser()
         self.epochs = None if epochs is None else {checks.integer("epochs", n, 0) for n in epochs}
 
     def on_train_begin(self, logs: Any = None) -> None:

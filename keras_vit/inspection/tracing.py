@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_vit.backend import Tensor
 from keras_vit.config import ViTConfig, check_unmerged, task_of
-from keras_vit.images import each_image, resize, warn_if_scaled
+from keras_vit.images import each_image, rescale_for, resize, to_uint8
 from keras_vit.layers import watching_attention
 from keras_vit.models import Encoder, ViT, head_of
 
@@ -30,9 +30,9 @@ def vit_config(model: Any) -> ViTConfig:
 
 def model_inputs(model: ViT, images: Any) -> Iterator[np.ndarray]:
     """Yields each image as the model sees it, and raises if there is none."""
-    config, count, warned = vit_config(model), 0, False
-    for pixels in each_image(images, config.channels):
-        warned, count = warned or warn_if_scaled(pixels), count + 1
+    config, count = vit_config(model), 0
+    for pixels in each_image(images, config.channels, rescale_for(config, images)):
+        count += 1
         yield resize(pixels, config).astype("float32")
     if not count:
         raise ValueError("There are no images to inspect.")
@@ -41,10 +41,11 @@ def model_inputs(model: ViT, images: Any) -> Iterator[np.ndarray]:
 def one_image(model: ViT, image: Any) -> tuple[np.ndarray, np.ndarray]:
     """Returns a single image's own pixels, for the measures, and those that the model sees."""
     config = vit_config(model)
-    found = list(each_image(image, config.channels))
+    found = list(each_image(image, config.channels, rescale_for(config, image)))
     if len(found) != 1:
         raise ValueError(f"This takes one image, but received {len(found)}.")
-    return found[0], resize(found[0], config).astype("float32")
+    # As uint8, the measures will not rescale them a second time.
+    return to_uint8(found[0]), resize(found[0], config).astype("float32")
 
 
 @dataclasses.dataclass

@@ -32,9 +32,27 @@ class TargetScale(keras.layers.Layer):
         """Whether each target has yet to be given a scale."""
         return (replicas.to_host(self.mean) == 0) & (replicas.to_host(self.std) == 1)
 
+    @staticmethod
+    def check_precision(targets: np.ndarray) -> None:
+        """Refuses `(images, targets)` whose differences a float32 output could not express."""
+        for column in np.asarray(targets, "float64").T:
+            largest, std = np.abs(column).max(initial=0), column.std()
+            if largest > 1e18:  # Its square must be a float32 too.
+                raise ValueError(f"A target reaches {largest:g}, too much for float32. Rescale it.")
+            step = float(np.spacing(np.float32(largest)))
+            merges = len(np.unique(column.astype("float32"))) < len(np.unique(column))
+            is_constant = std < 1e-12 * largest or std == 0
+            if not is_constant and step > (0.001 if merges else 0.02) * std:
+                raise ValueError(
+                    f"A target is near {column.mean():.10g} and varies by about {std:.3g}, but "
+                    f"there float32 has only steps of {step:.3g}. Subtract a constant such as "
+                    f"{column.min():.10g} from its labels, and add it to the estimates."
+                )
+
     def adapt(self, targets: Any, where: Any = True) -> None:
         """Takes the scale of these labels, `(images,)` or `(images, targets)`, where asked."""
         targets = np.asarray(targets, "float64").reshape(len(targets), -1)
+        self.check_precision(targets[:, np.broadcast_to(where, targets.shape[1:])])
         mean, std = targets.mean(axis=0), targets.std(axis=0)
         is_constant = np.ptp(targets.astype("float32"), axis=0) == 0
         for weight, value in ((self.mean, mean), (self.std, np.where(is_constant, 1, std))):

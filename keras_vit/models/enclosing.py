@@ -14,8 +14,10 @@ import keras
 import numpy as np
 
 from keras_vit.backend import outside_the_graph
-from keras_vit.config import task_of, warn
-from keras_vit.images import warn_if_scaled
+from keras_vit.config import task_of
+from keras_vit.images import as_array, check_range
+from keras_vit.models import guards
+from keras_vit.models.keras_stems import keeps_range
 from keras_vit.optimization import measures, objectives
 
 _LOOPS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
@@ -24,35 +26,80 @@ _checked: weakref.WeakSet[keras.Metric] = weakref.WeakSet()  # Each `compile` ma
 
 
 def check(model: keras.Model) -> None:
-    """Raises or warns if the model that is being trained misuses this one, which is inside it."""
+    """Raises if the model that is being trained misuses this one, which is inside it."""
     loop = _innermost_loop()
     outer: Any = loop and loop.f_locals["self"]
     if loop is None or outer is model or not outer.compiled or outer.metrics[0] in _checked:
         return
     steps = _steps(outer, model)
     has_one_output = len(getattr(outer, "outputs", None) or [model]) == 1
-    if (
-        model.num_classes
-        and task_of(model.config).activation(model.config)
-        and steps[-1:] == [model]
-        and has_one_output
-    ):
-        _check_objectives(outer, model)
-    before = steps[: steps.index(model)] if model in steps else []
-    scales = [step.scale for step in before if isinstance(step, keras.layers.Rescaling)]
-    if len(scales) == 1 and isinstance(scales[0], float) and scales[0] < 0.01:
-        warn(
-            f"{outer.name} rescales its pixels before {model.name}, which takes pixels from 0 to "
-            "255 and normalises them itself. Remove the `Rescaling` layer."
-        )
-    images = loop.f_locals.get("x")
-    if model in steps and isinstance(images, np.ndarray) and all(map(_keeps_range, before)):
-        warn_if_scaled(images[:16])
+    if model.num_classes and steps[-1:] == [model] and has_one_output:
+        if task_of(model.config).activation(model.config):
+            _check_objectives(outer, model)
+        elif loop.f_code.co_name in ("fit", "train_on_batch"):
+            _check_target_scale(model, loop.f_locals.get("y"))
+    if model.num_classes and model in steps and task_of(model.config).has_masks:
+        _check_counting(outer)
+    if model in steps:
+        changing = [step for step in steps[: steps.index(model)] if not keeps_range(step)]
+        _check_pixels(outer, model, changing, loop.f_locals.get("x"))
+    with outside_the_graph():
+        _check_labels(outer, loop.f_locals)
     _checked.add(outer.metrics[0])
 
 
-def _keeps_range(step: Any) -> bool:
-    return type(step).__name__.startswith(("InputLayer", "Random", "Resizing", "CenterCrop"))
+def _check_pixels(outer: keras.Model, model: Any, changing: list[Any], images: Any) -> None:
+    """`changing` are the steps before the model that may change the range of the pixels."""
+    if not changing and isinstance(images, np.ndarray):
+        guards.check_pixels(images, model.config)
+    if model.config.float_range == (0, 255) or max(model.config.std) < 0.01:
+        return  # It was built for the pixels that it gets.
+    advice = (
+        f"{outer.name} scales its pixels before {model.name}, which takes pixels from 0 to 255 "
+        "and normalises them itself. Remove the `{}` layer."
+    )
+    if changing and isinstance(changing[-1], keras.layers.Normalization):
+        raise ValueError(advice.format("Normalization"))
+    if changing and all(isinstance(step, keras.layers.Rescaling) for step in changing):
+        pixels = images[:256] if isinstance(images, np.ndarray) else np.array([[0.0], [255.0]])
+        is_from_16_bits = np.allclose(changing[0].scale, 1 / 257, rtol=1e-3, atol=0)
+        for step in changing:
+            pixels = pixels * np.array(step.scale, "float32") + np.array(step.offset, "float32")
+        try:
+            check_range(pixels, model.config)
+        except ValueError:
+            if isinstance(images, np.ndarray) or not is_from_16_bits:
+                raise ValueError(advice.format("Rescaling")) from None
+
+
+def _check_labels(outer: Any, arguments: dict[str, Any]) -> None:
+    """Keras's sparse cross-entropy gives an index outside the head no loss, or a NaN."""
+    loss, shape = objectives.only(outer.loss), getattr(outer, "output_shape", ())
+    if not isinstance(shape, tuple) or len(shape) != 2 or not objectives.is_of_indices(loss):
+        return
+    for labels in (arguments.get("y"), arguments.get("val_y")):
+        if labels is not None and len(np.shape(labels)) and np.shape(labels)[1:] in ((), (1,)):
+            labels = as_array(labels)
+            is_outside = (labels < 0) | (labels >= shape[1])
+            if (outside := labels[is_outside & (labels != objectives.ignored_class(loss))]).size:
+                raise ValueError(
+                    f"The label {outside[0]} is outside the range of {outer.name}, which has "
+                    f"{shape[1]} outputs, so labels run from 0 to {shape[1] - 1}."
+                )
+
+
+def _check_target_scale(model: Any, labels: Any) -> None:
+    """A new head of numbers takes its scale in its own `fit`, which is never called here."""
+    if model.config.task != "regression":
+        return
+    with outside_the_graph():
+        is_unset = model.get_layer("target_scale").is_unset & guards.untrained_outputs(model)
+        is_standard = labels is not None and 0.3 < np.abs(as_array(labels)).max() < 10
+    if is_unset.any() and not is_standard:
+        raise ValueError(
+            f"{model.name} has yet to learn the scale of its targets, and inside another model it "
+            'cannot see them. First call its `get_layer("target_scale").adapt(labels)`.'
+        )
 
 
 def _innermost_loop() -> types.FrameType | None:
@@ -81,19 +128,35 @@ def _check_objectives(outer: keras.Model, model: keras.Model) -> None:
         objectives.check_reads_logits(outer.loss)
     except ValueError as error:
         raise ValueError(f"{outer.name} ends in {model.name}. {error}") from None
-    try:  # In their saved form, since a traced step may not make a metric's variables.
+    has_masks = task_of(model.config).has_masks
+    for saved in _saved_metrics(outer):
+        # Keras's "accuracy" suits neither one logit nor several labels.
+        if measures.misreads_logits(saved, 1 if model.config.multi_label else model.num_classes):
+            name = saved if isinstance(saved, str) else saved["class_name"]
+            option = "sparse_y_pred=False" if has_masks else "threshold=0` or `from_logits=True"
+            raise ValueError(
+                f"{outer.name} ends in {model.name}, which returns logits, but the metric {name} "
+                f"would misread them. Pass a metric object with `{option}`, or end the model "
+                "with a softmax or a sigmoid layer and drop `from_logits=True` from the loss."
+            )
+
+
+def _check_counting(outer: keras.Model) -> None:
+    if any(map(measures.counts_in_integers, _saved_metrics(outer))):
+        raise ValueError(
+            "Keras's IoU counts pixels in 32-bit integers, which a large data set overflows. "
+            'Build the metric with `dtype="float32"`.'
+        )
+
+
+def _saved_metrics(outer: keras.Model) -> list[Any]:
+    """Lists the metrics in their saved form, since a traced step may not make their variables."""
+    try:
         with outside_the_graph():
             compiled = outer.get_compile_config()
     except (TypeError, NotImplementedError):  # A loss or a metric of the user's own.
-        return
-    for saved in _each([compiled["metrics"], compiled["weighted_metrics"]]):
-        if measures.misreads_logits(saved, model.num_classes):
-            name = saved if isinstance(saved, str) else saved["class_name"]
-            warn(
-                f"{outer.name} ends in {model.name}, which returns logits, but the metric {name} "
-                "expects probabilities. Add a softmax or a sigmoid layer at the end, and drop "
-                "`from_logits=True` from the loss."
-            )
+        return []
+    return _each([compiled["metrics"], compiled["weighted_metrics"]])
 
 
 def _each(saved: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Keras's `fit`, `evaluate` and `predict`, made safe and exact on any number of devices."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
@@ -11,7 +12,8 @@ import keras
 import numpy as np
 
 from keras_vit.backend import graph_function, is_tf_dataset, replicas, skip_frozen_gradients, tf
-from keras_vit.config import task_of, warn
+from keras_vit.config import headless, task_of
+from keras_vit.data import Split, batched, pipeline, without_labels
 from keras_vit.images import as_array
 from keras_vit.models import guards, hdf5
 from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale, annealing
@@ -36,6 +38,8 @@ class Fitting(_Model):
     computed on padded batches, and the loss and the metrics on the real rows alone.
     """
 
+    _refusal: str | None = None  # Why the way that a loaded model was compiled cannot be used.
+
     @property
     def _task(self) -> "Task":
         return task_of(self.config)
@@ -57,12 +61,13 @@ class Fitting(_Model):
                 head and slower in the lower blocks. It warms up and decays over each `fit`.
             loss: Defaults to softmax cross-entropy on integer or one-hot labels, or to the
                 sigmoid one with `multi_label`. A loss given by name is applied to logits; a
-                loss object needs `from_logits=True`. Regression defaults to the squared error in
-                standard deviations, and segmentation to cross-entropy plus Dice.
+                loss object needs `from_logits=True`. Keras's focal losses take class indices
+                and masks too. Regression defaults to the squared error in standard deviations,
+                and segmentation to cross-entropy plus Dice.
             loss_weights: As in Keras.
             metrics: Defaults to accuracy, to the mean absolute error, or to mean IoU and pixel
-                accuracy. Keras's classification metrics are given probabilities, and the labels
-                in the form that each expects.
+                accuracy, with any sample weights. Keras's classification metrics are given
+                probabilities, and the labels in the form that each expects.
             weighted_metrics: Likewise, but with sample weights.
             *args: As in Keras.
             **kwargs: As in Keras.
@@ -82,6 +87,7 @@ class Fitting(_Model):
             if scales and replicas.strategy(self) and not is_scaled:
                 optimizer = SharedLossScale(optimizer, name="loss_scale_optimizer")
             super().compile(optimizer, loss, loss_weights, *measured, *args, **kwargs)
+        self._refusal = None
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model. Keras declines to do so where `compile` is overridden."""
@@ -94,8 +100,8 @@ class Fitting(_Model):
             try:
                 self.compile(**options)
             except ValueError as error:  # A file must open, even with what `compile` refuses.
-                warn(f"The model is compiled as it was saved, but: {error}")
                 super().compile(**options)
+                self._refusal = str(error)
             self.optimizer.build(self.trainable_variables)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -103,49 +109,98 @@ class Fitting(_Model):
         hdf5.name_the_class(self, filepath)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        x = self._task.begin_fit(self, guards.checked_images(self, x), y)
-        return super().train_on_batch(x, y, *args, **kwargs)
+        with self._checking() as checked:
+            x, y = checked(x, y)
+            return super().train_on_batch(self._task.begin_fit(self, x, y), y, *args, **kwargs)
 
-    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().test_on_batch(guards.checked_images(self, x), *args, **kwargs)
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._checking() as checked:
+            return super().test_on_batch(*checked(x, y), *args, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(guards.checked_images(self, x))
+        with self._checking(has_labels=False) as checked:
+            return super().predict_on_batch(checked(x)[0])
 
     def make_train_function(self, force: bool = False) -> Any:
         skip_frozen_gradients(self.weights)
-        return super().make_train_function(force)
+        super().make_train_function(force)
+        self.train_function = _keeping_weights(self, self.train_function)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        super().make_test_function(force)
+        self.test_function = _keeping_weights(self, self.test_function)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        super().make_predict_function(force)
+        self.predict_function = _keeping_weights(self, self.predict_function)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's `fit`, but first checks the images and the labels."""
+        """As Keras's `fit`, but checks the images and the labels of every batch.
+
+        A head without `class_names` takes those of the data, if it has as many.
+        """
         names = list(inspect.signature(keras.Model.fit).parameters)[3:]
         kwargs = dict(zip(names, args, strict=False), **kwargs)
         guards.check_trainable(self)
-        validation = kwargs.get("validation_data")
-        if isinstance(validation, list | tuple):
-            kwargs["validation_data"] = (*self._checked(*validation[:2]), *validation[2:])
-        elif validation is not None:
-            kwargs["validation_data"], _ = self._checked(validation)
-        x, y = self._checked(x, y)
-        replicas.check_shareable(self, x, kwargs.get("batch_size"), kwargs)
-        if kwargs.get("class_weight"):
-            self._task.check_class_weights()
-        if is_tf_dataset(x):
-            kwargs.setdefault("shuffle", False)  # Keras would warn that its default cannot apply.
-            if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
-                x = _with_class_weights(x, kwargs.pop("class_weight"))
-        x, given = self._task.begin_fit(self, x, y), kwargs.pop("callbacks", None)
-        with _explaining_memory(), annealing.over_one_fit(self, given) as callbacks:
-            return super().fit(x, y, callbacks=callbacks, **kwargs)
+        guards.check_is_batches(x)
+        self._adopt_class_names(x)
+        pipeline.adopt_range(self, x)
+        with self._checking() as checked:
+            validation = kwargs.get("validation_data")
+            if isinstance(validation, list | tuple):
+                kwargs["validation_data"] = (*checked(*validation[:2]), *validation[2:])
+            elif validation is not None:
+                kwargs["validation_data"], _ = checked(validation)
+            if kwargs.get("class_weight"):
+                self._task.check_class_weights()
+            x, y = checked(x, y)
+            replicas.check_shareable(self, x, kwargs.get("batch_size"), kwargs)
+            if is_tf_dataset(x):
+                kwargs.setdefault("shuffle", False)  # Keras would warn that it cannot shuffle.
+                if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
+                    x = _with_class_weights(x, kwargs.pop("class_weight"))
+            x, given = self._task.begin_fit(self, x, y), kwargs.pop("callbacks", None)
+            with _explaining_memory(), annealing.over_one_fit(self, given) as callbacks:
+                return super().fit(x, y, callbacks=callbacks, **kwargs)
 
-    def _checked(self, x: Any, y: Any = None) -> tuple[Any, Any]:
-        """Checks the data of `fit` or `evaluate`. A `tf.data` set comes back checking itself."""
+    def _adopt_class_names(self, x: Any) -> None:
+        """Other data can then be matched to the outputs by name, and not by position."""
+        names = batched.class_names(x) or batched.class_names(getattr(x, "prepared_from", None))
+        is_unnamed = not self.config.class_names and not self._task.has_masks
+        if names and is_unnamed and len(names) == self.config.num_classes:
+            self.config = self.config.replace(class_names=names)
+
+    @contextlib.contextmanager
+    def _checking(self, has_labels: bool = True) -> Iterator[Any]:
+        """Yields a function that checks `x` and `y`, and returns them as Keras is to get them."""
+        pixel_checks = []
+
+        def checked(x: Any, y: Any = None) -> tuple[Any, Any]:
+            guards.check_is_batches(x)
+            if batched.is_watched(x):
+                return x, y
+            if has_labels:
+                self._check_compiled()
+                x, y = self._task.checked_labels(self, x, batched.only_output(y))
+            pixel_checks.append(batched.PixelCheck(self.config))
+            return guards.checked_images(x, pixel_checks[-1]), y
+
+        with batched.plain_errors():
+            yield checked
+        for pixels in pixel_checks:
+            pixels.finish()
+
+    def _check_compiled(self) -> None:
+        if self._refusal:
+            raise ValueError(
+                f"The model was saved with a loss or a metric that misreads it. {self._refusal} "
+                "To keep the optimiser's state, write `model.compile(model.optimizer, ...)`."
+            )
         if self.compiled and self.loss is None and self._task.has_labels and not self.num_classes:
             raise ValueError(
                 "This model has no head to train. Attach one with "
                 "`model.reconfigure(class_names=...)`, or pass a `loss` to `compile`."
             )
-        return self._task.checked_labels(self, guards.checked_images(self, x), y)
 
     def evaluate(
         self,
@@ -159,14 +214,17 @@ class Fitting(_Model):
         return_dict: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As Keras's `evaluate`, but first checks the images and the labels."""
-        x, y = self._checked(x, y)
-        if not replicas.is_spread(self) or not self.compiled:
-            options = (batch_size, verbose, sample_weight, steps, callbacks, return_dict)
-            return super().evaluate(x, y, *options, **kwargs)
+        """As Keras's `evaluate`, but checks the images and the labels of every batch."""
+        with self._checking() as checked:
+            x, y = checked(x, y)
+            if not replicas.is_spread(self) or not self.compiled:
+                options = (batch_size, verbose, sample_weight, steps, callbacks, return_dict)
+                return super().evaluate(x, y, *options, **kwargs)
+            batches, steps = _batches((x, y, sample_weight), batch_size, steps)
+            logs = self._evaluate_padded(batches, self._listed(callbacks, verbose, steps))
+        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
 
-        batches, steps = _batches((x, y, sample_weight), batch_size, steps)
-        callbacks = self._listed(callbacks, verbose, steps)
+    def _evaluate_padded(self, batches: Iterable[Any], callbacks: Any) -> dict[str, Any]:
         self.stop_evaluating, size = False, 0
         callbacks.on_test_begin()
         self.reset_metrics()
@@ -179,7 +237,7 @@ class Fitting(_Model):
                 break
         logs = _results(self)
         callbacks.on_test_end(logs)
-        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
+        return logs
 
     def _measure(self, images: Any, outputs: Any, labels: Any, weights: Any) -> dict[str, Any]:
         x, y, y_pred, sample_weight = keras.tree.map_structure(
@@ -202,12 +260,17 @@ class Fitting(_Model):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        """As Keras's `predict`, but first checks the images."""
-        x = guards.checked_images(self, x)
-        if not replicas.is_spread(self):
-            return super().predict(x, batch_size, verbose, steps, callbacks)
-        batches, steps = _batches((x, None, None), batch_size, steps)
-        callbacks = self._listed(callbacks, verbose, steps)
+        """As Keras's `predict`, but checks the images. It also takes a split, of any classes."""
+        if isinstance(x, Split):
+            x = pipeline.prepare(without_labels(x), headless(self.config), batch_size or 32)
+        with self._checking(has_labels=False) as checked:
+            x, _ = checked(x)
+            if not replicas.is_spread(self):
+                return super().predict(x, batch_size, verbose, steps, callbacks)
+            batches, steps = _batches((x, None, None), batch_size, steps)
+            return self._predict_padded(batches, self._listed(callbacks, verbose, steps))
+
+    def _predict_padded(self, batches: Iterable[Any], callbacks: Any) -> Any:
         self.stop_predicting, size, outputs = False, 0, []
         callbacks.on_predict_begin()
         for step, (images, _, _) in enumerate(batches):
@@ -225,6 +288,29 @@ class Fitting(_Model):
             return callbacks
         options = {"verbose": verbose, "epochs": 1, "steps": steps}
         return keras.callbacks.CallbackList(callbacks, False, verbose != 0, self, **options)
+
+
+def _keeping_weights(model: Any, step: Any) -> Any:
+    """JAX's loops take the weights out of a model, and lose them if the next batch is refused."""
+    if not hasattr(model, "jax_state_sync") or getattr(step, "func", None) is _step_or_restore:
+        return step
+    return functools.partial(_step_or_restore, model, step)
+
+
+def _step_or_restore(model: Any, step: Any, state: Any, *batches: Any) -> Any:
+    try:
+        return step(state, *batches)
+    except Exception:
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        if len(state) > 2:  # Training adds the optimiser's state, before the metrics'.
+            groups += [model.optimizer.variables] if len(state) == 4 else []
+            groups += [model.metrics_variables]
+        with contextlib.suppress(RuntimeError):  # A step that had begun has used them up.
+            model.jax_state_sync()
+            for variables, values in zip(groups, state, strict=True):
+                for variable, value in zip(variables, values, strict=True):
+                    variable.assign(value)
+        raise
 
 
 def measuring(model: Any, found: Iterable[Any], logs: dict[str, Any]) -> Iterator[Any]:

@@ -1,21 +1,18 @@
 """Checks of what a model is given, where Keras's own errors are obscure or absent."""
 
-import contextlib
-import inspect
-import itertools
-import weakref
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_vit.backend import graph_function, is_tf_dataset, replicas, tf, without_drawing
-from keras_vit.config import TASKS, ModelConfig, check_size, task_of, warn
-from keras_vit.images import as_array, warn_if_scaled
+from keras_vit.backend import is_tf_dataset, replicas
+from keras_vit.config import TASKS, ModelConfig, check_size, output_names, some, task_of
+from keras_vit.data import batched
+from keras_vit.images import as_array, check_range
 from keras_vit.models import quantization
+from keras_vit.models.keras_stems import check_takes_pixels as check_takes_pixels
 
-# Keras hands these back to `evaluate` in each epoch, and a second look would lose a batch.
-_looked_at: weakref.WeakSet[Any] = weakref.WeakSet()
+_SAMPLED_IMAGES = 256  # Of an array, which may be on disk or on a device.
 
 
 def check_batch(config: ModelConfig, images: Any) -> None:
@@ -47,66 +44,31 @@ def check_batch(config: ModelConfig, images: Any) -> None:
         check_size(config, *shape[1:3])
 
 
-def checked_images(model: keras.Model, x: Any) -> Any:
-    """Checks the first images of any data that Keras takes, and returns data that is as whole."""
-    if type(x).__module__.startswith("keras_vit.data"):
+def checked_images(x: Any, pixels: batched.PixelCheck) -> Any:
+    """Checks an array of images now, or returns batches that are checked as they are drawn."""
+    if is_tf_dataset(x):
+        spec = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
+        check_batch(pixels.config, spec)
+    if hasattr(x, "shape"):
+        check_batch(pixels.config, x)
+        check_pixels(x, pixels.config)
+        return x
+    return x if hasattr(x, "pixels_checked") else batched.watched(x, pixels)
+
+
+def check_pixels(images: Any, config: ModelConfig) -> None:
+    """Refuses an array or a tensor of images whose pixels do not run from 0 to 255."""
+    if "uint8" not in str(images.dtype):
+        check_range(as_array(images[:: len(images) // _SAMPLED_IMAGES + 1]), config)
+
+
+def check_is_batches(x: Any) -> None:
+    """Refuses a split or a data set, which Keras cannot read."""
+    if type(x).__module__.startswith("keras_vit.data") and not batched.is_watched(x):
         raise ValueError(
             f"Keras takes batches, not {x!r}. Pass `keras_vit.data.prepare(dataset.train, model, "
             "training=True)`, or `prepare(dataset.test, model)` to evaluate."
         )
-    if is_tf_dataset(x):
-        spec = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
-        check_batch(model.config, spec)
-        is_float = hasattr(spec, "dtype") and spec.dtype.is_floating
-        return _watching_pixels(x) if is_float and not hasattr(x, "pixels_checked") else x
-    images: Any = None
-    if inspect.isgenerator(x):
-        if x not in _looked_at:
-            first = list(itertools.islice(x, 1))
-            images = _images_of(first[0]) if first else None
-            _looked_at.add(x := (batch for batch in itertools.chain(first, x)))
-    elif isinstance(x, keras.utils.PyDataset):
-        images = _first_images(x)
-    elif hasattr(x, "batch_sampler"):  # A DataLoader. A collate function may scale the pixels.
-        if getattr(x.collate_fn, "__name__", None) == "default_collate":
-            images = _first_images(x.dataset)
-    else:
-        images = x
-        check_batch(model.config, images)
-    if len(getattr(images, "shape", ())) > 2:
-        warn_if_scaled(as_array(images if len(images.shape) == 3 else images[:16]))
-    return x
-
-
-def _first_images(source: Any) -> Any:
-    """Returns the images of the first item, where the source can be indexed."""
-    with without_drawing(), contextlib.suppress(LookupError, NotImplementedError, TypeError):
-        return _images_of(source[0])
-    return None
-
-
-def _images_of(batch: Any) -> Any:
-    return batch[0] if isinstance(batch, tuple | list) else batch
-
-
-def _watching_pixels(batches: Any) -> Any:
-    """Looks at a `tf.data` set's first batch as it passes. To read ahead would reshuffle it."""
-    is_first = True
-
-    def look(extremes: np.ndarray) -> bool:
-        nonlocal is_first
-        was_first, is_first = is_first, False
-        return was_first and warn_if_scaled(extremes)
-
-    def watch(images: Any, *rest: Any) -> Any:
-        extremes = tf.cast([tf.reduce_min(images), tf.reduce_max(images)], tf.float32)
-        with tf.control_dependencies([tf.numpy_function(look, [extremes], tf.bool)]):
-            images = tf.identity(images)
-        return (images, *rest) if rest else images
-
-    watched = batches.map(graph_function(watch))
-    watched.pixels_checked = True
-    return watched
 
 
 def check_trainable(model: keras.Model) -> None:
@@ -122,7 +84,7 @@ def check_trainable(model: keras.Model) -> None:
 
 
 def check_head(model: Any, method: str | None = None) -> None:
-    """Refuses a model without a head or with another `method`, and warns of a blank head."""
+    """Refuses a model without a head, with another `method`, or whose head was never trained."""
     task = task_of(model.config)
     if model.num_classes and method not in (None, task.method):
         raise ValueError(
@@ -139,9 +101,41 @@ def check_head(model: Any, method: str | None = None) -> None:
             "This model has no classification head. Use `embed` for its features, or attach a "
             "head with `class_names=` and fine-tune it."
         )
-    head = model.get_layer("head") if isinstance(model, keras.Model) else None
-    if head is not None and not replicas.to_host(head.kernel).any():
-        warn(
-            "This model's head is all zeros, so every image gets the same answer. "
-            f"Fine-tune it before you {task.method} with it."
+    check_trained(model)
+
+
+def check_trained(model: Any) -> None:
+    """Refuses a model of ours with untrained outputs, or an ensemble or any model around one."""
+    is_keras = isinstance(model, keras.Model)
+    if not is_keras or not isinstance(getattr(model, "config", None), ModelConfig):
+        for part in model.layers if is_keras else getattr(model, "models", ()):
+            check_trained(part)
+        return
+    if not model.config.num_classes or not (is_untrained := untrained_outputs(model)).any():
+        return
+    method = task_of(model.config).method
+    if is_untrained.all():
+        raise ValueError(
+            "This model's head was never trained, so every image would get the same answer. "
+            f"Fine-tune it before you {method} with it. `class_names=` attaches a new head; to "
+            "name a trained head's outputs, use `rename_classes=`."
         )
+    names = np.array(output_names(model.config))[is_untrained].tolist()
+    raise ValueError(
+        f"This model's head was never trained for {some(names)}. Fine-tune it before you "
+        f"{method} with it, or keep only the others, by `class_names=` and `keep_classes=True`."
+    )
+
+
+def untrained_outputs(model: Any) -> np.ndarray:
+    """Returns whether each output still has the weights that a new head starts with."""
+    kernel = replicas.to_host(model.get_layer("head").kernel)
+    is_untrained = ~kernel.any(axis=0)
+    if getattr(model.config, "cosine_head", False) and kernel.shape[1] > 2:
+        # There an added class starts as the mean of the others.
+        distances = np.abs(kernel - kernel.mean(axis=1, keepdims=True)).max(axis=0)
+        is_untrained |= distances < 1e-4 * distances.max()
+    if model.config.task == "regression":  # A constant target is right without any weights.
+        mean, std = map(replicas.to_host, model.get_layer("target_scale").weights)
+        is_untrained &= (std != 1) | (mean == 0)
+    return is_untrained

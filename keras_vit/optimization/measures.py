@@ -9,7 +9,7 @@ from keras import metrics, ops
 
 from keras_vit.backend import Tensor
 from keras_vit.config import register
-from keras_vit.optimization.objectives import as_targets
+from keras_vit.optimization.adapters import as_targets
 
 
 @register
@@ -40,7 +40,7 @@ class Around(metrics.Metric):
 
     def __init__(self, metric: metrics.Metric, name: str | None = None, dtype: Any = None) -> None:
         super().__init__(name=name or metric.name, dtype=dtype)
-        self.metric = metric
+        self.metric = counting_in_floats(metric)
 
     def __getattr__(self, name: str) -> Any:
         # Callbacks ask a metric whether higher is better.
@@ -171,6 +171,20 @@ _FORMS_OF_IOU: dict[tuple[bool, bool], Form] = {  # By `sparse_y_true` and `spar
 _IOU = (metrics.IoU, metrics.MeanIoU, metrics.OneHotIoU, metrics.OneHotMeanIoU)
 
 
+def counting_in_floats(metric: Any) -> Any:
+    """Keras's IoU counts in int32, which overflows at 8,192 masks of 512x512 and cuts weights."""
+    if type(metric) in (*_IOU, metrics.BinaryIoU) and "int" in metric.dtype:
+        # In place, since its owner may read the result from this very object.
+        type(metric).__init__(metric, **metric.get_config() | {"dtype": "float32"})
+    return metric
+
+
+def counts_in_integers(saved: Any) -> bool:
+    """Whether this is the saved form of one of Keras's IoU metrics, with its default `dtype`."""
+    is_iou = isinstance(saved, dict) and saved["class_name"].endswith("IoU")
+    return is_iou and "int" in str(saved["config"].get("dtype"))
+
+
 def _form(kind: Any, config: dict[str, Any]) -> Any:
     """Returns the form of one of Keras's classification metrics. A subclass is its owner's."""
     if kind in _IOU:
@@ -215,7 +229,7 @@ def _is_accuracy(metric: Any) -> bool:
 
 def is_of_classes(metric: Any) -> bool:
     """Whether this is one of Keras's classification metrics, or the name of one."""
-    return type(_as_object(metric)) in (*_FORMS, *_IOU)
+    return _is_accuracy(metric) or type(_as_object(metric)) in (*_FORMS, *_IOU)
 
 
 def misreads_logits(saved: Any, outputs: int) -> bool:
@@ -240,24 +254,22 @@ def accuracy(outputs: int, judges_each_class: bool, name: str = "accuracy") -> m
     return Accuracy(name) if outputs > 1 else metrics.BinaryAccuracy(name, threshold=0.0)
 
 
-def for_logits(given: Any, outputs: int, judges_each_class: bool, binary_loss: bool) -> Any:
+def for_logits(given: Any, outputs: int, judges_each_class: bool) -> Any:
     """Returns the metrics to compile with, each of which reads this head rightly."""
 
     def resolve(metric: Any) -> Any:
-        if _is_accuracy(metric) and binary_loss and not judges_each_class:
-            return metrics.BinaryAccuracy(metric, threshold=0.0)  # As Keras has it for that loss.
         if _is_accuracy(metric):
             return accuracy(outputs, judges_each_class, metric)
         found = _as_object(metric)
         form = _form_of(found)
         if form is None:
-            return metric
+            return counting_in_floats(metric)
         if judges_each_class and form in _OF_ONE_CLASS:
             raise ValueError(
                 f"The metric {found.name} expects one class for each image, but the model has "
                 '`multi_label=True`. Use "accuracy", "binary_accuracy", "auc" or an F1Score.'
             )
-        is_sigmoid = judges_each_class or binary_loss or outputs == 1
+        is_sigmoid = judges_each_class or outputs == 1
         return FromLogits(found, "sigmoid" if is_sigmoid else "softmax")
 
     is_structure = isinstance(given, list | tuple | dict)

@@ -9,22 +9,8 @@ import numpy as np
 from keras import losses, ops
 
 from keras_vit.backend import Tensor
-from keras_vit.config import checks, register, warn
-
-
-def as_targets(labels: Tensor, logits: Tensor) -> Tensor:
-    """Returns a distribution over classes, from either class indices or distributions."""
-    labels, classes = ops.convert_to_tensor(labels), logits.shape[-1]
-    if len(labels.shape) == 2 and labels.shape[-1] != 1:
-        if labels.shape[-1] not in (None, classes):
-            raise ValueError(
-                f"The labels are one-hot over {labels.shape[-1]} classes, but the head has "
-                f"{classes}. Build the model with the data's `class_names=` or `num_classes=`."
-            )
-        return ops.cast(labels, logits.dtype)
-    if classes == 1:  # One output decides between two classes.
-        return ops.cast(ops.reshape(labels, (-1, 1)), logits.dtype)
-    return ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), classes, dtype=logits.dtype)
+from keras_vit.config import checks, register
+from keras_vit.optimization.adapters import AdaptedLoss, as_targets
 
 
 @register
@@ -176,6 +162,24 @@ def check_reads_logits(loss: Any) -> None:
         )
 
 
+def is_focal(loss: Any) -> bool:
+    """Whether this is one of Keras's focal losses, by any of its names."""
+    return "focal" in (_name_of(loss) or "")
+
+
+def with_logits(loss: Any) -> Any:
+    """Returns a cross-entropy as an object that reads logits, or refuses one that cannot."""
+    name = _name_of(loss)
+    if name in _CAN_READ_LOGITS:
+        kind = _family(name)[0]
+        if isinstance(loss, str) or (is_focal(loss) and inspect.isfunction(loss)):
+            return kind(from_logits=True)
+        if is_focal(loss) and type(loss) is kind:
+            return kind.from_config(loss.get_config() | {"from_logits": True})
+    check_reads_logits(loss)
+    return loss
+
+
 def for_logits(loss: Any, num_classes: int, judges_each_class: bool) -> Any:
     """Returns the loss to compile with, or raises if it would misread the logits or the head."""
     loss = only(loss)
@@ -183,11 +187,8 @@ def for_logits(loss: Any, num_classes: int, judges_each_class: bool) -> Any:
         if judges_each_class:
             return CrossEntropy("sigmoid")
         return CrossEntropy() if num_classes > 1 else losses.BinaryCrossentropy(from_logits=True)
+    loss = with_logits(loss.loss if isinstance(loss, AdaptedLoss) else loss)
     name = _name_of(loss)
-    if name in _CAN_READ_LOGITS and isinstance(loss, str):
-        loss = _family(name)[0](from_logits=True)
-    check_reads_logits(loss)
-
     is_softmax = activation_of(loss) == "softmax"
     if is_softmax and num_classes == 1:
         raise ValueError(
@@ -195,20 +196,18 @@ def for_logits(loss: Any, num_classes: int, judges_each_class: bool) -> Any:
             '`loss="binary_crossentropy"`, or give the model two classes.'
         )
     if is_softmax and judges_each_class:
-        warn(
-            "This loss picks one class for each image, but the model has `multi_label=True`, so "
-            '`classify` reads each output as a sigmoid. Write `loss="binary_crossentropy"`.'
-        )
-    if name in _BINARY and num_classes > 1 and not judges_each_class:
-        warn(
-            "This loss judges each class alone, but the model picks one class for each image. "
-            "For several labels, build it with `multi_label=True`. For one, leave `loss` out."
+        raise ValueError(
+            "This loss picks one class for each image, but the model has `multi_label=True`. "
+            'Write `loss="binary_crossentropy"` or `loss="binary_focal_crossentropy"`.'
         )
     if name in ("poisson", "mean_squared_logarithmic_error"):
-        warn(
+        raise ValueError(
             f"The loss {name} takes the outputs' logarithm, but they are logits and may be "
-            'negative. Put `keras.layers.Activation("softplus")` after the model.'
+            'negative. For counts, build the model with `task="regression"`.'
         )
+    has_softmax_head = num_classes > 1 and not judges_each_class
+    if (is_focal(loss) and name not in _OF_INDICES) or (name in _BINARY and has_softmax_head):
+        return AdaptedLoss(loss, "softmax" if has_softmax_head else "sigmoid")
     return loss
 
 
@@ -224,27 +223,21 @@ def is_of_indices(loss: Any) -> bool:
 
 def is_known(loss: Any) -> bool:
     """Whether this is one of Keras's losses or our `CrossEntropy`, and not a user's own."""
-    return isinstance(loss, CrossEntropy) or _name_of(loss) is not None
+    return isinstance(loss, CrossEntropy | AdaptedLoss) or _name_of(loss) is not None
 
 
 def activation_of(loss: Any) -> str | None:
     """Returns "softmax" or "sigmoid" for a cross-entropy, and `None` for any other loss."""
     if isinstance(loss, CrossEntropy):
         return loss.kind
+    if isinstance(loss, AdaptedLoss):
+        return loss.activation
     name = _name_of(loss)
     return "sigmoid" if name in _BINARY else "softmax" if name in _CAN_READ_LOGITS else None
 
 
-def is_binary(loss: Any) -> bool:
-    """Whether this is one of Keras's losses that judge each output alone."""
-    return _name_of(loss) in _BINARY
-
-
-def classes_of_indices(loss: Any, num_classes: int) -> int:
-    """Returns the classes that labels of one number may name, or 0 if they may be any number.
-
-    It raises a `ValueError` if the loss cannot take such labels, which Keras might broadcast.
-    """
+def check_takes_indices(loss: Any, num_classes: int) -> None:
+    """Refuses a loss that cannot take one number for each image, which Keras might broadcast."""
     name = _name_of(loss)
     if name in _OF_EACH_OUTPUT and num_classes > 1:
         raise ValueError(
@@ -252,6 +245,9 @@ def classes_of_indices(loss: Any, num_classes: int) -> int:
             "each image has one number. For class indices, leave `loss` out or write "
             '`loss="sparse_categorical_crossentropy"`.'
         )
-    if name in _OF_INDICES:
-        return num_classes if loss.get_config().get("ignore_class") is None else 0
-    return max(num_classes, 2) if isinstance(loss, CrossEntropy) or name in _BINARY else 0
+
+
+def ignored_class(loss: Any) -> int | None:
+    """Returns the label that one of Keras's sparse losses was told to leave out."""
+    is_sparse = isinstance(loss, losses.Loss) and _name_of(loss) in _OF_INDICES
+    return loss.get_config().get("ignore_class") if is_sparse else None

@@ -11,6 +11,7 @@ from keras_vit.backend import Tensor
 from keras_vit.config import checks, register
 from keras_vit.images import IGNORED
 from keras_vit.optimization import measures, objectives
+from keras_vit.optimization.adapters import AdaptedLoss
 from keras_vit.optimization.measures import Around
 
 
@@ -23,6 +24,11 @@ def _one_hot(masks: Tensor, logits: Tensor) -> Tensor:
 
 def _flat(logits: Tensor) -> Tensor:
     return ops.reshape(logits, (ops.shape(logits)[0], -1, logits.shape[-1]))
+
+
+def _pixel_weights(sample_weight: Tensor, logits: Tensor) -> Tensor:
+    """Returns `(images, 1)` or `(images, pixels)`, for weights of images or of pixels."""
+    return ops.cast(ops.reshape(sample_weight, (ops.shape(logits)[0], -1)), "float32")
 
 
 @register
@@ -57,22 +63,36 @@ class MaskLoss(keras.losses.Loss):
         return super().get_config() | own
 
 
+@register
+class AdaptedMaskLoss(AdaptedLoss):
+    """Each image's mean of a Keras focal loss, over the pixels that have a class."""
+
+    def call(self, masks: Tensor, logits: Tensor) -> Tensor:
+        targets, classes = _one_hot(masks, logits), logits.shape[-1]
+        has_class = ops.sum(targets, axis=-1)
+        rows = (ops.reshape(x, (-1, classes)) for x in (targets, logits))
+        pixel_losses = ops.reshape(self._of_targets(*rows), ops.shape(has_class))
+        total = ops.sum(pixel_losses * has_class, axis=1)
+        return total / ops.maximum(ops.sum(has_class, axis=1), 1.0)
+
+
 class _Counting(keras.metrics.Metric):
     """Adds up each class's true pixels, its predicted ones, and those that are both."""
 
     _direction = "up"  # Keras's callbacks ask this of a metric whose name they do not know.
 
     def __init__(self, num_classes: int, name: str, dtype: Any = None) -> None:
-        super().__init__(name=name, dtype=dtype)
+        super().__init__(name=name, dtype=dtype or "float32")
         self.num_classes = num_classes
         self.counts = self.add_variable((3, num_classes), "zeros", name="counts")
 
     def update_state(self, masks: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
         truth = _one_hot(masks, logits)
-        said = _one_hot(ops.argmax(logits, -1), logits) * ops.sum(truth, -1, keepdims=True)
-        counts = ops.stack([ops.sum(x, axis=1) for x in (truth, said, truth * said)], axis=1)
+        predicted = _one_hot(ops.argmax(logits, -1), logits)
         if sample_weight is not None:
-            counts = counts * ops.cast(ops.reshape(sample_weight, (-1, 1, 1)), "float32")
+            truth = truth * _pixel_weights(sample_weight, logits)[..., None]
+        parts = (truth, predicted * ops.sum(truth, -1, keepdims=True), truth * predicted)
+        counts = ops.stack([ops.sum(x, axis=1) for x in parts], axis=1)
         self.counts.assign_add(ops.cast(ops.sum(counts, axis=0), self.dtype))
 
     def get_config(self) -> dict[str, Any]:
@@ -112,8 +132,7 @@ class OnClasses(Around):
         truth = _one_hot(masks, logits)
         weights = ops.sum(truth, axis=-1)
         if sample_weight is not None:
-            weights = weights * ops.cast(ops.reshape(sample_weight, (-1, 1)), "float32")
-        weights = ops.cast(weights, self.metric.dtype)  # Keras counts in integers by default.
+            weights = weights * _pixel_weights(sample_weight, logits)
         self.metric.update_state(ops.argmax(truth, -1), ops.argmax(_flat(logits), -1), weights)
 
 
@@ -122,6 +141,10 @@ def loss_for_logits(loss: Any) -> Any:
     loss = objectives.only(loss)
     if loss is None:
         return MaskLoss()
+    if isinstance(loss, AdaptedMaskLoss):
+        return loss
+    if objectives.is_focal(loss):
+        return AdaptedMaskLoss(objectives.with_logits(loss), "softmax")
     if objectives.is_of_indices(loss) and isinstance(loss, str):
         return keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=IGNORED)
     if objectives.is_of_indices(loss):
@@ -132,7 +155,8 @@ def loss_for_logits(loss: Any) -> Any:
     if objectives.is_known(loss):
         raise ValueError(
             "This loss cannot read masks of class indices beside logits. Leave `loss` out, for "
-            'cross-entropy plus Dice, or write `loss="sparse_categorical_crossentropy"`.'
+            'cross-entropy plus Dice, or write `loss="sparse_categorical_crossentropy"` or '
+            '`loss="categorical_focal_crossentropy"`.'
         )
     return loss
 

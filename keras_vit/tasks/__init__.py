@@ -2,7 +2,7 @@
 
 from keras_vit.tasks import multi_label, regression, segmentation
 from keras_vit.tasks.autoencoding import unwrapped
-from keras_vit.tasks.class_labels import head_indices
+from keras_vit.tasks.class_labels import has_imagenet_order, head_indices
 from keras_vit.tasks.confusion import Report
 from keras_vit.tasks.imitation import Imitation
 from keras_vit.tasks.masked import TARGETS, MaskedPatchModel

@@ -8,27 +8,39 @@ import keras
 import numpy as np
 
 from keras_vit import figures
-from keras_vit.backend import Function, Tensor, graph_function, is_tf_dataset, tf
-from keras_vit.config import TASKS, ModelConfig, some, task_of, warn
-from keras_vit.data import Dataset, Split, compact_labels, each_label, is_multi_hot, stated_task
+from keras_vit.backend import Function, Tensor, tf
+from keras_vit.config import TASKS, ModelConfig, task_of, warn
+from keras_vit.data import (
+    Dataset,
+    Split,
+    batched,
+    compact_labels,
+    each_label,
+    is_multi_hot,
+    stated_task,
+)
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import as_array
 from keras_vit.inference import MOST_VIEWS, gives_probabilities, probabilities
-from keras_vit.models import ImageModel, guards
+from keras_vit.models import Answering, guards
 from keras_vit.optimization import Unweighted, measures, objectives
 from keras_vit.tasks import confusion
-from keras_vit.tasks.class_labels import assert_in_range, check_range, head_indices
+from keras_vit.tasks.class_labels import (
+    SEVERAL_LABELS,
+    assert_in_range,
+    batch_reader,
+    check_numbered_order,
+    check_range,
+    check_shares,
+    head_indices,
+)
 from keras_vit.tasks.confusion import Report
 from keras_vit.tasks.statistics import Worst
 from keras_vit.tasks.task import Outputs, Task, check_task
 from keras_vit.tasks.writing import title_of
 
 KEPT_MISTAKES = 48
-_SEVERAL_LABELS = (
-    "The data has several labels for each image, but the model picks one class. Build it with "
-    "`multi_label=True`, or call `model.reconfigure(multi_label=True)`."
-)
 
 
 class Classification(Task):
@@ -62,7 +74,7 @@ class Classification(Task):
                 f"{dataset.num_classes}. Build it with `class_names=dataset.class_names`."
             )
         assert dataset.train is not None
-        head_indices(dataset.train, config, strict=True)
+        head_indices(dataset.train, config)
         names = config.class_names or settings["class_names"]
         return config.replace(task=self.name, class_names=names)
 
@@ -74,17 +86,17 @@ class Classification(Task):
         if stated_task(split) and not is_ours:
             return lambda labels: labels
         check_task(self, split)
-        if strict and is_ours and split.multi_label and not self.judges_each_class:
-            raise ValueError(_SEVERAL_LABELS)
-        outputs, classes = head_indices(split, config, strict), config.num_classes
+        if is_ours and split.multi_label and not self.judges_each_class:
+            raise ValueError(SEVERAL_LABELS)
+        outputs, classes = head_indices(split, config), config.num_classes
 
         def read_indices(labels: Tensor) -> Tensor:
             if mixed and classes < 2:
                 raise ValueError("MixUp and CutMix need a head of two classes or more.")
             if outputs is not None:
                 labels = tf.gather(outputs, tf.cast(labels, tf.int64))
-            if classes:  # One output decides between two classes.
-                labels = assert_in_range(labels, max(classes, 2))
+            if classes:
+                labels = assert_in_range(labels, classes if is_ours or classes > 2 else 1)
             return tf.one_hot(tf.cast(labels, tf.int32), classes) if mixed else labels
 
         def read(labels: Tensor) -> Tensor:
@@ -94,24 +106,26 @@ class Classification(Task):
                 return labels
             # Each column moves to its output.
             columns = tf.transpose(tf.cast(labels, tf.float32))
-            return tf.transpose(tf.math.unsorted_segment_sum(columns, outputs, classes))
+            moved = tf.math.unsorted_segment_sum(columns, outputs, max(classes, 2))
+            return tf.transpose(moved[-classes:])  # A single output is the second class's.
 
         return read
 
     def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
         """JAX and GPUs would otherwise train in silence on labels that the head does not have."""
-        if is_tf_dataset(x) and isinstance(x.element_spec, tuple) and len(x.element_spec) > 1:
-            shape = getattr(x.element_spec[1], "shape", None)
-        else:
-            shape = None if y is None else np.shape(y)
-        if not model.num_classes or not _holds_indices(shape):
+        config = model.config
+        if not config.num_classes:
             return x, y
-        classes = objectives.classes_of_indices(model.loss, model.num_classes)
-        if classes and y is not None:
-            check_range(as_array(y), classes)
-        elif classes:
-            x = x.map(graph_function(lambda a, b, *rest: (a, assert_in_range(b, classes), *rest)))
-            x.pixels_checked = True  # As they were before, or `evaluate` would look again.
+        read = batch_reader(batched.class_names(x), config, model.loss)
+        if y is not None:
+            read(as_array(y))
+        elif not batched.has_labels_for(x, config):
+            x = batched.watched(x, read_labels=read)
+        else:  # The labels fit the head, but their form may not fit the loss.
+            check_numbered_order(x.prepared_from.class_names, config)
+            self.label_reader(x.prepared_from, config, strict=True)
+            if x.element_spec[1].shape.rank == 1:
+                objectives.check_takes_indices(model.loss, config.num_classes)
         return x, y
 
     # The head, and training
@@ -127,14 +141,14 @@ class Classification(Task):
             return loss, metrics, weighted
         loss = objectives.for_logits(loss, config.num_classes, self.judges_each_class)
         if metrics is None and weighted is None and objectives.activation_of(loss):
-            metrics = ["accuracy"]
-        head = (config.num_classes, self.judges_each_class, objectives.is_binary(loss))
+            weighted = ["accuracy"]
+        head = (config.num_classes, self.judges_each_class)
         return loss, measures.for_logits(metrics, *head), measures.for_logits(weighted, *head)
 
     def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
         by_output = None
         if recipe.balance_classes:
-            outputs, by_label = head_indices(split, config, strict=True), split.class_weights()
+            outputs, by_label = head_indices(split, config), split.class_weights()
             by_output = {int(c if outputs is None else outputs[c]): w for c, w in by_label.items()}
         right = measures.accuracy(config.num_classes, self.judges_each_class)
         return {"loss": recipe.make_loss(by_output), "weighted_metrics": [Unweighted(right)]}
@@ -143,7 +157,7 @@ class Classification(Task):
 
     def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
         check_task(self, split)
-        if isinstance(model, ImageModel):
+        if isinstance(model, Answering):
             guards.check_head(model)
         elif not config.num_classes:
             raise ValueError(f"A classifier returns (batch, classes), not {model.output_shape}.")
@@ -155,17 +169,7 @@ class Classification(Task):
                 f"{len(split.class_names)}, so they cannot be matched. Pass the model's "
                 "`class_names=`."
             )
-        is_numbered = all(name.isdecimal() for name in split.class_names)
-        if (
-            not config.class_names
-            and is_numbered
-            and split.class_names != sorted(split.class_names)
-        ):
-            warn(
-                "The model's classes have no names, so they are taken to be in the order of the "
-                f"numbers: {some(split.class_names)}. If it learned them in the order of text, "
-                "with 10 before 2, pass `class_names=sorted(dataset.class_names)`."
-            )
+        check_numbered_order(split.class_names, config)
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
         classes, parts, mistakes = max(config.num_classes, 2), [], Worst(KEPT_MISTAKES)
@@ -271,12 +275,6 @@ class Classification(Task):
 TASKS[Classification.name] = Classification()
 
 
-def _holds_indices(shape: Any) -> bool:
-    if shape is None or getattr(shape, "rank", 0) is None:
-        return False
-    return len(shape) == 1 or (len(shape) == 2 and shape[1] == 1)
-
-
 def _as_indices(labels: np.ndarray, classes: int) -> np.ndarray:
     if labels.ndim == 1:
         check_range(labels, classes)
@@ -285,6 +283,7 @@ def _as_indices(labels: np.ndarray, classes: int) -> np.ndarray:
         raise ValueError(
             f"The labels are one-hot over {labels.shape[-1]} classes, but the model has {classes}."
         )
+    check_shares(labels)
     if is_multi_hot(labels):
-        raise ValueError(_SEVERAL_LABELS)
+        raise ValueError(SEVERAL_LABELS)
     return labels.argmax(axis=1)

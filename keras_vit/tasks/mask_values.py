@@ -6,8 +6,9 @@ import numpy as np
 
 from keras_vit.backend import Function, Tensor, tf
 from keras_vit.config import ModelConfig, some
-from keras_vit.data import UNNAMED_PAIR, ArraySplit, Split, names, pixel_labels, stated_task
+from keras_vit.data import UNNAMED_PAIR, ArraySplit, Split, pixel_labels, stated_task
 from keras_vit.images import IGNORED, label_maps
+from keras_vit.tasks.class_labels import places_by_name
 
 _UNKNOWN = -1
 _SHAPE = (
@@ -43,10 +44,10 @@ def table_for(split: Split, config: ModelConfig) -> np.ndarray:
 
     table = _table([1], len(theirs))
     is_unnamed = theirs in (UNNAMED_PAIR, list(map(str, range(len(theirs)))))
-    outputs = {names.loose(name): index for index, name in enumerate(ours or ())}
-    unknown = [name for name in theirs if names.loose(name) not in outputs]
-    if not unknown and len(outputs) == classes:
-        table[: len(theirs)] = [outputs[names.loose(name)] for name in theirs]
+    places = places_by_name(theirs, ours or ())
+    unknown = [name for name, place in zip(theirs, places, strict=True) if place is None]
+    if not unknown and len(set(ours or ())) == classes:
+        table[: len(theirs)] = places
     elif ours and not is_unnamed and list(ours) != theirs:
         raise ValueError(
             f"The masks have classes that the model does not: {some(unknown)}. The model's are "
@@ -108,11 +109,17 @@ def as_indices(masks: np.ndarray, classes: int, size: Sequence[int]) -> np.ndarr
     return _table(values, classes).astype("uint8")[masks.astype("uint8")]
 
 
+def checked_batch(classes: int, masks: np.ndarray) -> np.ndarray:
+    """Returns a batch of masks as it is, unless a value is no class of the model."""
+    _check_shape(masks)
+    _check_values(masks, _values(masks), classes)
+    return masks
+
+
 def check_ready(batches: Sequence[np.ndarray], classes: int) -> None:
     """Refuses batches of masks that `fit` would misread, since it takes them as they are."""
     for masks in batches:
-        _check_shape(masks)
-        _check_values(masks, _values(masks), classes)
+        checked_batch(classes, masks)
     if classes == 2 and _values(batches) - {0} == {IGNORED}:
         raise ValueError(
             f"These masks are black and white, but in a batch {IGNORED} means no class. Divide "

@@ -10,6 +10,7 @@ from keras_vit import figures
 from keras_vit.config import TASKS, ModelConfig, as_table
 from keras_vit.data import Dataset, Split
 from keras_vit.documents import Document
+from keras_vit.tasks.class_labels import check_shares
 from keras_vit.tasks.classification import KEPT_MISTAKES, Classification
 from keras_vit.tasks.statistics import Worst
 from keras_vit.tasks.tag_scores import MultiLabelReport, answers_of
@@ -43,6 +44,8 @@ class MultiLabel(Classification):
         names = self.output_names(config.class_names or split.class_names, config.num_classes)
         truths, chances, mistakes = [], [], Worst(KEPT_MISTAKES)
         for images, labels, scores in found:
+            if labels.ndim > 1:
+                check_shares(labels)
             truth = labels[:, None] == np.arange(len(names)) if labels.ndim == 1 else labels > 0.5
             if truth.shape != scores.shape:
                 raise ValueError(

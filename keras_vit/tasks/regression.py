@@ -1,5 +1,6 @@
 """Regression: each image has one number, or several."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,20 +10,22 @@ import numpy as np
 from keras_vit import figures
 from keras_vit.backend import Function, Tensor, replicas, tf
 from keras_vit.config import TASKS, ModelConfig, as_table, some, warn
-from keras_vit.data import Dataset, Split, batched, names
+from keras_vit.data import Dataset, Split, batched
 from keras_vit.documents import Document
 from keras_vit.figures import Figure
 from keras_vit.images import as_array
 from keras_vit.layers import TargetScale
 from keras_vit.models import guards
-from keras_vit.optimization import ScaledError, Unweighted, objectives
+from keras_vit.optimization import ScaledError, Unweighted, measures, objectives
 from keras_vit.tasks import residuals
+from keras_vit.tasks.class_labels import places_by_name
 from keras_vit.tasks.residuals import RegressionReport, caption
 from keras_vit.tasks.statistics import Worst
 from keras_vit.tasks.task import Outputs, Task, check_own_task, check_task
 
 _SCALE = "target_scale"
 _SAMPLE = 10_000  # The labels that give the scale, where they come only with their images.
+_FEW = 8  # So few labels may lie close together by chance.
 _KEPT = 24  # The worst images.
 
 
@@ -57,10 +60,13 @@ class Regression(Task):
     def label_reader(
         self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
     ) -> Function:
-        if config.task != self.name:  # Some other Keras model.
-            return lambda labels: labels
-        check_task(self, split)
         columns = _columns(split, config)
+        if config.task != self.name:  # Some other Keras model.
+            return lambda labels: labels if columns is None else tf.gather(labels, columns, axis=1)
+        check_task(self, split)
+        if (labels := split.labels) is not None and labels.dtype.kind in "iuf":
+            labels = labels.reshape(len(labels), -1)
+            _check_precision(labels if columns is None else labels[:, columns])
 
         def read(labels: Tensor) -> Tensor:
             labels = tf.cast(labels[:, None] if labels.shape.rank == 1 else labels, tf.float32)
@@ -72,10 +78,14 @@ class Regression(Task):
 
     def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
         if y is not None:
-            return x, _checked(as_array(y), model.config)
+            _check_precision(y := _checked(as_array(y), model.config))
+            return x, y
         if isinstance(spec := getattr(x, "element_spec", None), tuple) and spec[1].shape.rank:
             _check_shape(spec[1].shape, model.config)
-        return x, y
+        if hasattr(x, "prepared_from"):  # Perhaps for another model.
+            _columns(x.prepared_from, model.config)
+            return x, y
+        return batched.watched(x, read_labels=functools.partial(_unchanged, model.config)), y
 
     def adapt(self, model: keras.Model, split: Split) -> None:
         if _lacks_scale(model).any() and (labels := split.labels) is not None:
@@ -120,8 +130,14 @@ class Regression(Task):
                 'This loss is for classes, but the task is "regression". Leave `loss` out, or '
                 'write `loss="mae"`.'
             )
+        for metric in keras.tree.flatten([metrics or [], weighted or []]):
+            if measures.is_of_classes(metric):
+                raise ValueError(
+                    f"The metric {getattr(metric, 'name', metric)} is for classes, but the task is "
+                    '"regression". Leave `metrics` out, or write `metrics=["mae"]`.'
+                )
         if metrics is None and weighted is None:
-            metrics = [keras.metrics.MeanAbsoluteError("mae")]
+            weighted = [keras.metrics.MeanAbsoluteError("mae")]
         return ScaledError() if loss is None else loss, metrics, weighted
 
     def attach(self, model: keras.Model, loss: Any) -> None:
@@ -226,14 +242,14 @@ def _columns(split: Split, config: ModelConfig) -> list[int] | None:
     ours, theirs = list(config.class_names or ()), split.class_names
     if not ours or not theirs or ours == theirs:
         return None
-    places = {names.loose(name): place for place, name in enumerate(theirs)}
-    if all(names.loose(name) in places for name in ours):
-        return [places[names.loose(name)] for name in ours]
-    message = f"The model predicts {some(ours)}, but the data's labels are {some(theirs)}."
-    if len(ours) > 1 or len(theirs) > 1:
-        raise ValueError(f"{message} Choose the columns with `label_column=` (--label-column).")
-    warn(f"{message} They are taken to be the same quantity.")
-    return None
+    places = places_by_name(ours, theirs)
+    if None in places:
+        raise ValueError(
+            f"The model predicts {some(ours)}, but the data's labels are {some(theirs)}. Choose "
+            "the columns with `label_column=` (--label-column). If only the names differ, use "
+            '`model.reconfigure(rename_classes={"old": "new"})`.'
+        )
+    return [place for place in places if place is not None]
 
 
 def _spread(split: Split, config: ModelConfig) -> Any:
@@ -252,6 +268,16 @@ def _check_shape(shape: Any, config: ModelConfig) -> None:
             f"The model predicts {config.num_classes} numbers for an image, but each label has the "
             f"shape {each}. Build it with a name for each target in `class_names=`."
         )
+
+
+def _check_precision(labels: np.ndarray) -> None:
+    if len(labels) > _FEW:
+        TargetScale.check_precision(labels)
+
+
+def _unchanged(config: ModelConfig, labels: np.ndarray) -> np.ndarray:
+    _checked(labels, config)
+    return labels
 
 
 def _checked(labels: np.ndarray, config: ModelConfig) -> np.ndarray:

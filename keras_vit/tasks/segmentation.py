@@ -1,6 +1,7 @@
 """Semantic segmentation: each pixel has one of the classes, or none."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from keras_vit.figures import Figure
 from keras_vit.images import IGNORED, as_array
 from keras_vit.inference import Segmenter
 from keras_vit.layers import MaskHead
-from keras_vit.models import guards, source_size
+from keras_vit.models import Answering, guards, source_size
 from keras_vit.optimization import MaskLoss, MeanOverlap, PixelAccuracy, Unweighted, pixelwise
 from keras_vit.tasks import mask_values, overlap
 from keras_vit.tasks.overlap import SegmentationReport, Tally, side_by_side
@@ -93,10 +94,13 @@ class Segmentation(Task):
     def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
         if y is not None:
             return x, mask_values.as_indices(as_array(y), model.num_classes, np.shape(x)[1:3])
-        if not hasattr(x, "prepared_from"):
-            x, masks = batched.first_labels(x, y, 32)
-            mask_values.check_ready(masks, model.num_classes)
-        return x, y
+        if hasattr(x, "prepared_from"):  # Perhaps for another model.
+            self.label_reader(x.prepared_from, model.config, strict=True)
+            return x, y
+        x, masks = batched.first_labels(x, y, 32)
+        mask_values.check_ready(masks, model.num_classes)
+        check = functools.partial(mask_values.checked_batch, model.num_classes)
+        return batched.watched(x, read_labels=check), y
 
     def adapt(self, model: keras.Model, split: Split) -> None:
         """Tiles are cut at the scale that the model last learned from."""
@@ -145,7 +149,7 @@ class Segmentation(Task):
 
     def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         if metrics is None and weighted is None:
-            metrics = _metrics(config)
+            weighted = _metrics(config)
         measured = (pixelwise.for_logits(x, config.num_classes) for x in (metrics, weighted))
         return pixelwise.loss_for_logits(loss), *measured
 
@@ -175,7 +179,7 @@ class Segmentation(Task):
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
         """Compares what `segment` returns with each mask at its own size, if that can be had."""
-        size = source_size(model) if config.task == self.name else None
+        size = source_size(model) if isinstance(model, Answering) else None
         if size is None:
             config = config.replace(task=self.name, num_classes=model.output_shape[-1])
         fits = len(split.class_names) == config.num_classes

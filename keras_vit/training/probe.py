@@ -1,6 +1,8 @@
 """The linear probe: features are computed once, and only the head is trained on them."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -79,7 +81,18 @@ def _with_the_rest_frozen(
 
 
 def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
-    found = outputs_for_batches(without_head(model), prepare(split, model), options.verbose == 1)
+    batches, weights = prepare(split, model), []
+
+    def unweighted() -> Iterator[tuple[Any, Any]]:
+        for images, labels, *batch_weights in batches:
+            weights.extend(batch_weights)
+            yield images, labels
+
+    has_weights = len(batches.element_spec) == 3
+    found = outputs_for_batches(
+        without_head(model), unweighted() if has_weights else batches, options.verbose == 1
+    )
     labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
-    embedded = ArraySplit(features[:, None, None], labels, model.class_names or [])
+    kept = np.concatenate(weights) if has_weights else None
+    embedded = ArraySplit(features[:, None, None], labels, model.class_names or [], kept)
     return embedded.for_task(stated_task(split))

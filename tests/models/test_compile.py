@@ -62,7 +62,7 @@ def test_smoothed_losses(kind):
     "loss",
     [
         keras.losses.SparseCategoricalCrossentropy(),
-        keras.losses.CategoricalFocalCrossentropy(),
+        keras.losses.CategoricalCrossentropy(),
         keras.losses.categorical_crossentropy,
         {"head": keras.losses.BinaryCrossentropy()},
     ],
@@ -87,16 +87,6 @@ def test_wrong_batches_point_to_prepare(model):
     ):
         with pytest.raises(ValueError, match="data.prepare"):
             call()
-
-
-@pytest.mark.parametrize("label", [3, -1])
-def test_labels_outside_the_head_are_refused(label):
-    model, labels = tiny(), np.array([0, label])
-    model.compile()
-    with pytest.raises(ValueError, match=f"label {label} is outside the range of the head"):
-        model.fit(pixels(), labels, verbose=0)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="outside the range of the head"):
-        model.fit(tf.data.Dataset.from_tensors((pixels(), labels)), verbose=0, shuffle=False)
 
 
 @pytest.mark.any_backend

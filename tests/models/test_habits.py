@@ -1,7 +1,6 @@
 """What Keras users do by habit gives the right result, or a message."""
 
 import json
-import warnings
 import zipfile
 
 import keras
@@ -55,29 +54,103 @@ class TestInsideAnotherModel:
         model.compile("adam", SPARSE)
         assert model.evaluate(IMAGES, LABELS, verbose=0) == pytest.approx(np.log(3))
 
-    def test_rescaling_before_it_and_metrics_of_probabilities_get_warnings(self):
+    @pytest.mark.parametrize(
+        ("before", "metric", "labels", "message"),
+        [
+            (keras.layers.Rescaling(1 / 127.5, -1), None, LABELS, "Remove the `Rescaling`"),
+            (keras.layers.Normalization(mean=99, variance=999), None, LABELS, "`Normalization`"),
+            (keras.layers.Identity(), "auc", LABELS, "metric auc would misread"),
+            (keras.layers.Identity(), "accuracy", LABELS + 1, "label 3 is outside"),
+        ],
+    )
+    def test_a_mismatch_is_refused(self, before, metric, labels, message):
         images = keras.Input((16, 16, 3))
-        logits = tiny(num_layers=1, num_classes=1)(keras.layers.Rescaling(1 / 255)(images))
-        model = keras.Model(images, logits)
-        model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True), metrics=["auc"])
-        with pytest.warns(UserWarning) as caught:
-            model.evaluate(IMAGES, LABELS % 2, verbose=0)
-        said = "".join(str(warning.message) for warning in caught)
-        assert said.count("metric auc expects probabilities") == said.count("`Rescaling`") == 1
+        model = keras.Model(images, tiny(num_layers=1)(before(images)))
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile("adam", loss, metrics=metric and [metric])
+        for _ in range(2):
+            with pytest.raises(ValueError, match=message):
+                model.evaluate(IMAGES, labels, verbose=0)
+
+    def test_a_head_of_numbers_needs_its_scale(self):
+        vit, prices = tiny(num_layers=1, task="regression", num_classes=1), LABELS * 1e3 + 500
+        model = keras.Sequential([keras.Input((16, 16, 3)), vit])
+        model.compile("sgd", "mae")
+        with pytest.raises(ValueError, match="scale of its targets"):
+            model.fit(IMAGES, prices, verbose=0)
+        vit.get_layer("target_scale").adapt(prices)
+        loss = model.fit(IMAGES, prices, verbose=0).history["loss"]
+        assert loss == [pytest.approx(np.abs(prices - prices.mean()).mean())]
 
 
 @pytest.mark.parametrize("kind", ["arrays", *SOURCES])
-def test_scaled_pixels_get_a_warning_and_no_batch_is_lost(kind):
-    model, scaled = trained(tiny(num_layers=1)), (IMAGES / 255).astype("float32")
+def test_scaled_pixels_are_refused_and_no_batch_is_lost(kind):
+    model, source = trained(tiny(num_layers=1)), SOURCES.get(kind, lambda images, _: images)
+    for wrong in (IMAGES / np.float32(255), IMAGES.astype("int32") * 16):
+        with pytest.raises(ValueError, match="0 to 255"):
+            model.predict(source(wrong, LABELS), verbose=0)
+    images = IMAGES.astype("float32")
+    images[:4] /= 255  # A whole batch is dark.
+    found = model.predict(source(images, LABELS), verbose=0)
+    close(found, reference.logits(images, arrays(model), model.config), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["arrays", *SOURCES])
+def test_a_label_outside_the_head_stops_any_batch_and_the_weights_survive(kind):
+    model, labels = trained(tiny(num_layers=1)), np.array([0, 1, 2, 0, 1, 3])
+    model.compile(keras.optimizers.SGD(0.0))
+    before = arrays(model)
+    for loop in (model.fit, model.evaluate):
+        given = (SOURCES[kind](IMAGES, labels),) if kind in SOURCES else (IMAGES, labels)
+        with pytest.raises(ValueError, match="^The label 3 is outside the range of the head"):
+            loop(*given, verbose=0)
+        close(arrays(model)["head/kernel"], before["head/kernel"], 0)
+
+
+def test_a_late_batch_and_validation_data_are_checked_too():
+    model = trained(tiny(num_layers=1))
+    model.compile(keras.optimizers.SGD(0.0))
+    expected = model.evaluate(IMAGES, LABELS, verbose=0)
+
+    def batches():
+        return ((IMAGES, LABELS - (step == 5)) for step in range(9))
+
+    for call in (
+        lambda: model.fit(batches(), shuffle=False, verbose=0),
+        lambda: model.fit(IMAGES, LABELS, validation_data=batches(), verbose=0),
+        lambda: model.train_on_batch(IMAGES, LABELS - 1),
+        lambda: model.test_on_batch(IMAGES, {"head": LABELS - 1}),
+    ):
+        with pytest.raises(ValueError, match="label -1 is outside"):
+            call()
+        close(model.evaluate(IMAGES, LABELS, verbose=0), expected)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(
+    ("settings", "labels", "message"),
+    [
+        ({"num_classes": 2}, LABELS / 2, "0.5 is no class index"),
+        ({"num_classes": 1}, LABELS * 0.75, "1.5 is outside"),
+        ({}, np.eye(4)[[0, 1, 2, 0, 1, 3], :3], "several labels for an image, or none"),
+        ({"multi_label": True}, np.eye(3)[LABELS] * 2 - 1, "labels run from 0 to 1"),
+        ({"task": "regression", "num_classes": 1}, np.array([1, 2, 3, 4, 5, np.nan]), "is nan"),
+    ],
+)
+def test_other_labels_that_a_head_cannot_learn(settings, labels, message):
+    model = tiny(num_layers=1, **settings)
     model.compile()
-    source = SOURCES.get(kind, lambda images, _: images)
-    with pytest.warns(UserWarning, match="0 to 255"):
-        found = model.predict(source(scaled, LABELS), verbose=0)
-    close(found, reference.logits(scaled, arrays(model), model.config), 1e-4)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.predict(source(IMAGES.astype("float32"), LABELS), verbose=0)
-    assert not [warning for warning in caught if "0 to 255" in str(warning.message)]
+    with pytest.raises(ValueError, match=message):
+        model.evaluate(Batches(IMAGES, labels), verbose=0)
+
+
+@pytest.mark.any_backend
+def test_a_mask_out_of_range_stops_a_late_batch():
+    model = tiny(num_layers=1, task="segmentation")
+    model.compile()
+    batches = ((IMAGES, np.full((6, 16, 16), 3 if step == 7 else 1)) for step in range(9))
+    with pytest.raises(ValueError, match="has the value 3"):
+        model.evaluate(batches, verbose=0)
 
 
 @pytest.mark.any_backend
@@ -96,7 +169,7 @@ def test_each_loop_looks_at_the_pixels():
         lambda: model.predict_on_batch(scaled),
         lambda: masked.fit(scaled, verbose=0),
     ):
-        with pytest.warns(UserWarning, match="0 to 255"):
+        with pytest.raises(ValueError, match="0 to 255"):
             call()
     with pytest.raises(ValueError, match="channels last.*Transpose"):
         model.predict(IMAGES.transpose(0, 3, 1, 2))
@@ -208,10 +281,10 @@ def test_looking_at_a_loader_draws_no_random_number_and_needs_no_index():
     assert model.predict(torch.utils.data.DataLoader(Stream(), 3), verbose=0).shape == (6, 3)
 
 
-def test_scaled_pixels_get_a_warning_inside_another_model():
+def test_scaled_pixels_are_refused_inside_another_model():
     outer = keras.Sequential([keras.layers.RandomFlip(), tiny(num_layers=1)])
     outer.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    with pytest.warns(UserWarning, match="already scaled"):
+    with pytest.raises(ValueError, match="already scaled"):
         outer.fit(IMAGES / np.float32(255), LABELS, verbose=0)
 
 
@@ -222,6 +295,9 @@ def test_a_file_opens_even_with_a_metric_that_compile_refuses(tmp_path):
     keras.Model.compile(model, "adam", training.CrossEntropy("sigmoid"), metrics=[top])
     model.fit(IMAGES, np.eye(3)[LABELS], verbose=0)
     model.save(tmp_path / "model.keras")
-    with pytest.warns(UserWarning, match="compiled as it was saved"):
-        loaded = keras.models.load_model(tmp_path / "model.keras")
-    assert int(loaded.optimizer.iterations.numpy()) == 1
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match="saved with a loss or a metric that misreads it"):
+        loaded.evaluate(IMAGES, np.eye(3)[LABELS], verbose=0)
+    loaded.compile(loaded.optimizer)
+    loaded.fit(IMAGES, np.eye(3)[LABELS], verbose=0)
+    assert int(loaded.optimizer.iterations.numpy()) == 2

@@ -120,7 +120,7 @@ def test_classify_and_embed_take_every_kind_of_image(tmp_path):
 
 @pytest.mark.any_backend
 def test_classify_says_what_is_wrong(tmp_path):
-    with pytest.warns(UserWarning, match="head is all zeros"):
+    with pytest.raises(ValueError, match="never trained"):
         tiny().classify(pixels(1))
     with pytest.raises(ValueError, match="no classification head"):
         tiny(num_classes=0).classify(pixels(1))

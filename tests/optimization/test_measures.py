@@ -141,7 +141,9 @@ class TestLossesAndHeads:
             ("categorical_focal_crossentropy", {"num_classes": 1}, "always 1"),
             *((name, {}, "expects probabilities") for name in ("kld", "dice", "tversky")),
             ("categorical_generalized_cross_entropy", {}, "expects probabilities"),
-            ("binary_crossentropy", {"num_classes": 2}, "a label for each of the model's 2"),
+            ("categorical_crossentropy", {"multi_label": True}, "picks one class"),
+            ("categorical_focal_crossentropy", {"multi_label": True}, "picks one class"),
+            ("poisson", {"num_classes": 1}, "may be negative"),
             *(
                 (name, {}, "leave `loss` out")
                 for name in ("categorical_crossentropy", "mse", "hinge")
@@ -149,24 +151,11 @@ class TestLossesAndHeads:
             ("bce", {"num_classes": 1}, "label 2 is outside the range"),
         ],
     )
-    @pytest.mark.filterwarnings("ignore:This loss judges")
     def test_a_pairing_that_cannot_work_is_refused(self, loss, head, message):
         model = tiny(num_layers=1, **head)
         with pytest.raises(ValueError, match=message):
             model.compile(loss=loss)
             model.evaluate(IMAGES, CLASSES, verbose=0)
-
-    @pytest.mark.parametrize(
-        ("loss", "head", "message"),
-        [
-            ("categorical_crossentropy", {"multi_label": True}, "reads each output as a sigmoid"),
-            ("binary_focal_crossentropy", {}, "`multi_label=True`"),
-            ("poisson", {"num_classes": 1}, "may be negative"),
-        ],
-    )
-    def test_a_doubtful_pairing_gets_a_warning(self, loss, head, message):
-        with pytest.warns(UserWarning, match=message):
-            tiny(num_layers=1, **head).compile(loss=loss)
 
     def test_crossentropy_follows_the_head(self):
         model, logits = with_logits(num_classes=1, multi_label=True)
@@ -180,10 +169,30 @@ class TestLossesAndHeads:
 
 
 @pytest.mark.any_backend
-@pytest.mark.filterwarnings("ignore:This loss judges each class alone")
-def test_a_binary_loss_makes_the_metrics_judge_each_output():
+def test_a_binary_loss_does_not_make_a_softmax_take_several_labels():
+    model = tiny(num_layers=1)
+    model.compile(loss="binary_crossentropy")
+    with pytest.raises(ValueError, match="`multi_label=True`"):
+        model.evaluate(IMAGES, TAGS, verbose=0)
+
+
+def test_the_default_metric_and_keras_iou_apply_sample_weights():
     model, logits = with_logits()
-    model.compile(loss="binary_crossentropy", metrics=["accuracy", metrics.Recall(name="recall")])
-    found = model.evaluate(IMAGES, TAGS, verbose=0, return_dict=True)
-    assert found["accuracy"] == pytest.approx(np.mean((logits > 0) == TAGS))
-    assert found["recall"] == pytest.approx(np.mean(logits[TAGS == 1] > 0))
+    model.compile()
+    found = model.evaluate(IMAGES, CLASSES, sample_weight=WEIGHTS, verbose=0)[1]
+    assert found == pytest.approx(np.average(logits.argmax(1) == CLASSES, weights=WEIGHTS))
+
+    model.compile(weighted_metrics=[iou := metrics.IoU(3, [1])])
+    model.evaluate(IMAGES, CLASSES, sample_weight=WEIGHTS, verbose=0)
+    truth, predicted = CLASSES == 1, logits.argmax(1) == 1
+    expected = WEIGHTS[truth & predicted].sum() / WEIGHTS[truth | predicted].sum()
+    assert float(iou.result()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_keras_iou_counts_past_two_billion_pixels():
+    model = tiny(num_layers=1, num_classes=2, task="segmentation")  # It predicts class 0.
+    model.compile(weighted_metrics=[metrics.IoU(2, [0], name="iou")])
+    masks = np.zeros((4, 16, 16), "uint8")
+    masks[:, :4] = 1
+    options = {"sample_weight": np.full(4, 2.0**22, "float32"), "verbose": 0}  # As many images.
+    assert model.evaluate(IMAGES[:4], masks, 1, **options)[1] == pytest.approx(0.75)

@@ -18,7 +18,9 @@ class Lopsidedness(Task):
     """By how much each patch's left half is brighter than its right. A mirror negates it."""
 
     name = "lopsidedness"
-    augment = ()
+
+    def augment_for(self, class_names, steps=()):
+        return ()
 
     def claims(self, data):
         return getattr(data, "train", data).labels.dtype.kind == "f"

@@ -61,7 +61,7 @@ def test_labels_go_to_the_outputs_of_their_names_and_need_a_sigmoid_head():
     assert labels.tolist() == [[1, 0, 0, 1], [0, 0, 0, 1], [0, 0, 0, 1], [0, 0, 0, 0]]
     with pytest.raises(ValueError, match="multi_label=True"):
         data.prepare(split(HOT), config.replace(multi_label=False), training=True)
-    with pytest.raises(ValueError, match="4 classes and the data has 3"):
+    with pytest.raises(ValueError, match="4 unnamed classes and the data has 3"):
         data.prepare(split(HOT), config.replace(class_names=None))
 
 

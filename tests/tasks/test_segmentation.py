@@ -217,7 +217,7 @@ class TestOnOneBackend:
             run(output=tmp_path / "a", callbacks=at(1, 1, interrupt))
         same_weights(run(output=tmp_path / "a"), run())
         save(tmp_path / "scenes/masks/03.png", masks[4])
-        with pytest.raises(ValueError, match="pictures"):
+        with pytest.raises(ValueError, match="03.png has another label"):
             run(output=tmp_path / "a")
 
     def test_the_commands(self, tmp_path, capsys):

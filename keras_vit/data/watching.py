@@ -52,7 +52,7 @@ class _BatchCheck:
     read_labels: Callable[[np.ndarray], np.ndarray] | None
 
     def __call__(self, batch: Any) -> Any:
-        parts = list(batch) if isinstance(batch, tuple | list) else [batch]
+        parts: list[Any] = list(batch) if isinstance(batch, tuple | list) else [batch]
         if self.pixels is not None and hasattr(parts[0], "shape"):
             self.see(as_array(parts[0]), len(parts[0]))
         if self.read_labels is None or len(parts) < 2 or parts[1] is None:
@@ -62,7 +62,7 @@ class _BatchCheck:
             return batch
         if hasattr(parts[1], "new_tensor"):  # Keras expects PyTorch's tensors of a DataLoader.
             checked = parts[1].new_tensor(checked)
-        return parts[0], checked, *parts[2:]
+        return tuple(checked if place == 1 else part for place, part in enumerate(parts))
 
     def see(self, pixels: np.ndarray, count: int) -> bool:
         assert self.pixels is not None

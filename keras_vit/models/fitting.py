@@ -38,6 +38,10 @@ class Fitting(_Model):
     computed on padded batches, and the loss and the metrics on the real rows alone.
     """
 
+    config: Any
+    train_function: Any
+    test_function: Any
+    predict_function: Any
     _refusal: str | None = None  # Why the way that a loaded model was compiled cannot be used.
 
     @property

@@ -130,7 +130,7 @@ def check_trained(model: Any) -> None:
 def untrained_outputs(model: Any) -> np.ndarray:
     """Returns whether each output still has the weights that a new head starts with."""
     kernel = replicas.to_host(model.get_layer("head").kernel)
-    is_untrained = ~kernel.any(axis=0)
+    is_untrained = np.count_nonzero(kernel, axis=0) == 0
     if getattr(model.config, "cosine_head", False) and kernel.shape[1] > 2:
         # There an added class starts as the mean of the others.
         distances = np.abs(kernel - kernel.mean(axis=1, keepdims=True)).max(axis=0)

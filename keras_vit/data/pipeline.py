@@ -302,7 +302,7 @@ def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) 
     pixels = tf.cond(fits, lambda: tf.cast(image, tf.float32), resized)
     if crops:
         top, left = (size[0] - rows) // 2, (size[1] - columns) // 2
-        if max(np.ravel(config.crop_fraction)) > 1:
+        if np.less(covered_size(config), config.image_size).any():
             down, across = tf.maximum(-top, 0), tf.maximum(-left, 0)
             pixels = tf.pad(pixels, ((down, down), (across, across), (0, 0)))
             top, left = top + down, left + across

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_vit.backend import Tensor, TFDataset, graph_function, tf
-from keras_vit.config import ModelConfig, warn
+from keras_vit.config import ModelConfig
 from keras_vit.data import decoding, names
 from keras_vit.images import Range, Rescale, as_pixels, fixed_rescale, ranges
 
@@ -111,7 +111,7 @@ class Split(abc.ABC):
     def subset(self, which: Sequence[int] | np.ndarray) -> "Split":
         """Returns the images at these indices, or where this mask is true, in stored order.
 
-        An index that is given twice counts once. A split from a DataFrame has the frame's order.
+        No index may be given twice. A split from a DataFrame has the frame's order.
         """
 
 
@@ -138,9 +138,10 @@ class Readable(Split):
                 "For a DataFrame's rows, load it with `validation_fraction=0`, or use `folds`."
             ) from None
         if repeats := asked.size - len(indices := np.unique(asked)):
-            warn(
-                f"{repeats:,} of the indices are repeats, and each image is kept once. To give "
-                "rare classes more weight, use `class_weights()` or `balance_classes=True`."
+            raise ValueError(
+                f"{repeats:,} of the indices are repeats, but a subset has each image once. Pass "
+                "`np.unique(indices)`. To give rare classes more weight, use `class_weights()` or "
+                "`balance_classes=True`."
             )
         subset = self.at(indices)
         subset.has_several_labels = self.multi_label  # Even if each of these has just one label.

@@ -5,10 +5,11 @@ import re
 import struct
 import sys
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.ImageFile import ImageFile
 
 from keras_vit.images import limits, profiles
 from keras_vit.images.pixels import to_uint8
@@ -16,7 +17,7 @@ from keras_vit.images.ranges import Rescale
 
 
 @contextlib.contextmanager
-def opened(file: BinaryIO, format: str) -> Iterator[Image.Image]:
+def opened(file: BinaryIO, format: str) -> Iterator[ImageFile]:
     """Reads a file's header, and refuses it if it has too many pixels."""
     file.seek(0)
     with limits.in_place_of_pillows():
@@ -25,7 +26,7 @@ def opened(file: BinaryIO, format: str) -> Iterator[Image.Image]:
         yield image
 
 
-def _open_heif(file: BinaryIO) -> Image.Image:
+def _open_heif(file: BinaryIO) -> ImageFile:
     try:
         import pillow_heif
     except ImportError as error:
@@ -72,25 +73,24 @@ def as_rgb(image: Image.Image, keep_alpha: bool, rescale: Rescale) -> np.ndarray
 
 
 def with_deep_colour(
-    image: Image.Image, file: BinaryIO, format: str, rescale: Rescale
+    image: ImageFile, file: BinaryIO, format: str, rescale: Rescale
 ) -> Image.Image:
-    """Returns a 16-bit colour picture rescaled to 8 bits, and any other unopened one as it is.
+    """Returns a 16-bit colour picture rescaled to 8 bits, and any other as it is.
 
     Pillow keeps only each value's high byte, of which a 12-bit scan has 16 levels. To decode the
     file again in the other byte order gives the low byte.
     """
-    raw_modes = {tile.args if isinstance(tile.args, str) else tile.args[0] for tile in image.tile}
-    match = re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(raw_modes.pop())) if raw_modes else None
+    options: Any = image.tile[0].args if image.tile else ""  # The raw mode, alone or first.
+    raw_mode = options if isinstance(options, str) else options[0]
+    match = re.fullmatch(r"(RGB[AX]?;16)([BLN])", raw_mode)
     if match is None:
         return image
     is_big_endian = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
     swapped = match[1] + ("L" if is_big_endian else "B")
     high = np.asarray(image)
     with opened(file, format) as again:
-        again.tile = [
-            tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
-            for tile in again.tile
-        ]
+        options = swapped if isinstance(options, str) else (swapped, *options[1:])
+        again.tile = [tile._replace(args=options) for tile in again.tile]
         low = np.asarray(again)
     colour = to_uint8(rescale(high[..., :3].astype("uint16") << 8 | low[..., :3]))
     picture = Image.fromarray(np.dstack([colour, high[..., 3:]]))

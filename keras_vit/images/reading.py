@@ -120,9 +120,10 @@ def decode(
             file.seek(0)
             if jpeg.check(file.read()) is jpeg.State.SPARE_BYTES:
                 warn(f"{getattr(file, 'name', 'An image')} has {jpeg.SPARE_BYTES}.")
+        picture: Image.Image = image
         if format in ("PNG", "TIFF"):
-            image = pictures.with_deep_colour(image, file, format, rescale)
-        return pictures.as_rgb(image, channels == 4, rescale)
+            picture = pictures.with_deep_colour(image, file, format, rescale)
+        return pictures.as_rgb(picture, channels == 4, rescale)
 
 
 def _from_array(pixels: np.ndarray, rescale: Rescale) -> np.ndarray:

@@ -27,7 +27,7 @@ from keras_vit.training.recipe import (
     open_rates,
     self_supervision,
 )
-from keras_vit.training.start import Start, is_random, run_task
+from keras_vit.training.start import Start, check_built_as_asked, is_random, run_task
 from keras_vit.training.store import RunFolder
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
@@ -47,6 +47,8 @@ def resolve(
     if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
         recipe = get_recipe(recipe, **_QUICK)
     name, recipe = recipe, get_recipe(recipe, **overrides)
+    if isinstance(start, ImageModel):
+        check_built_as_asked(start, recipe, overrides)
     preset = start.config.source if isinstance(start, ImageModel) else start or recipe.preset
     recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
     task = run_task(start, dataset, recipe)

@@ -157,11 +157,35 @@ def _what_is_kept(old: list[str], new: list[str], kept: list[str]) -> str:
     return " ".join(lines)
 
 
+def check_built_as_asked(model: ImageModel, recipe: Recipe, overrides: dict[str, Any]) -> None:
+    """A user's own model is trained as it is, so it must have the settings that they ask for."""
+    asked = {*overrides, *overrides.get("architecture", ())}
+    if not getattr(model.config, "lora_rank", None):  # A LoRA recipe would train every weight.
+        asked.add("lora_rank")
+    if differing := {k: v for k, v in _differences(model, recipe).items() if k in asked}:
+        raise ValueError(
+            f"A model is trained as it is, and this one was not built with {differing}. Apply "
+            "that with `model.reconfigure(...)`, or pass `train` a preset's name or a path."
+        )
+
+
 def _warn_if_built_otherwise(model: ImageModel, recipe: Recipe) -> None:
-    config = model.config
-    settings = _settings(recipe, config)
-    if differing := {k: v for k, v in settings.items() if getattr(config, k, None) != v}:
+    if differing := _differences(model, recipe):
         warn(
             f"The model is trained as it is, though the recipe would build it with {differing}. "
             "To apply those, pass `train` a preset's name in place of the model."
         )
+
+
+def _differences(model: ImageModel, recipe: Recipe) -> dict[str, Any]:
+    """Returns those of the recipe's model settings that the model lacks."""
+    settings = _settings(recipe, model.config)
+    return {
+        name: value
+        for name, value in settings.items()
+        if getattr(model.config, name, None) not in (value, _as_tuple(value))
+    }
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -48,8 +48,8 @@ def test_repeats_get_a_warning_that_names_class_weights(frame, photos):
     with pytest.warns(UserWarning, match="5 rows repeat.*class_weights"):
         twice = pd.concat([frame, frame[:5]])
         split = data.load(twice, images=photos, label_column="dx").full_train
-    with pytest.warns(UserWarning, match="1 of the indices are repeats.*class_weights"):
-        assert len(split.subset([3, 3, 4])) == 2
+    with pytest.raises(ValueError, match="1 of the indices are repeats.*class_weights"):
+        split.subset([3, 3, 4])
 
 
 def test_no_patient_is_on_both_sides_and_each_image_is_held_out_once(frame, photos):

@@ -140,5 +140,7 @@ class TestRuns:
             training.train(tiny(class_names=list("abc")), colours)
         with pytest.raises(ValueError, match="no labels.*pretrain_masked"):
             training.train(tiny(), colour_folder(tmp_path, 2) / "red")
-        with pytest.warns(UserWarning, match="trained as it is.*image_size"):
-            training.train(tiny(), colours, image_size=32, steps=1, **QUICK)
+        with pytest.raises(ValueError, match="not built with.*image_size"):
+            training.train(tiny(), colours, image_size=32)
+        with pytest.raises(ValueError, match="not built with.*lora_rank"):
+            training.train(tiny(), colours, "finetune_lora")

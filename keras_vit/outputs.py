@@ -28,11 +28,6 @@ class DiskError(OSError):
     """The disk did not take a file."""
 
 
-def may_hold_some(names: Iterable[str]) -> bool:
-    """Whether a folder with these entries is worth searching for our files."""
-    return OWN in names
-
-
 def is_recorded(path: Location) -> bool:
     """Whether a digest is kept by which any change to this file would show."""
     return bool(_recorded_digests(_real(path))) and not is_partly_recorded(path)

@@ -23,6 +23,22 @@ _LITTER = {
     "system volume information",
     "@eadir",
 }
+# The files of a run, a report or a page, by the names that mark such a folder. A copy of one has no
+# digests, but its pictures must not become a class. And a model would be slow to digest.
+_RESULTS = [
+    (
+        {"settings.json", "model.keras"},
+        r"(settings|metrics|history|sweep|skipped)\.json|model\.keras|(checkpoint|decoder)\.npz"
+        r"|(curves|predictions)\.png|report\.html",
+    ),
+    ({"scaling.json"}, r"scaling\.(json|png)"),
+    ({"evaluation.json", "mistakes.png"}, r"evaluation\.json|(confusion|mistakes)\.png"),
+    (
+        {"index.html", "patches_1.png"},
+        r"index\.html|((patches|rollout|class_map|attention|passage)_\d+|filters"
+        r"|position_similarity|attention_distance)\.png",
+    ),
+]
 _SPLIT = re.compile(
     r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev)"
     r"|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|data|images|labels))?",
@@ -70,12 +86,14 @@ def entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
     """
     with os.scandir(folder) as listing:
         found = list(listing)
-    has_outputs = outputs.may_hold_some(entry.name for entry in found)
+    present = {entry.name for entry in found}
+    results = [pattern for signs, pattern in _RESULTS if signs <= present]
     kept = [
         entry
         for entry in found
         if not is_hidden(entry.name)
-        and not (has_outputs and outputs.is_ours(entry))
+        and not any(re.fullmatch(pattern, entry.name) for pattern in results)
+        and not (outputs.OWN in present and outputs.is_ours(entry))
         and not (entry.is_symlink() and os.path.isdir(entry) and _leads_up(entry))
     ]
     return sorted(kept, key=lambda entry: (normal(entry.name), entry.name))

@@ -49,8 +49,9 @@ def train(
         progress = Loop(
             head, found[0], found[1] if validation else None, recipe, inner, exact
         ).run()
+        saved = inner.file(MODEL)
         with replicas.on_host():
-            kernel, bias = ImageModel.from_preset(inner.path / MODEL).get_weights()[:2]
+            kernel, bias = ImageModel.from_preset(saved).get_weights()[:2]
             result = model.reconfigure()
     kernel = kernel / std[:, None]
     result.get_layer("head").set_weights([kernel, bias - mean @ kernel])
@@ -72,9 +73,10 @@ def _with_the_rest_frozen(
         layer.trainable = layer in head_of(frozen)
     with folder.part("probe") as inner:
         progress = Loop(frozen, split, validation, recipe, inner, options).run()
+        saved = inner.file(MODEL)
         with replicas.on_host():
             result = model.reconfigure()
-            result.set_weights(ImageModel.from_preset(inner.path / MODEL).get_weights())
+            result.set_weights(ImageModel.from_preset(saved).get_weights())
     folder.write(MODEL, result.save)
     folder.discard("probe")
     return progress

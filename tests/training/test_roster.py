@@ -51,8 +51,10 @@ def test_a_copy_is_the_same_data_and_another_picture_is_not(tmp_path, capsys):
 def test_a_run_inside_the_data_is_no_part_of_it(place, tmp_path):
     before = data.load(colour_folder(tmp_path, 3))
     train(before, tmp_path / place, epochs=1)
-    after = data.load(tmp_path)
-    assert (after.class_names, after.train.paths) == (before.class_names, before.train.paths)
+    for _ in range(2):
+        after = data.load(tmp_path)
+        assert (after.class_names, after.train.paths) == (before.class_names, before.train.paths)
+        shutil.rmtree(tmp_path / place / ".keras_vit", ignore_errors=True)  # As 0.1.0 left it.
 
 
 @pytest.mark.any_backend

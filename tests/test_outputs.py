@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit import data, evaluation, export, inspection, outputs, training
+from keras_vit import ViT, data, evaluation, export, inspection, outputs, training
 from keras_vit.cli import main
 from keras_vit.training import overview
 from tests.files import put
@@ -259,3 +259,17 @@ def test_a_failed_prediction_keeps_the_earlier_file(photos, tmp_path, capsys):
     assert main(["predict", broken, str(photos), "--csv", table, "--json"]) == 1
     out, error = capsys.readouterr()
     assert contents(tmp_path) == before and out == "" and "NaN or infinite" in error
+
+
+def test_a_run_named_after_its_preset_resumes_and_is_never_taken_for_it(
+    photos, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    options = {"architecture": TINY, "image_size": 16, "load_weights": False, "epochs": 1}
+    first = training.train("vit_ti16", photos, output="vit_ti16", **options)
+    again = training.train(None, photos, output="vit_ti16", preset="vit_ti16", **options)
+    assert again.metrics == first.metrics
+    for opening in (ViT.from_preset, training.open_model):
+        with pytest.raises(ValueError, match=r"both a preset and a folder.*\./vit_ti16"):
+            opening("vit_ti16")
+    assert ViT.from_preset("./vit_ti16").class_names == ["blue", "green", "red"]

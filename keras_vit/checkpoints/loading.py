@@ -28,11 +28,30 @@ WRITERS = {"transformers": transformers.write, "timm": timm.write}
 Outliner = Callable[[ModelConfig], Mapping[str, Outline]]
 
 
+_SIGNS_OF_A_MODEL = ("model.keras", "config.json", "folds.json", "saved_model.pb")
+
+
+class PresetName(str):
+    """A name that is known to mean the preset, even beside a folder of that name."""
+
+
+def check_unambiguous(preset: object) -> None:
+    """Refuses a preset's name that is also the name of a folder with the user's own model."""
+    if not isinstance(preset, str) or isinstance(preset, PresetName):
+        return
+    if preset in presets.PRESETS and any(Path(preset, x).exists() for x in _SIGNS_OF_A_MODEL):
+        raise ValueError(
+            f"{preset} is both a preset and a folder here that holds a model. For yours, write "
+            f"./{preset}. For the preset, rename the folder or work from another."
+        )
+
+
 def _local_path(preset: Source) -> Path | None:
     if not isinstance(preset, str | os.PathLike):
         raise TypeError(
             f"`preset` must be a name, an hf:// address or a path. Received {preset!r}."
         )
+    check_unambiguous(preset)
     if isinstance(preset, str) and (preset in presets.PRESETS or preset.startswith("hf://")):
         return None
     return Path(preset).expanduser()

@@ -10,6 +10,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from keras_vit import data, outputs
+from keras_vit.checkpoints import PresetName
 from keras_vit.config import listed
 from keras_vit.data import SPLITS, FileSplit, image_sources
 from keras_vit.evaluation import audit_files, copies, embedding_cache, suspicion
@@ -126,7 +127,9 @@ def _features(preset: Any, splits: list[data.Split]) -> tuple[np.ndarray, np.nda
     parts = []
     for name, pooling in _DEFAULTS.items():
         options = {"num_classes": 0, "pooling": pooling, "crop_fraction": None}
-        vectors, sketches = _embed(ImageModel.from_preset(name, True, **options), splits)
+        vectors, sketches = _embed(
+            ImageModel.from_preset(PresetName(name), True, **options), splits
+        )
         vectors -= vectors.mean(axis=0)
         vectors /= max(float(np.linalg.norm(vectors)), 1e-12) / len(vectors) ** 0.5
         parts.append(vectors.astype("float16"))

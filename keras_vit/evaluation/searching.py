@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_vit.checkpoints import PresetName
 from keras_vit.config import checks, listed, warn
 from keras_vit.data import image_sources
 from keras_vit.evaluation import embedding_cache
 from keras_vit.images import as_pixels
 from keras_vit.models import ImageModel, directions_of
 
-BY_EXAMPLE, BY_WORDS = "dinov2_s14", "siglip_b16"
+BY_EXAMPLE, BY_WORDS = PresetName("dinov2_s14"), PresetName("siglip_b16")
 
 
 def search(

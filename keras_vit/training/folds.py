@@ -21,6 +21,7 @@ from keras_vit.training.options import verbosity
 from keras_vit.training.recipe import self_supervision
 from keras_vit.training.results import figure, headlines
 from keras_vit.training.runs import train
+from keras_vit.training.start import apart_from_output
 from keras_vit.training.store import FOLDS, RunFolder
 
 _ANSWERS = "out_of_fold.csv"
@@ -43,6 +44,9 @@ def train_each(
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
     if self_supervision(get_recipe(recipe, **fields)):
         raise ValueError("Folds measure a model against labels, and this recipe learns without.")
+    start = apart_from_output(start, output)
+    if "preset" in options:
+        options["preset"] = apart_from_output(options["preset"], output)
     folds = dataset.folds(count, seed)
     divided = dataset.full_train or dataset.train
     assert divided is not None

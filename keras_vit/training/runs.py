@@ -12,6 +12,7 @@ import keras
 
 from keras_vit import data
 from keras_vit.backend import Plan, replicas, tf
+from keras_vit.checkpoints import PRESETS, PresetName
 from keras_vit.config import checks, task_of
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, weights
@@ -25,7 +26,7 @@ from keras_vit.training.overview import as_applied, as_call, typed_command
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.results import write_results
 from keras_vit.training.settings import resolve, settle
-from keras_vit.training.start import Start, is_random, starting_model
+from keras_vit.training.start import Start, apart_from_output, is_random, starting_model
 from keras_vit.training.store import (
     CHECKPOINT,
     CURVES,
@@ -122,13 +123,16 @@ def train(
     folder = None if output is None else RunFolder(output)
 
     # Resolve the settings.
-    start = model
+    start = apart_from_output(model, output)
     model, recipe, overrides = unwrapped(start, recipe, overrides)
     if not isinstance(dataset, data.Dataset):
         own = task_of(model.config) if isinstance(model, ImageModel) else None
         dataset = data.load(dataset, task=own.name if own and not own.classifies else None)
     course = course_for(dataset, teacher, unlabelled)
     recipe, task = resolve(model, dataset, recipe, overrides, course)
+    if recipe.preset in PRESETS:
+        named = apart_from_output(recipe.preset, output)
+        recipe = recipe.replace(preset=named if "preset" in overrides else PresetName(named))
     task = task.begun_from(
         None if start is model and is_random(model, recipe) else start or recipe.preset
     )

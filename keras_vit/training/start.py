@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_vit.backend import replicas
-from keras_vit.checkpoints import PRESETS, shared_classes
+from keras_vit.checkpoints import PRESETS, PresetName, shared_classes
 from keras_vit.config import (
     ViTConfig,
     WrappedConfig,
@@ -36,6 +36,14 @@ def is_random(start: Start, recipe: Recipe) -> bool:
         return True
     is_kept = preset not in PRESETS and "load_weights" in recipe.checkpoint_decides
     return preset is None or not (recipe.load_weights or is_kept)
+
+
+def apart_from_output(start: Any, output: str | os.PathLike[str] | None) -> Any:
+    """`train vit_b16 --output vit_b16` means the preset, even once that folder holds the run."""
+    if not isinstance(start, str) or start not in PRESETS or output is None:
+        return start
+    is_output = os.path.realpath(os.path.expanduser(output)) == os.path.realpath(start)
+    return PresetName(start) if is_output else start
 
 
 def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:

@@ -26,6 +26,12 @@ def current(saved: Mapping[str, Any], subject: object) -> dict[str, Any]:
             f"{subject} has format version {version!r}, and this keras_vit reads up to "
             f"{FORMAT_VERSION}. Upgrade keras_vit to open it."
         )
-    if saved.get("format_version") == 1 and "head_bias" in record:  # A model's config.
-        record["pixel_range"] = FULL_16_BITS
     return record
+
+
+def current_model(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Likewise returns a saved model's config, which keeps the rules of its own format."""
+    config = current(saved, "The saved model")
+    if saved.get("format_version") == 1:
+        config["pixel_range"] = FULL_16_BITS
+    return config

@@ -201,7 +201,7 @@ class ImageModel(Fitting, Answering, keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = versions.current(config, "The saved model")
+        config = versions.current_model(config)
         frozen, stem = config.pop("frozen", None), config.get("stem")
         quantized = config.pop("quantized", [])
         if isinstance(stem, dict) and "class_name" in stem:

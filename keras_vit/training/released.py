@@ -12,6 +12,8 @@ from keras_vit.models import ImageModel
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import FOLDS, RunFolder
 
+_RESIZING = ("interpolation", "crop_fraction", "stretch_before_crop")
+
 
 def as_the_run_drew_it(dataset: Dataset, saved: dict[str, Any]) -> Dataset:
     """Release 0.1.0 held images out with no regard to their copies. Its runs keep that split."""
@@ -39,21 +41,24 @@ def in_the_runs_order(dataset: Dataset, model: ImageModel, saved: dict[str, Any]
     return dataclasses.replace(dataset, class_names=begun, **changes)
 
 
-def with_earlier_defaults(folder: RunFolder, model: ImageModel, recipe: Recipe) -> Recipe:
-    """Format 1 kept a checkpoint's crop, read all 16 bits, and augmented otherwise.
+def with_earlier_defaults(folder: RunFolder, start: Any, recipe: Recipe) -> Recipe:
+    """Returns the recipe with the preprocessing and augmentation that a format 1 run began with.
 
-    Gives the model the rules that its run began with, and returns that run's recipe.
+    That format kept a checkpoint's crop, read all 16 bits, and had other defaults for a checkpoint
+    without a processor. A model object takes the run's rules in place.
     """
     if (folder.path.parent / FOLDS).is_file():  # All folds must agree, to be an ensemble.
         folder = RunFolder(folder.path.parent / "fold_1")
     saved = folder.settings() if folder.has_work() else {}
-    if "model" not in saved or "pixel_range" in saved["model"]:
+    if not isinstance(model := saved.get("model"), dict) or "pixel_range" in model:
         return recipe
-    config = model.config
-    model.config = config.replace(
-        crop_fraction=config.crop_fraction or saved["model"].get("crop_fraction"),
-        pixel_range=config.pixel_range or versions.FULL_16_BITS,
-    )
+    rules = {name: model[name] for name in _RESIZING if name in model}
+    rules["pixel_range"] = versions.FULL_16_BITS
+    if isinstance(start, ImageModel):
+        start.config = start.config.replace(**rules)
+    else:
+        rules |= {name: model[name] for name in ("image_size", "mean", "std")}
+        recipe = recipe.replace(architecture=rules | dict(recipe.architecture))
     return recipe.replace(augment=saved["recipe"]["augment"]) if recipe.adapt_augment else recipe
 
 

@@ -17,7 +17,7 @@ from keras_vit.config import checks, task_of
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.tasks import MaskedAutoencoder, Task, unwrapped
-from keras_vit.training import probe, roster, sweep, targets
+from keras_vit.training import probe, released, roster, sweep, targets
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.course import course_for, taught
 from keras_vit.training.lessons import loop_for
@@ -133,6 +133,8 @@ def train(
     if recipe.preset in PRESETS:
         named = apart_from_output(recipe.preset, output)
         recipe = recipe.replace(preset=named if "preset" in overrides else PresetName(named))
+    if folder is not None:
+        recipe = released.with_earlier_defaults(folder, model, recipe)
     task = task.begun_from(
         None if start is model and is_random(model, recipe) else start or recipe.preset
     )

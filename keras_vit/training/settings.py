@@ -74,7 +74,6 @@ def settle(
     earlier = folder.settings() if folder.has_work() else {}
     dataset = released.as_the_run_drew_it(dataset, earlier)
     dataset = released.in_the_runs_order(dataset, model, earlier)
-    recipe = released.with_earlier_defaults(folder, model, recipe)
     pipeline.adopt_range(model, dataset.train)
     if earlier:
         plan.resume_in(earlier.get("precision"))

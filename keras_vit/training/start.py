@@ -131,13 +131,14 @@ def _build(
         settings = _WHOLE_IMAGE | resizing(config) | _settings(recipe, config)
         return ImageModel.from_preset(preset, recipe.load_weights, **settings | head)
     load_weights = recipe.load_weights or "load_weights" in recipe.checkpoint_decides
-    saved = ImageModel.from_preset(preset, load_weights)
+    # Without its crop, a checkpoint opens even if its processor's resizing cannot be followed.
+    saved = ImageModel.from_preset(preset, load_weights, **_WHOLE_IMAGE)
     is_for_pre_training = saved.config.head_bias or getattr(saved.config, "pre_logits_dim", None)
     if not is_for_pre_training and all(
         getattr(saved.config, k, None) == v for k, v in head.items()
     ):
         settings = _settings(recipe, saved.config)  # A head that fits the data is kept.
-        return ImageModel.from_preset(preset, load_weights, **settings) if settings else saved
+        return ImageModel.from_preset(preset, load_weights, **settings)
 
     settings = _WHOLE_IMAGE | resizing(saved.config) | _settings(recipe, saved.config) | head
     model = ImageModel.from_preset(preset, load_weights, **settings)

@@ -80,11 +80,13 @@ def _kind(last: Any, loss: Any, outputs: np.ndarray) -> tuple[str, str | None]:
     if outputs.ndim != 2:
         return UNKNOWN if _has_kernel(last) or _activation(last) else "features", None
 
+    loss = next(iter(keras.tree.flatten(loss)), None)  # One output's may come in a list or a dict.
     loss_name = _loss_name(loss)
-    is_binary = "binary" in loss_name or getattr(loss, "kind", None) == "sigmoid"
+    settings = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
+    is_binary = "binary" in loss_name or settings.get("kind") == "sigmoid"
     sigmoid_task = "multi_label" if outputs.shape[-1] > 1 else "classification"
     # Our own cross-entropy has a `kind`, and takes logits alone.
-    reads_logits = getattr(loss, "from_logits", hasattr(loss, "kind"))
+    reads_logits = settings.get("from_logits", "kind" in settings)
     is_share = bool(((outputs >= 0) & (outputs <= 1)).all())
     sums_to_one = outputs.shape[-1] > 1 and np.allclose(outputs.sum(axis=-1), 1, atol=1e-4)
     if is_share and sums_to_one and _activation(last) != "sigmoid":

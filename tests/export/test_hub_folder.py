@@ -46,7 +46,7 @@ def test_each_family_goes_back_at_a_new_size_with_its_adapters_merged(family, tm
     [
         ("mae", {"image_size": (12, 20)}),
         ("deit_distilled", {"crop_fraction": 0.875, "stretch_before_crop": True}),
-        ("dinov2_giant", {"pooling": "token"}),
+        ("dinov2_giant", {"pooling": "token", "crop_fraction": 1.25}),
         ("siglip", {"pooling": "average", "multi_label": True}),
     ],
 )

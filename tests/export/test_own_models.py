@@ -12,6 +12,7 @@ from keras_vit import Ensemble, data, evaluation, export
 from keras_vit.cli import main
 from keras_vit.export import saving
 from keras_vit.layers import PatchEncoder, Patches, TransformerBlock
+from keras_vit.optimization.objectives import CrossEntropy
 from tests.export.test_saving import converts_in_process
 from tests.helpers import COLOURS, close, colour_folder, numpy, photo, pixels, tiny, trained
 
@@ -136,11 +137,14 @@ def test_an_operation_that_a_format_lacks_is_named(tmp_path):
 
 
 LOGITS = {"from_logits": True}
+SPARSE = keras.losses.SparseCategoricalCrossentropy(**LOGITS)
 HEADS = [
     (lambda: [layers.Dense(3)], None, "outputs", None),
     (lambda: [layers.Dense(3)], "sparse_categorical_crossentropy", "outputs", None),
     (lambda: [layers.Dense(3)], keras.losses.CategoricalCrossentropy(**LOGITS), "logits", False),
     (lambda: [layers.Dense(3)], keras.losses.BinaryFocalCrossentropy(**LOGITS), "logits", True),
+    (lambda: [layers.Dense(3)], [SPARSE], "logits", False),
+    (lambda: [layers.Dense(3)], CrossEntropy("sigmoid"), "logits", True),
     (lambda: [layers.Dense(2)], "mae", "estimates", False),
     (lambda: [layers.Dense(4, "sigmoid")], keras.losses.Huber(), "estimates", False),
     (lambda: [layers.Dense(1, "sigmoid"), layers.Dropout(0.1)], None, "probabilities", False),

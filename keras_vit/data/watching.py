@@ -62,7 +62,8 @@ class _BatchCheck:
             return batch
         if hasattr(parts[1], "new_tensor"):  # Keras expects PyTorch's tensors of a DataLoader.
             checked = parts[1].new_tensor(checked)
-        return tuple(checked if place == 1 else part for place, part in enumerate(parts))
+        parts[1] = checked
+        return tuple(parts)
 
     def see(self, pixels: np.ndarray, count: int) -> bool:
         assert self.pixels is not None
@@ -78,7 +79,7 @@ class _BatchCheck:
 
 def only_output(labels: Any) -> Any:
     """Unwraps the dict or the list that Keras allows around the labels of a single output."""
-    leaves = keras.tree.flatten(labels) if isinstance(labels, dict | list | tuple) else ()
+    leaves = keras.tree.flatten(labels) if isinstance(labels, dict | list | tuple) else []
     return leaves[0] if len(leaves) == 1 and len(getattr(leaves[0], "shape", ())) else labels
 
 

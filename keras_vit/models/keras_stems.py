@@ -101,8 +101,10 @@ def check_takes_pixels(model: Any) -> None:
     if not isinstance(model, keras.Model) or hasattr(model, "config"):
         return
     steps = _steps(model)
-    is_inception = "inception" in model.name and steps and type(steps[0]) is keras.layers.Conv2D
-    if _family_pixels(steps) or is_inception:
+    # Inception's first layers have no names of their own.
+    is_inception = any("inception" in name for name in _model_names(model))
+    starts_plainly = bool(steps) and type(steps[0]) is keras.layers.Conv2D
+    if _family_pixels(steps) or (is_inception and starts_plainly):
         raise ValueError(
             f"{model.name} expects what its family's `preprocess_input` returns, but would get "
             "pixels from 0 to 255. Put that function into the model: `images = keras.Input(shape)`"

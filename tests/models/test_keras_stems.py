@@ -12,24 +12,23 @@ from tests.helpers import close, numpy, pixels
 SMALL = {"hidden_dim": 8, "num_heads": 1, "num_layers": 1, "num_classes": 2}
 
 
-def start_of(network, layers=6, **options):
-    """Returns the first layers under another name. Only those get any weights."""
-    with keras.StatelessScope(initialize_variables=False):
-        whole = network(include_top=False, weights=None, input_shape=(96, 96, 3), **options)
-    return keras.Model(whole.input, whole.layers[layers].output, name="mine")
+def start_of(network):
+    """Returns the first layers under another name."""
+    whole = network(include_top=False, weights=None, input_shape=(96, 96, 3))
+    return keras.Model(whole.input, whole.layers[6].output, name=f"part_of_{whole.name}")
 
 
 @pytest.mark.any_backend
 @pytest.mark.parametrize(
     ("network", "family"),
     [
-        ("VGG19", "vgg19"),
         ("ResNet50", "resnet"),
-        ("ResNet50V2", "resnet_v2"),
-        ("MobileNet", "mobilenet"),
         *(
             pytest.param(*pair, marks=pytest.mark.slow)
             for pair in [
+                ("VGG19", "vgg19"),
+                ("ResNet50V2", "resnet_v2"),
+                ("MobileNet", "mobilenet"),
                 ("DenseNet121", "densenet"),
                 ("Xception", "xception"),
                 ("InceptionV3", "inception_v3"),

@@ -116,9 +116,10 @@ def test_a_pages_examples_run(page, a_users_folder):
 def test_the_deployed_example_resizes_as_the_model_does(rule, size, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = trained(tiny(image_size=(16, 24), class_names=["a", "b", "c"], **rule))
-    Path("photos.onnx.json").write_text(json.dumps(describe(model, "onnx", int8=False)))
+    metadata = {"keras_vit": json.dumps(describe(model, "onnx", int8=False))}
     photo(*size).save("cat.jpg")
     session = mock.Mock(run=lambda _, inputs: [model.predict_on_batch(inputs["images"])])
+    session.get_modelmeta().custom_metadata_map = metadata
     monkeypatch.setattr("onnxruntime.InferenceSession", lambda _: session)
     exec(examples(ROOT / "docs/photos.md")[-1], names := {})
     odds = np.exp(names["logits"][0])

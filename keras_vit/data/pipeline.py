@@ -30,6 +30,7 @@ from keras_vit.data.pixel_labels import moved, read_pair
 from keras_vit.data.sources import listings
 from keras_vit.data.splits import Readable, Split, stated_task, with_range_of
 from keras_vit.images import MOST_ELONGATED, least_side
+from keras_vit.optimization import objectives
 
 
 def prepare(
@@ -91,8 +92,10 @@ def prepare(
                 "reconfigure it with that size or with `variable_size=True`."
             )
         config = config.replace(image_size=image_size)
+    config, one_hot = _for_own_head(model, split, config)
+    prepared = functools.partial(batches, split, config, batch_size, one_hot=one_hot)
     if not training:
-        return batches(split, config, batch_size, Augmenter([]))
+        return prepared(Augmenter([]))
 
     adopt_range(model, split)
     if augment is None or augment is True:
@@ -102,10 +105,10 @@ def prepare(
     checks.integer("seed", seed, 0)
     seeds = _seed_for_each_pass(seed)
     if not replicas.is_spread(model):
-        return batches(split, config, batch_size, Augmenter(augment), seeds)
+        return prepared(Augmenter(augment), seeds)
     replicas.check_batch_size(batch_size, model)
     steps = range(math.ceil(len(split) / batch_size))
-    return batches(split, config, batch_size, Augmenter(augment), seeds, steps, batch_size)
+    return prepared(Augmenter(augment), seeds, steps, batch_size)
 
 
 def adopt_range(model: Any, data: Any) -> None:
@@ -116,22 +119,36 @@ def adopt_range(model: Any, data: Any) -> None:
             inner.config = config
 
 
+def _for_own_head(model: Any, split: Split, config: ModelConfig) -> tuple[ModelConfig, bool]:
+    """Returns the config, and whether labels must be one-hot, as a user's own model's loss says."""
+    if not isinstance(model, keras.Model) or inner_model(model) is model:
+        return config, False
+    loss = objectives.only(getattr(model, "loss", None))
+    if getattr(model, "output_shape", ())[1:] != (1,):
+        return config, config.num_classes > 1 and objectives.needs_one_hot(loss)
+    if config.task != "classification" or config.class_names or split.class_names:
+        return config, False
+    is_regression = not objectives.is_cross_entropy(loss) if loss else not _has_indices(split)
+    return config.replace(num_classes=0) if is_regression else config, False
+
+
 def _default_augment(split: Split, config: ModelConfig) -> tuple[Any, ...]:
     names = [*(config.class_names or ()), *split.class_names]
     task = TASKS[stated_task(split) or config.task]
     has_own_head = type(config) is ModelConfig or not config.num_classes
-    if task.classifies and has_own_head and not names and not _may_be_classes(split):
-        return ()
+    # For a head of the user's own, any labels but class indices may be angles or coordinates.
+    if task.classifies and has_own_head and not names:
+        is_regression = type(config) is ModelConfig and not config.num_classes
+        if is_regression or not _has_indices(split):
+            return ()
     return task.augment_for(names)
 
 
-def _may_be_classes(split: Any) -> bool:
-    """For a head of the user's own, any labels but class indices may be angles or coordinates."""
+def _has_indices(split: Any) -> bool:
+    """Whether each label is one whole number, or there are no labels."""
     read = graph_function(lambda record: {"label": split.read(record, decoding.Window())[1]})
     spec = split.one_pass(None).map(read).element_spec["label"]
-    if not isinstance(spec, tf.TensorSpec):  # There are no labels.
-        return True
-    return bool(spec.dtype.is_integer and spec.shape.rank == 0)
+    return not isinstance(spec, tf.TensorSpec) or (spec.dtype.is_integer and spec.shape.rank == 0)
 
 
 def _seed_for_each_pass(seed: int) -> TFDataset:
@@ -179,6 +196,7 @@ def batches(
     seeds: TFDataset | None = None,
     steps: range | None = None,
     update_size: int | None = None,
+    one_hot: bool = False,
 ) -> TFDataset:
     """Builds the pipeline.
 
@@ -193,8 +211,9 @@ def batches(
             Each host reads only its share of them.
         update_size: The images in an update, if only the first pass is to count. Sample
             weights then make the last update's loss the mean over that pass's images in it.
+        one_hot: Whether class indices become rows, even without mixing.
     """
-    read_labels = task_of(config).label_reader(split, config, seeds is not None, augmenter.mixes)
+    read_labels = task_of(config).label_reader(split, config, one_hot or augmenter.mixes)
     assert isinstance(split, Readable)
     split, has_masks = split.for_model(config), split.stated_task == "segmentation"
     if has_masks:
@@ -274,6 +293,8 @@ def batches(
     dataset = untuned(dataset.prefetch(tf.data.AUTOTUNE))  # This buffer still grows as needed.
     dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
     dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
+    if task_of(config).classifies and not split.stated_task:  # As Keras's own readers have.
+        dataset.class_names = list(config.class_names or split.class_names)
     return dataset
 
 

@@ -410,8 +410,7 @@ class ArraySplit(_Indexed):
     @functools.cached_property
     def _extremes(self) -> Range | None:
         if self.images.dtype.kind == "f":
-            is_features = self.images.shape[1:3] == (1, 1)
-            return None if is_features or not self.images.size else ranges.extremes(self.images)
+            return ranges.extremes(self.images) if self.images.size else None
         is_deep = ranges.is_deep(self.images)
         return ranges.overall(map(ranges.extremes, self.images)) if is_deep else None
 

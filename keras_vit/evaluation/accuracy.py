@@ -67,7 +67,7 @@ def evaluate(
     if not isinstance(model, Answering):
         guards.check_trained(model)
     if is_batched:
-        batches = batched.each_batch(source, config, task.label_reader(split, config, strict=True))
+        batches = batched.each_batch(source, config, task.label_reader(split, config))
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
         if task.has_masks and len(keras.tree.flatten(batches.element_spec)) == 3:

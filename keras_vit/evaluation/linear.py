@@ -9,7 +9,7 @@ import numpy as np
 from keras_vit.config import ModelConfig, checks, config_of, headless
 from keras_vit.data import Split, pipeline, stated_task, with_range_of
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import without_head
+from keras_vit.models import guards, without_head
 
 
 def few_shot(model: keras.Model, train: Any, test: Any, shots: int = 10, **options: Any) -> float:
@@ -62,6 +62,7 @@ def few_shot_table(
     shots, l2 = checks.integers("shots", shots), checks.positive("l2", l2)
     if not shots or not isinstance(seeds, Sequence) or not seeds:
         raise ValueError(f"`shots` and `seeds` must be lists. Received {shots} and {seeds!r}.")
+    guards.check_takes_pixels(model)
     train, test = pipeline.as_split(train), pipeline.as_split(test)
     labels, test_labels = _labels(train), _labels(test)
     if train.class_names and test.class_names:

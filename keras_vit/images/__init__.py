@@ -7,7 +7,6 @@ from keras_vit.images.pixels import (
     as_array,
     check_channels,
     to_uint8,
-    warn_if_scaled,
 )
 from keras_vit.images.ranges import Range, Rescale, check_range
 from keras_vit.images.reading import as_pixels, each_image, each_source, read_image

@@ -5,8 +5,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import warn
-
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -42,27 +40,3 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     if channels == 1:
         converted = converted @ np.array(LUMA, "float32")[:, None]
     return to_uint8(converted) if pixels.dtype == np.uint8 else converted
-
-
-def _looks_scaled(pixels: np.ndarray) -> bool:
-    """Whether the pixels look scaled to 0-1 or standardised."""
-    if pixels.dtype.kind != "f" or not pixels.any():
-        return False
-    return bool(pixels.max() <= 1.001 or (pixels.min() < 0 and pixels.max() < 8))
-
-
-def warn_if_scaled(pixels: np.ndarray) -> bool:
-    """Warns, and returns true, if `looks_scaled`, or if they look like those of 16 bits."""
-    if pixels.dtype.kind in "iu" and pixels.max(initial=0) > 255:
-        warn(
-            f"The pixels are integers up to {pixels.max()}, and are taken as they are. The model "
-            "takes 0 to 255, so a 16-bit file is divided by 257. Do the same to an array."
-        )
-        return True
-    if scaled := _looks_scaled(pixels):
-        warn(
-            f"The pixels run from {pixels.min():.2g} to {pixels.max():.2g}, so they look already "
-            "scaled to 0-1 or normalised. The model takes pixels from 0 to 255 and normalises "
-            "them itself."
-        )
-    return scaled

@@ -12,7 +12,7 @@ from keras_vit.figures import Figure
 from keras_vit.images import as_pixels, each_source, rescale_for
 from keras_vit.inspection import image_plots, model_plots
 from keras_vit.inspection.tracing import NotApplicableError, vit_config
-from keras_vit.models import ViT
+from keras_vit.models import ViT, guards
 
 _IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
     "patches": image_plots.plot_patches,
@@ -63,10 +63,12 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         else:
             page.figure(path.name, path.stem.replace("_", " "), _CAPTIONS[kind])
 
+    has_classes = model.num_classes and task_of(model.config).classifies
+    classifies = has_classes and not guards.untrained_outputs(model).any()
     for number, image in enumerate(inputs, 1):
         is_file = isinstance(image, str | os.PathLike)
         page.heading(os.fspath(image) if is_file else f"Image {number}")
-        if model.num_classes and task_of(model.config).classifies:
+        if classifies:
             answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(image, 3)[0])
             page.text(" · ".join(answers))
         for kind, plot in _IMAGE_PLOTS.items():

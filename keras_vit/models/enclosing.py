@@ -73,9 +73,21 @@ def _check_pixels(outer: keras.Model, model: Any, changing: list[Any], images: A
 
 
 def _check_labels(outer: Any, arguments: dict[str, Any]) -> None:
-    """Keras's sparse cross-entropy gives an index outside the head no loss, or a NaN."""
+    """Refuses labels that do not suit the loss.
+
+    Keras's sparse cross-entropy gives an index outside the head no loss, or a NaN.
+    """
     loss, shape = objectives.only(outer.loss), getattr(outer, "output_shape", ())
-    if not isinstance(shape, tuple) or len(shape) != 2 or not objectives.is_of_indices(loss):
+    if not isinstance(shape, tuple) or len(shape) != 2:
+        return
+    spec: Any = getattr(arguments.get("x"), "element_spec", None)
+    is_prepared = hasattr(arguments.get("x"), "prepared_from") and isinstance(spec, tuple)
+    if is_prepared and shape[1] > 1 and objectives.needs_one_hot(loss) and spec[1].shape.rank == 1:
+        raise ValueError(
+            f"The loss of {outer.name} needs one-hot labels, and these are class indices. Compile "
+            "the model before `data.prepare`, which then gives the labels that its loss needs."
+        )
+    if not objectives.is_of_indices(loss):
         return
     for labels in (arguments.get("y"), arguments.get("val_y")):
         if labels is not None and len(np.shape(labels)) and np.shape(labels)[1:] in ((), (1,)):

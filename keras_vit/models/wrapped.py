@@ -4,9 +4,18 @@ from typing import Any
 
 import keras
 
-from keras_vit.config import WrappedConfig, config_of, create, fields_of, register, task_of
+from keras_vit.config import (
+    WrappedConfig,
+    config_of,
+    create,
+    fields_of,
+    headless,
+    register,
+    task_of,
+)
 from keras_vit.layers import Pooling, TargetScale
 from keras_vit.models.image_model import ImageModel, feature_model, head_of, policy_for
+from keras_vit.models.keras_stems import check_takes_pixels
 
 
 @register
@@ -43,5 +52,6 @@ def as_image_model(model: keras.Model) -> ImageModel:
     """Returns one of our models as it is, and any other without its head, ready for a new one."""
     if isinstance(model, ImageModel):
         return model
-    config = config_of(model).replace(num_classes=0)
+    check_takes_pixels(model)
+    config = headless(config_of(model)).replace(crop_fraction=None)
     return Wrapped(stem=without_head(model), **fields_of(config))

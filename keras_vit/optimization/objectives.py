@@ -247,6 +247,11 @@ def check_takes_indices(loss: Any, num_classes: int) -> None:
         )
 
 
+def needs_one_hot(loss: Any) -> bool:
+    """Whether this is one of Keras's cross-entropies that take a label for each output."""
+    return _name_of(only(loss)) in _CAN_READ_LOGITS and not is_of_indices(only(loss))
+
+
 def ignored_class(loss: Any) -> int | None:
     """Returns the label that one of Keras's sparse losses was told to leave out."""
     is_sparse = isinstance(loss, losses.Loss) and _name_of(loss) in _OF_INDICES

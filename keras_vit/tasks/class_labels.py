@@ -94,7 +94,7 @@ def check_numbered_order(theirs: list[str], config: ModelConfig) -> None:
         )
 
 
-def head_indices(split: Split, config: ModelConfig, strict: bool = True) -> np.ndarray | None:
+def head_indices(split: Split, config: ModelConfig) -> np.ndarray | None:
     """As `outputs_by_name`, and checks the labels that a split holds."""
     theirs = split.class_names
     has_only_names = not len(split)  # As a student's, whose caller compares the counts itself.

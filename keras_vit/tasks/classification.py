@@ -78,9 +78,7 @@ class Classification(Task):
         names = config.class_names or settings["class_names"]
         return config.replace(task=self.name, class_names=names)
 
-    def label_reader(
-        self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
-    ) -> Function:
+    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
         # A bare `ModelConfig` stands for some other Keras model, whose loss is its owner's affair.
         is_ours = config.num_classes and type(config) is not ModelConfig
         if stated_task(split) and not is_ours:
@@ -91,13 +89,13 @@ class Classification(Task):
         outputs, classes = head_indices(split, config), config.num_classes
 
         def read_indices(labels: Tensor) -> Tensor:
-            if mixed and classes < 2:
+            if one_hot and classes < 2:
                 raise ValueError("MixUp and CutMix need a head of two classes or more.")
             if outputs is not None:
                 labels = tf.gather(outputs, tf.cast(labels, tf.int64))
             if classes:
                 labels = assert_in_range(labels, classes if is_ours or classes > 2 else 1)
-            return tf.one_hot(tf.cast(labels, tf.int32), classes) if mixed else labels
+            return tf.one_hot(tf.cast(labels, tf.int32), classes) if one_hot else labels
 
         def read(labels: Tensor) -> Tensor:
             if labels.shape.rank == 1:
@@ -123,7 +121,7 @@ class Classification(Task):
             x = batched.watched(x, read_labels=read)
         else:  # The labels fit the head, but their form may not fit the loss.
             check_numbered_order(x.prepared_from.class_names, config)
-            self.label_reader(x.prepared_from, config, strict=True)
+            self.label_reader(x.prepared_from, config)
             if x.element_spec[1].shape.rank == 1:
                 objectives.check_takes_indices(model.loss, config.num_classes)
         return x, y
@@ -161,7 +159,7 @@ class Classification(Task):
             guards.check_head(model)
         elif not config.num_classes:
             raise ValueError(f"A classifier returns (batch, classes), not {model.output_shape}.")
-        task_of(config).label_reader(split, config, strict=True)
+        task_of(config).label_reader(split, config)
         classes = max(config.num_classes, 2)
         if not config.class_names and len(split.class_names) not in (0, classes):
             raise ValueError(

@@ -48,7 +48,7 @@ class Regression(Task):
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
         check_own_task(self, config, dataset)
         assert dataset.train is not None
-        self.label_reader(dataset.train, config, strict=True)
+        self.label_reader(dataset.train, config)
         return config.replace(class_names=config.class_names or dataset.class_names or None)
 
     def augment_for(
@@ -57,9 +57,7 @@ class Regression(Task):
         """A mirror reverses an angle, a crop changes a count, and light is a quantity too."""
         return ()
 
-    def label_reader(
-        self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
-    ) -> Function:
+    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
         columns = _columns(split, config)
         if config.task != self.name:  # Some other Keras model.
             return lambda labels: labels if columns is None else tf.gather(labels, columns, axis=1)

@@ -71,7 +71,7 @@ class Segmentation(Task):
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
         check_own_task(self, config, dataset)
         assert dataset.train is not None
-        self.label_reader(dataset.train, config, strict=True)
+        self.label_reader(dataset.train, config)
         fits = len(dataset.class_names) == config.num_classes
         return config.replace(
             class_names=config.class_names or (dataset.class_names if fits else None)
@@ -83,9 +83,7 @@ class Segmentation(Task):
         """A classifier's other steps would change the scale that tiles are cut at, or blend."""
         return super().augment_for(class_names, tuple(x for x in steps if isinstance(x, Flip)))
 
-    def label_reader(
-        self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
-    ) -> Function:
+    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
         if config.task != self.name:  # Some other Keras model.
             return lambda labels: labels
         check_task(self, split)
@@ -95,7 +93,7 @@ class Segmentation(Task):
         if y is not None:
             return x, mask_values.as_indices(as_array(y), model.num_classes, np.shape(x)[1:3])
         if hasattr(x, "prepared_from"):  # Perhaps for another model.
-            self.label_reader(x.prepared_from, model.config, strict=True)
+            self.label_reader(x.prepared_from, model.config)
             return x, y
         x, masks = batched.first_labels(x, y, 32)
         mask_values.check_ready(masks, model.num_classes)

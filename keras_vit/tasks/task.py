@@ -68,13 +68,10 @@ class Task:
             return tuple(step for step in steps if not isinstance(step, Flip))
         return steps
 
-    def label_reader(
-        self, split: Split, config: ModelConfig, strict: bool, mixed: bool = False
-    ) -> Function:
+    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
         """Returns a TensorFlow function from a batch of the split's labels to the model's.
 
-        With `strict` the labels will be used, so a doubt is an error. With `mixed` they will be
-        blended, by MixUp or CutMix.
+        With `one_hot`, class indices become rows, as MixUp and some of Keras's losses need.
         """
         return lambda labels: labels
 

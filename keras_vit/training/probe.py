@@ -41,7 +41,8 @@ def train(
     config = model.config
     classes = {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
     pixel = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
-    head = Wrapped(stem=pixel, image_size=1, channels=len(mean), dtype="float32", **classes)
+    as_they_are: dict[str, Any] = {"image_size": 1, "channels": len(mean), "float_range": (0, 255)}
+    head = Wrapped(stem=pixel, dtype="float32", **as_they_are, **classes)
     for layer in head_of(head)[1:]:  # What follows the dense layer, such as the targets' scale.
         layer.set_weights(model.get_layer(layer.name).get_weights())
     exact = dataclasses.replace(options, plan=options.plan.in_float32())

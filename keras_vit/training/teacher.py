@@ -14,7 +14,7 @@ from keras_vit.checkpoints import WITH_TEXT
 from keras_vit.config import ModelConfig, config_of, some, task_of
 from keras_vit.data import ArraySplit
 from keras_vit.inference import forward, gives_probabilities
-from keras_vit.models import Answering, ImageModel, zero_shot
+from keras_vit.models import Answering, ImageModel, guards, zero_shot
 from keras_vit.tasks import head_indices
 from keras_vit.training.any_model import open_model
 
@@ -46,6 +46,8 @@ class Teacher:
                 "give a SigLIP or a CLIP its classes: `keras_vit.zero_shot(preset, class_names)`, "
                 "or --classes."
             )
+        guards.check_trained(self.model)
+        guards.check_takes_pixels(self.model)
         self._columns: np.ndarray | None = None
         self._student = ModelConfig()
         self._signature: list[float] = []
@@ -113,7 +115,7 @@ def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
     if teacher.num_classes == 1 and student.num_classes == 2 and not teacher.multi_label:
         return _columns_of_one_output(teacher.class_names, names)
     try:
-        columns = head_indices(ArraySplit(np.empty(0), None, names), teacher, strict=True)
+        columns = head_indices(ArraySplit(np.empty(0), None, names), teacher)
     except ValueError:
         unknown = [name for name in names if name not in (teacher.class_names or ())]
         raise ValueError(

@@ -196,7 +196,7 @@ def test_numbered_folders_are_the_classes_of_a_numbered_column(tmp_path):
     column = load(tmp_path, {"a.csv": rows}, "a.csv")
     assert folders.class_names == column.class_names == list(map(str, range(12)))
     assert folders.train.labels.tolist() == column.train.labels.tolist()
-    with pytest.warns(UserWarning, match="order of the numbers.*class_names="):
+    with pytest.raises(ValueError, match="10 before 2"):
         evaluation.evaluate(trained(tiny(num_layers=1, num_classes=12)), folders.train)
 
 

@@ -100,7 +100,7 @@ def test_classes_are_matched_by_name(tmp_path):
     other = CONFIG.replace(class_names=["red", "grey", "blue"])
     with pytest.raises(ValueError, match="classes that the model does not: 'green'"):
         data.prepare(split, other, training=True)
-    with pytest.warns(UserWarning, match="'green'"):
+    with pytest.raises(ValueError, match="'green'"):
         data.prepare(split, other)
 
 

@@ -114,7 +114,7 @@ class TestCommands:
             ("train --output {tmp}/run --set seed=1", "no argument 'seed'"),
             ("train --output gs://bucket/run", "local or mounted folder"),
             ("predict {files}/timm_vit {tmp}/absent.jpg", "no image at"),
-            ("evaluate {files}/timm_vit sample", "outside the range of the head"),
+            ("evaluate {files}/timm_vit sample", "5 unnamed classes and the data has 10"),
         ],
     )
     def test_mistakes_get_one_message(self, arguments, message, tmp_path, capsys):
@@ -188,7 +188,7 @@ class TestCommands:
         shares = {int(x["label"]): x["share"] for x in json.loads(out)["predictions"]}
         assert shares == pytest.approx({x: (mask == x).mean() for x in np.unique(mask)}, abs=0.02)
 
-        teacher = Teacher(tiny(num_layers=1, pixel_range=(0, 4095)), [], False)
+        teacher = Teacher(trained(tiny(num_layers=1, pixel_range=(0, 4095))), [], False)
         teacher.meet(student := tiny(num_layers=1, float_range=(0, 1)))
         view = Targets(teacher, None, None).view(student.config)
         assert (view.pixel_range, view.float_range) == ((0, 4095), (0, 1))

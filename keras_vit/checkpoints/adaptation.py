@@ -19,6 +19,7 @@ from keras_vit.config import (
     checks,
     stored_grid,
     task_of,
+    versions,
     weight_channels,
 )
 from keras_vit.layers import interpolation_matrix
@@ -107,7 +108,8 @@ def _for_a_new_head(
     head |= {"head_bias": 0.0, "task": task, "cosine_head": False}
     changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
     if asked.get("num_classes") != 0:
-        changes |= {"pixel_range": asked.get("pixel_range")}  # The new head's data will decide.
+        if old.num_classes or old.pixel_range == versions.FULL_16_BITS:
+            changes |= {"pixel_range": asked.get("pixel_range")}  # The new head's data decides.
         if not asked.get("cosine_head"):  # A head from words is the checkpoint's own.
             changes |= {"crop_fraction": asked.get("crop_fraction")}
     return changes

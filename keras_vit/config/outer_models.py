@@ -7,11 +7,8 @@ import keras
 from keras_vit.config.records import ModelConfig
 
 _READING = ("interpolation", "crop_fraction", "stretch_before_crop", "pixel_range", "float_range")
-# After these, a model's outputs are still those of its classes or its targets.
-_PASS_THROUGH = (
-    *(keras.layers.Activation, keras.layers.Softmax),
-    *(keras.layers.Dropout, keras.layers.Identity),
-)
+# The names of layers that will have no weights, which an unbuilt one cannot yet show.
+_WEIGHTLESS = ("Random", "Dropout", "Activation", "Softmax", "Identity", "Resizing", "Rescaling")
 
 
 def config_of(model: Any) -> ModelConfig:
@@ -28,7 +25,8 @@ def config_of(model: Any) -> ModelConfig:
     if inner is None:
         return ModelConfig(**fields)
 
-    has_its_head = inner.config.num_classes and _last_step(model) is inner
+    is_alike = not outputs or outputs[-1:] == (inner.config.num_classes,)
+    has_its_head = inner.config.num_classes and is_alike and _ends_in(model, inner)
     config = inner.config if has_its_head else for_new_head(inner.config)
     fields |= {name: getattr(config, name) for name in _READING}
     if has_its_head:
@@ -62,13 +60,18 @@ def _input_fields(model: Any, inner: Any) -> dict[str, Any]:
     )
 
 
-def _last_step(model: Any) -> Any:
-    """Returns the layer or the model of ours that computes the outputs. A subclass hides it."""
-    if isinstance(getattr(model, "config", None), ModelConfig):
-        return model
-    if isinstance(model, keras.Sequential):
-        steps = model.layers
-    else:
-        steps = getattr(model, "operations", []) if len(getattr(model, "outputs", ())) == 1 else []
-    computing = [step for step in steps if not isinstance(step, _PASS_THROUGH)]
-    return _last_step(computing[-1]) if computing else model
+def _ends_in(model: Any, inner: Any) -> bool:
+    """Whether nothing with weights follows the inner model, so that the outputs are its classes."""
+    if model is inner:
+        return True
+    if not isinstance(model, keras.Model):
+        return False
+    steps = (
+        model.layers if isinstance(model, keras.Sequential) else getattr(model, "operations", [])
+    )
+    if steps:
+        learned = [step for step in steps if getattr(step, "weights", None)]
+        return bool(learned) and _ends_in(learned[-1], inner)
+    # A subclass hides the order of its layers, so the inner model must be all that learns.
+    others = [x for x in model.layers if not type(x).__name__.startswith(_WEIGHTLESS)]
+    return others == [inner] and len(model.weights) == len(inner.weights)

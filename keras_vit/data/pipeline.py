@@ -146,8 +146,8 @@ def _default_augment(split: Split, config: ModelConfig) -> tuple[Any, ...]:
 
 def _has_indices(split: Any) -> bool:
     """Whether each label is one whole number, or there are no labels."""
-    read = graph_function(lambda record: {"label": split.read(record, decoding.Window())[1]})
-    spec = split.one_pass(None).map(read).element_spec["label"]
+    read = graph_function(lambda record: split.read(record, decoding.Window()))
+    _, spec = split.one_pass(None).map(read).element_spec
     return not isinstance(spec, tf.TensorSpec) or (spec.dtype.is_integer and spec.shape.rank == 0)
 
 
@@ -293,6 +293,8 @@ def batches(
     dataset = untuned(dataset.prefetch(tf.data.AUTOTUNE))  # This buffer still grows as needed.
     dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
     dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
+    if split.extremes(of_floats=False):
+        dataset.pixel_range = config.pixel_range or split.pixel_range
     if task_of(config).classifies and not split.stated_task:  # As Keras's own readers have.
         dataset.class_names = list(config.class_names or split.class_names)
     return dataset

@@ -190,15 +190,14 @@ class Readable(Split):
     def for_model(self, config: ModelConfig) -> "Readable":
         """Returns the split as this model reads it, or refuses values that it would misread."""
         deep, floats = self.extremes(of_floats=False), self.extremes(of_floats=True)
-        if floats and config.float_range is None:
-            ranges.check_floats(floats)
+        if floats:
+            ranges.check_floats(floats, config.float_range)
         if deep and config.pixel_range:
             ranges.check_depth(deep, config.pixel_range)
         split = copy.copy(self)
-        if deep or (floats and config.float_range):
-            split.rescale = fixed_rescale(
-                config.pixel_range or self.pixel_range, config.float_range
-            )
+        if deep or (floats and config.float_range not in (None, (0, 255))):
+            pixel_range = (config.pixel_range or self.pixel_range) if deep else None
+            split.rescale = fixed_rescale(pixel_range, config.float_range)
         return split
 
     def identity(self) -> bytes:

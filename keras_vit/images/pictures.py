@@ -104,7 +104,8 @@ def _colour_and_alpha(
     """Separates "L", "RGB" or "CMYK" pixels from their opacity."""
     if image.mode.startswith("I"):  # Pillow's own conversion clips these to white.
         deep, clear = np.asarray(image), image.info.get("transparency")
-        grey = Image.fromarray(to_uint8(rescale(deep)))
+        is_16_bits = image.format in ("PNG", "PPM")  # Pillow may widen them to 32.
+        grey = Image.fromarray(to_uint8(rescale(deep.astype("uint16") if is_16_bits else deep)))
         return grey, None if clear is None else Image.fromarray(deep != clear).convert("L")
     mode = "L" if image.mode in ("1", "L", "LA", "F") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:

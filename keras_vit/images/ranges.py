@@ -15,6 +15,7 @@ Rescale: TypeAlias = Callable[[np.ndarray], np.ndarray]  # From stored numbers t
 
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 _OUTLIERS = 0.001  # The share of pixels at each end that may be hot, dead or padding.
+_SCALED = 8  # Floats from 0 to 1 stay below this, even with outliers.
 _NARROW = 16  # Values that fill less than one in this many of their depth's levels are stretched.
 
 
@@ -29,6 +30,9 @@ def extremes(pixels: np.ndarray) -> Range:
     """Returns an image's lowest and highest values. Those of integers ignore a few outliers."""
     if pixels.dtype.kind == "f":
         return float(pixels.min()), float(pixels.max())
+    limits = np.iinfo(pixels.dtype)  # These two often stand for "no data", or for burnt-in text.
+    is_measured = (pixels != limits.max) & (pixels != (limits.min or limits.max))
+    pixels = pixels[is_measured] if is_measured.mean() > 0.5 else pixels
     skipped = max(int(_OUTLIERS * pixels.size), 1) if pixels.size >= 100 else 0
     places = [skipped, pixels.size - 1 - skipped]
     low, high = np.partition(pixels, places, axis=None)[places]
@@ -65,13 +69,18 @@ def rescaled(pixels: np.ndarray, stored_range: Range) -> np.ndarray:
 
 
 def check_depth(found: Range, pixel_range: Range) -> None:
-    """Refuses values of a far greater bit depth than the model's. A window is meant to clip."""
+    """Refuses values of a very different bit depth from the model's. A window is meant to clip."""
     low, high = pixel_range
     if low == 0 and high in (255, 1023, 4095, 16383) and found[1] > 3 * high:
         raise ValueError(
             f"The pixels reach {found[1]:,.0f}, but the model reads {high:,.0f} as white, so they "
             "have more bits than those that it learned from. State their range, as in "
             "`model.reconfigure(pixel_range=(0, 65535))`."
+        )
+    if pixel_range == (0, 65535) and 1 < found[1] <= 255:
+        raise ValueError(
+            f"The pixels are 16-bit numbers up to {found[1]:.0f}, but the model reads 65,535 as "
+            "white, so it would see black. If they are 8-bit pixels, cast them to uint8."
         )
 
 
@@ -99,10 +108,17 @@ def check_range(pixels: np.ndarray, config: ModelConfig | None) -> None:
         check_floats((low, high))
 
 
-def check_floats(found: Range) -> None:
-    """Refuses floats with these extremes, unless they can be pixels from 0 to 255."""
+def check_floats(found: Range, float_range: Range | None = None) -> None:
+    """Refuses floats with these extremes, unless they can be in that range, or else 0 to 255."""
     low, high = found
-    is_scaled = found != (0, 0) and (high <= 1.001 or (low < 0 and high < 8))
+    if float_range is not None:
+        if float_range[1] <= 1 and high > _SCALED:
+            raise ValueError(
+                f"The pixels reach {high:.3g}, but the model's `float_range` is {float_range}, so "
+                "it would see white. If they run from 0 to 255, cast them to uint8."
+            )
+        return
+    is_scaled = found != (0, 0) and (high < _SCALED or (low < -0.5 and high < 4 * _SCALED))
     is_centred = low < -100 and high < 160  # As after ResNet's `preprocess_input`.
     is_wider = low < -255 or high > 2 * 255  # Augmentation may overshoot, though not so far.
     if is_scaled or is_centred or is_wider:

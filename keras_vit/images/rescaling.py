@@ -43,14 +43,19 @@ def rescale_for(config: ModelConfig, images: Any = ()) -> Rescale:
                 decided.append(_range_of(images) or ranges.range_for([found]) or found)
         return decided[0]
 
+    # A dark image in 32 or 64 bits looks like an 8-bit one, unless its batch or its model tells.
+    is_deep_batch = isinstance(images, np.ndarray) and ranges.is_deep(images)
+    reads_scans = config.pixel_range not in (None, (0, 65535))
+
     def rescale(pixels: np.ndarray) -> np.ndarray:
-        if ranges.is_deep(pixels):
-            found = ranges.extremes(pixels)
+        found = ranges.extremes(pixels)
+        if pixels.dtype.kind == "f":
+            ranges.check_floats(found, config.float_range)
+            return _floats_rescaled(pixels, config.float_range)
+        if ranges.is_deep(pixels) or is_deep_batch or (reads_scans and pixels.itemsize == 4):
             ranges.check_depth(found, pixel_range(found))
             return ranges.rescaled(pixels, pixel_range(found))
-        if pixels.dtype.kind == "f" and config.float_range is None:
-            ranges.check_floats(ranges.extremes(pixels))
-        return _floats_rescaled(pixels, config.float_range)
+        return pixels
 
     return rescale
 
@@ -70,12 +75,12 @@ def fixed_rescale(pixel_range: Range | None, float_range: Range | None) -> Resca
 
 
 def _rescaled(pixels: np.ndarray, pixel_range: Range | None, float_range: Range | None) -> Any:
-    if not ranges.is_deep(pixels):
+    if pixels.dtype.kind == "f":
         return _floats_rescaled(pixels, float_range)
     return ranges.rescaled(pixels, pixel_range) if pixel_range else ranges.by_own_range(pixels)
 
 
 def _floats_rescaled(pixels: np.ndarray, float_range: Range | None) -> np.ndarray:
-    if pixels.dtype.kind != "f" or float_range in (None, (0, 255)):
+    if float_range in (None, (0, 255)):
         return pixels
     return ranges.rescaled(pixels, float_range)

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import outside_the_graph
+from keras_vit.backend import is_tf_dataset, outside_the_graph, without_drawing
 from keras_vit.config import task_of
 from keras_vit.images import as_array, check_range
 from keras_vit.models import guards
@@ -42,10 +42,23 @@ def check(model: keras.Model) -> None:
         _check_counting(outer)
     if model in steps:
         changing = [step for step in steps[: steps.index(model)] if not keeps_range(step)]
-        _check_pixels(outer, model, changing, loop.f_locals.get("x"))
+        _check_pixels(outer, model, changing, _some_images(loop.f_locals.get("x")))
     with outside_the_graph():
         _check_labels(outer, loop.f_locals)
     _checked.add(outer.metrics[0])
+
+
+def _some_images(x: Any) -> Any:
+    """Returns an array as it is, and the first images of a source that can be read twice."""
+    with outside_the_graph(), without_drawing():
+        if isinstance(x, keras.utils.PyDataset):
+            batch = x[0]
+        elif is_tf_dataset(x) and not hasattr(x, "pixels_checked"):
+            batch = next(iter(x), None)
+        else:
+            return x
+        images = batch[0] if isinstance(batch, tuple | list) else batch
+        return as_array(images) if hasattr(images, "shape") else None
 
 
 def _check_pixels(outer: keras.Model, model: Any, changing: list[Any], images: Any) -> None:
@@ -62,13 +75,14 @@ def _check_pixels(outer: keras.Model, model: Any, changing: list[Any], images: A
         raise ValueError(advice.format("Normalization"))
     if changing and all(isinstance(step, keras.layers.Rescaling) for step in changing):
         pixels = images[:256] if isinstance(images, np.ndarray) else np.array([[0.0], [255.0]])
-        is_from_16_bits = np.allclose(changing[0].scale, 1 / 257, rtol=1e-3, atol=0)
+        may_be_meant = np.allclose(changing[0].scale, 1 / 257, rtol=1e-3, atol=0)  # From 16 bits,
+        may_be_meant |= bool(np.min(changing[0].scale) > 1)  # or from 0-1.
         for step in changing:
             pixels = pixels * np.array(step.scale, "float32") + np.array(step.offset, "float32")
         try:
             check_range(pixels, model.config)
         except ValueError:
-            if isinstance(images, np.ndarray) or not is_from_16_bits:
+            if isinstance(images, np.ndarray) or not may_be_meant:
                 raise ValueError(advice.format("Rescaling")) from None
 
 

@@ -181,6 +181,7 @@ class Fitting(_Model):
 
         def checked(x: Any, y: Any = None) -> tuple[Any, Any]:
             guards.check_is_batches(x)
+            guards.check_prepared_range(x, self.config)
             if batched.is_watched(x):
                 return x, y
             if has_labels:

@@ -62,6 +62,16 @@ def check_pixels(images: Any, config: ModelConfig) -> None:
         check_range(as_array(images[:: len(images) // _SAMPLED_IMAGES + 1]), config)
 
 
+def check_prepared_range(x: Any, config: ModelConfig) -> None:
+    """Refuses deep images that were prepared before the model took its data's range."""
+    prepared_by = getattr(x, "pixel_range", None)
+    if prepared_by and config.pixel_range and prepared_by != config.pixel_range:
+        raise ValueError(
+            f"These batches were read with the pixel range {prepared_by}, but the model's is "
+            f"{config.pixel_range}. Prepare them again, after the training batches."
+        )
+
+
 def check_is_batches(x: Any) -> None:
     """Refuses a split or a data set, which Keras cannot read."""
     if type(x).__module__.startswith("keras_vit.data") and not batched.is_watched(x):

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_vit.checkpoints import USUAL_RATES
 from keras_vit.config import versions
-from keras_vit.data import SPLITS, Dataset, FileSplit, copy_numbers, drawn_by, hold_out
+from keras_vit.data import SPLITS, Dataset, FileSplit, Readable, copy_numbers, drawn_by, hold_out
 from keras_vit.models import ImageModel
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.store import FOLDS, RunFolder
@@ -41,11 +41,13 @@ def in_the_runs_order(dataset: Dataset, model: ImageModel, saved: dict[str, Any]
     return dataclasses.replace(dataset, class_names=begun, **changes)
 
 
-def with_earlier_defaults(folder: RunFolder, start: Any, recipe: Recipe) -> Recipe:
+def with_earlier_defaults(
+    folder: RunFolder, start: Any, recipe: Recipe, dataset: Dataset
+) -> Recipe:
     """Returns the recipe with the preprocessing and augmentation that a format 1 run began with.
 
-    That format kept a checkpoint's crop, read all 16 bits, and had other defaults for a checkpoint
-    without a processor. A model object takes the run's rules in place.
+    That format kept a checkpoint's crop, read all 16 bits and any floats, and had other defaults
+    for a checkpoint without a processor. A model object takes the run's rules in place.
     """
     if (folder.path.parent / FOLDS).is_file():  # All folds must agree, to be an ensemble.
         folder = RunFolder(folder.path.parent / "fold_1")
@@ -54,6 +56,8 @@ def with_earlier_defaults(folder: RunFolder, start: Any, recipe: Recipe) -> Reci
         return recipe
     rules = {name: model[name] for name in _RESIZING if name in model}
     rules["pixel_range"] = versions.FULL_16_BITS
+    if isinstance(dataset.train, Readable) and dataset.train.extremes(of_floats=True):
+        rules["float_range"] = (0, 255)
     if isinstance(start, ImageModel):
         start.config = start.config.replace(**rules)
     else:

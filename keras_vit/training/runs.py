@@ -134,7 +134,7 @@ def train(
         named = apart_from_output(recipe.preset, output)
         recipe = recipe.replace(preset=named if "preset" in overrides else PresetName(named))
     if folder is not None:
-        recipe = released.with_earlier_defaults(folder, model, recipe)
+        recipe = released.with_earlier_defaults(folder, model, recipe, dataset)
     task = task.begun_from(
         None if start is model and is_random(model, recipe) else start or recipe.preset
     )

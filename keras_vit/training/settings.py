@@ -74,6 +74,8 @@ def settle(
     earlier = folder.settings() if folder.has_work() else {}
     dataset = released.as_the_run_drew_it(dataset, earlier)
     dataset = released.in_the_runs_order(dataset, model, earlier)
+    if not model.config.pixel_range:  # The file that decided it may have gone bad since.
+        model.config = model.config.replace(pixel_range=earlier.get("model", {}).get("pixel_range"))
     pipeline.adopt_range(model, dataset.train)
     if earlier:
         plan.resume_in(earlier.get("precision"))
@@ -125,6 +127,7 @@ def _as_today(saved: dict[str, Any], config: Any) -> dict[str, Any]:
     model = saved["model"]
     fields = {key: value for key, value in model.items() if key in fields_of(config)}
     fields.setdefault("pixel_range", versions.FULL_16_BITS)
+    fields.setdefault("float_range", config.float_range)
     described = {}
     if isinstance(model.get("stem"), str):  # A Keras model, of which there is only a description.
         fields["stem"], described = config.stem, {"stem": model["stem"]}

@@ -27,6 +27,7 @@ FAST = [
 
 
 def whole(split, config=CONFIG, **options):
+    config = config.replace(num_classes=0)  # Any labels will do.
     return next(data.prepare(split, config, 100, **options).as_numpy_iterator())
 
 
@@ -60,7 +61,7 @@ def test_bands_in_folders_and_in_classify(tmp_path):
     files.put(tmp_path, "a/1.tif", content=files.tiff(bands[0], **layout))
     files.put(tmp_path, "b/1.npy", content=files.npy(bands[1] / 257))
     split, model = data.load(tmp_path).train, trained(tiny(channels=5))
-    close(whole(split, model)[0], bands / 257, 1e-4)
+    close(whole(split, model.config)[0], bands / 257, 1e-4)
     close(model.embed(split.paths), model.embed(bands / 257), 1e-4)
     with pytest.raises(ValueError, match="has 5"):
         data.prepare(split, CONFIG)

@@ -74,9 +74,9 @@ def test_the_range_is_the_bit_depth_unless_that_would_lose_the_contrast(low, hig
     assert ranges.range_for([(low, low), (high, high)]) == expected
 
 
-def test_a_hot_pixel_does_not_darken_a_data_set():
+def test_hot_pixels_and_missing_rows_do_not_darken_a_data_set():
     stored = scans([4096, 4096])
-    stored[0, 3, 3] = 65535
+    stored[0, 3, 3], stored[1, :2] = 60_000, 65535
     close(first_batch(stored), as_rgb(np.minimum(stored * (255 / 4095), 255)), 0.51)
 
 
@@ -122,12 +122,34 @@ def test_a_stated_window_wins_and_clips():
     close(found, as_rgb(np.clip((stored + 160) * (255 / 400), 0, 255)), 0.51)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_dark_image_in_a_deep_batch_stays_dark(dtype):
+    model, stored = trained(tiny(num_layers=1)), scans([200, 4096], dtype=dtype)
+    expected = np.rint(stored * (255 / 4095)).astype("uint8")
+    close(first_batch(stored), as_rgb(expected), 0)
+    close(model.embed(stored), model.embed(expected), 1e-4)
+
+
+def test_batches_of_another_range_than_the_models_are_refused():
+    model, labels = tiny(num_layers=1), np.arange(2)
+    too_early = data.prepare((scans([900, 900]), labels), model)
+    train = data.prepare((scans([4096, 900]), labels), model, training=True)
+    model.compile()
+    with pytest.raises(ValueError, match="Prepare them again"):
+        model.fit(train, validation_data=too_early, verbose=0)
+
+
+def test_a_backbone_keeps_its_window_under_a_new_head():
+    backbone = tiny(num_layers=1, num_classes=0, pixel_range=(-160, 240))
+    assert backbone.reconfigure(num_classes=2).config.pixel_range == (-160, 240)
+
+
 def test_plain_integers_are_8_bit_pixels_for_any_model():
     close(first_batch(pixels().astype("int64"), CONFIG.replace(pixel_range=(0, 4095))), pixels(), 0)
 
 
 @pytest.mark.parametrize(
-    "scaled", [pixels() / 255, pixels() / 127.5 - 1, pixels() - 120.0, pixels() * 16.0]
+    "scaled", [pixels() / 240, pixels() / 127.5 - 1, pixels() - 120.0, pixels() * 16.0]
 )
 def test_floats_of_another_range_are_refused(scaled, tmp_path):
     model = tiny(num_layers=1)
@@ -145,4 +167,6 @@ def test_a_float_range_converts_floats_or_admits_dark_ones():
     converting = model.reconfigure(float_range=(0, 1))
     close(converting.embed(scaled), model.embed(pixels()), 1e-4)
     close(first_batch(scaled, converting), pixels(), 1e-3)
+    with pytest.raises(ValueError, match="would see white"):
+        converting.embed(scaled * 255)
     close(first_batch(scaled, model.reconfigure(float_range=(0, 255))), scaled, 1e-6)

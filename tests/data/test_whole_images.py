@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from keras_vit import ViT, ViTConfig, data, evaluation, training
+from keras_vit.checkpoints.presets import imagenet_classes
 from keras_vit.config import has_sides
 from keras_vit.images import resize
 from tests import scenes
@@ -50,11 +51,18 @@ def test_a_crop_stays_with_its_own_head_and_ends_with_any_other():
 def test_a_model_inside_another_is_prepared_as_it_is_alone():
     vit = tiny(num_layers=1, class_names=["b", "a"], interpolation="lanczos", crop_fraction=0.8)
     inputs = keras.Input((16, 16, 3))
-    outer = keras.Model(inputs, around(vit)(keras.layers.RandomContrast(0.1)(inputs)))
+    logits = around(vit)(keras.layers.RandomContrast(0.1)(inputs))
+
+    class Subclass(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.backbone = vit
+
     source = pixels(2, (30, 50)), ["a", "b"]
-    images, labels = next(data.prepare(source, outer).as_numpy_iterator())
-    close(images, first_batch(source, vit), 0)
-    assert labels.tolist() == [1, 0]
+    for outer in (keras.Model(inputs, keras.ops.softmax(logits / 2)), Subclass()):
+        images, labels = next(data.prepare(source, outer).as_numpy_iterator())
+        close(images, first_batch(source, vit), 0)
+        assert labels.tolist() == [1, 0]
 
 
 def test_every_training_image_shows_its_edge():
@@ -100,6 +108,8 @@ def test_a_crop_fraction_above_one_pads_with_black(stretch):
         "main_gauche pied",
         "左折 直進",
         "b d",
+        "background RV Myo LV",
+        " ".join(f"digit_{n}" for n in range(10)),
         "0 1 2 3 4 5 6 7 8 9",
     ],
 )
@@ -108,15 +118,21 @@ def test_names_that_tell_left_from_right(names):
 
 
 @pytest.mark.parametrize(
-    "names", ["cat dog", "bright upright cleft leftovers", "West_Highland_terrier T-shirt", "0 1"]
+    "names",
+    ["cat dog", "bright upright cleft leftovers", "West_Highland_terrier T-shirt", "0 1", "S M L"],
 )
 def test_names_that_do_not(names):
     assert not has_sides(names.split())
 
 
+def test_imagenet_has_no_sides():
+    assert not has_sides(imagenet_classes())
+
+
 def test_no_label_that_a_mirror_would_change_gets_one():
     classes, angles = np.arange(len(EDGED)) % 2, np.linspace(0, 1, len(EDGED))
     bare, sided = tiny(num_layers=1, num_classes=0), ["GoLeft", "stop"]
+    assert first_batch(EDGED, bare, training=True, seed=0)[:, :, 0].min() == 0  # No labels.
     cases = [
         (tiny(num_layers=1, class_names=sided), classes),
         (tiny(num_layers=1, class_names=sided, multi_label=True), np.ones((len(EDGED), 2))),

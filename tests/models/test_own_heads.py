@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from keras_vit import data
+from keras_vit.backend.tf_data import tf
 from tests.helpers import close, pixels, tiny, trained
 
 
@@ -35,3 +36,15 @@ def test_one_output_takes_numbers_unless_its_loss_is_of_classes():
     model.compile(loss=keras.losses.BinaryCrossentropy(from_logits=True))
     with pytest.raises(ValueError, match="outside the range"):
         data.prepare(source, model)
+
+
+def test_scaled_pixels_from_tf_data_are_refused_unless_the_model_undoes_that():
+    batches = tf.data.Dataset.from_tensors((pixels().astype("float32") / 255, np.arange(2)))
+    model = own(2, "softmax")
+    undoing = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Rescaling(255.0), model])
+    for each in (model, undoing):
+        each.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(ValueError, match="already scaled"):
+        model.fit(batches, verbose=0, shuffle=False)
+    right = model.predict_on_batch(pixels())[range(2), range(2)]
+    close(undoing.evaluate(batches, verbose=0), -np.log(right).mean(), 1e-4)

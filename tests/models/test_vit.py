@@ -125,7 +125,7 @@ def test_classify_says_what_is_wrong(tmp_path):
     with pytest.raises(ValueError, match="no classification head"):
         tiny(num_classes=0).classify(pixels(1))
     model = trained(tiny())
-    with pytest.warns(UserWarning, match="already scaled to 0-1"):
+    with pytest.raises(ValueError, match="already scaled to 0-1"):
         model.classify(pixels(1) / 255)
     with pytest.raises(ValueError, match="3 channels on the last axis"):
         model.classify(pixels(1)[0].transpose(2, 0, 1))

@@ -197,7 +197,7 @@ class TestOnOneBackend:
             close(*(special.softmax(x, axis=1) for x in (teacher(pixels(), 2), expected)))
 
         with pytest.raises(ValueError, match="10 before 2"):
-            Teacher(tiny(num_classes=2), [], False).meet(tiny(class_names=["2", "10"]))
+            Teacher(trained(tiny(num_classes=2)), [], False).meet(tiny(class_names=["2", "10"]))
         (teacher := Teacher(by_colour(16, [keras.layers.Activation("sigmoid")]), [], True)).meet(
             student(multi_label=True)
         )
@@ -321,10 +321,11 @@ class TestOnOneBackend:
             (None, {"unlabelled": more}, "need a `teacher`"),
             (None, usual | {"unlabelled": shuffled}, "Remove its `shuffle`"),
             (None, usual | {"architecture": {"lora_rank": 2}}, "weights random"),
-            (own, {"teacher": own}, "teach itself"),
+            (own, {"teacher": student()}, "never trained"),
+            (trained(own), {"teacher": own}, "teach itself"),
             (own, {"teacher": tiny(num_classes=0)}, "no head"),
-            (own, {"teacher": tiny(num_classes=5)}, "both need `class_names`"),
-            (own, {"teacher": tiny(class_names=["red", "blue"])}, "does not know: 'green'"),
+            (own, {"teacher": trained(tiny(num_classes=5))}, "both need `class_names`"),
+            (own, {"teacher": trained(tiny(class_names=["red", "blue"]))}, "not know: 'green'"),
             (own, {"teacher": tiny(task="regression")}, "must classify"),
             (student(multi_label=True), {"teacher": own}, "picks one class"),
             (own, usual | {"recipe": "linear_probe"}, "answers alone"),

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from keras_vit import ViT, export
-from keras_vit.export import integers, libraries, runtimes
+from keras_vit.export import libraries, quantize, runtimes
 
 Runner = Callable[[np.ndarray], np.ndarray]
 OURS = {
@@ -50,7 +50,7 @@ def write_peer(path: Path, calibration: np.ndarray | None) -> None:
         names = {"input_names": ["images"], "output_names": ["logits"]}
         axes = {"dynamic_axes": {"images": [0], "logits": [0]}, "dynamo": False}
         torch.onnx.export(FromPixels().eval(), torch.zeros(2, 224, 224, 3), path, **names, **axes)
-        integers.as_they_come(path, keeps_head=False)
+        quantize.as_they_come(path, keeps_head=False)
         return
     openvino, nncf = libraries.load("openvino"), libraries.load("nncf")
     example = {"example_input": torch.zeros(2, 224, 224, 3), "input": [-1, 224, 224, 3]}

@@ -9,7 +9,7 @@ import statistics
 import keras
 
 from keras_vit import ViT
-from keras_vit.training.teacher import images_per_second
+from keras_vit.training.distillation.teacher import images_per_second
 
 
 def main() -> None:

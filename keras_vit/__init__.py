@@ -5,7 +5,7 @@ from keras_vit.checkpoints import list_presets
 from keras_vit.config import BiTConfig, ModelConfig, ResNetConfig, ViTConfig
 from keras_vit.evaluation import search
 from keras_vit.models import BiT, Ensemble, ViT, zero_shot
-from keras_vit.tasks import MaskedAutoencoder, MaskedPatchModel, Reconstruction
+from keras_vit.pretraining import MaskedAutoencoder, MaskedPatchModel, Reconstruction
 
 __version__ = "0.2.0"
 

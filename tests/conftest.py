@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from keras_vit import figures
+from keras_vit import plotting
 from keras_vit.config import TASKS
-from keras_vit.training import overview, results
+from keras_vit.training import report_page, results
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
@@ -28,6 +28,6 @@ def cache(tmp_path_factory, monkeypatch):
 def blank_pictures(monkeypatch):
     """Drawing a run's pictures takes longer than a tiny run does."""
     for name in ("curves", "predictions"):
-        monkeypatch.setattr(results, name, lambda *_: figures.new_figure(1, 1))
+        monkeypatch.setattr(results, name, lambda *_: plotting.new_figure(1, 1))
     monkeypatch.setattr(type(TASKS["autoencoder"]), "sketch", lambda *_: None)
-    monkeypatch.setattr(overview, "page", lambda *_: "")
+    monkeypatch.setattr(report_page, "page", lambda *_: "")

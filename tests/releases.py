@@ -13,10 +13,19 @@ import keras
 import numpy as np
 
 import keras_vit
-from keras_vit import BiT, MaskedAutoencoder, MaskedPatchModel, ViT, data, export, figures, training
+from keras_vit import (
+    BiT,
+    MaskedAutoencoder,
+    MaskedPatchModel,
+    ViT,
+    data,
+    export,
+    plotting,
+    training,
+)
 from keras_vit.models.wrapped import Wrapped
 from keras_vit.optimization import Divergence, SharedLossScale, Unweighted
-from keras_vit.training import folds, overview, results
+from keras_vit.training import folds, report_page, results
 from tests import scenes
 from tests.helpers import COLOURS, pixels, tiny, trained
 
@@ -157,7 +166,7 @@ def outputs_of(model):
     return model.predict_on_batch(pixels(size=getattr(model, "image_size", (16, 16))))
 
 
-def answers_of(model, name):
+def prediction_rows(model, name):
     """Returns what a run's model makes of files, which it reads and resizes by its own rule."""
     return model.embed(sorted(Path("data", "scans" if name == "scans" else "photos").glob("*/0*")))
 
@@ -171,9 +180,9 @@ def probabilities_of(model):
 def without_pictures():
     """Nothing reads a run's pictures or its page again, and they are most of its size."""
     with (
-        mock.patch.object(results, "curves", lambda *_: figures.new_figure(1, 1)),
-        mock.patch.object(results, "predictions", lambda *_: figures.new_figure(1, 1)),
-        mock.patch.object(overview, "page", lambda *_: "<!doctype html>"),
+        mock.patch.object(results, "curves", lambda *_: plotting.new_figure(1, 1)),
+        mock.patch.object(results, "predictions", lambda *_: plotting.new_figure(1, 1)),
+        mock.patch.object(report_page, "page", lambda *_: "<!doctype html>"),
     ):
         yield
 
@@ -198,7 +207,7 @@ def main():
             with contextlib.nullcontext() if name == "classification" else without_pictures():
                 model = train(name, f"finished/{name}", Interrupt(stops=False))
             expected[f"outputs/{name}"] = outputs_of(model)
-            expected[f"answers/{name}"] = answers_of(model, name)
+            expected[f"answers/{name}"] = prediction_rows(model, name)
             with contextlib.suppress(KeyboardInterrupt):
                 train(name, f"stopped/{name}", Interrupt())
         np.savez_compressed("expected.npz", **expected)

@@ -15,8 +15,8 @@ from PIL import Image
 import keras_vit
 from _keras_vit_launcher import arguments as launcher
 from keras_vit.cli import main
-from keras_vit.training.targets import Targets
-from keras_vit.training.teacher import Teacher
+from keras_vit.training.distillation.teacher import Teacher
+from keras_vit.training.distillation.teacher_logits import TeacherLogits
 from tests.files import put
 from tests.helpers import ROOT, colour_folder, photo, python, tiny, trained
 
@@ -190,7 +190,7 @@ class TestCommands:
 
         teacher = Teacher(trained(tiny(num_layers=1, pixel_range=(0, 4095))), [], False)
         teacher.meet(student := tiny(num_layers=1, float_range=(0, 1)))
-        view = Targets(teacher, None, None).view(student.config)
+        view = TeacherLogits(teacher, None, None).view(student.config)
         assert (view.pixel_range, view.float_range) == ((0, 4095), (0, 1))
 
     def test_predict_goes_on_past_unreadable_files(self, tmp_path, capsys, monkeypatch):

@@ -15,7 +15,7 @@ import keras_vit
 from keras_vit.backend.tf_data import tf
 from keras_vit.export.description import describe
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
-from tests.models.test_words import with_words
+from tests.models.test_zero_shot import with_words
 from tests.scenes import scene_folder
 from tests.tasks.test_autoencoder import saved_peer
 

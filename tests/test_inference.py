@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from keras_vit import ViTConfig, data
 from keras_vit.images import as_pixels
-from keras_vit.inference import ahead
+from keras_vit.inference import prefetched
 from tests import reference
 from tests.helpers import arrays, close, photo, pixels, tiny, trained
 
@@ -25,7 +25,7 @@ def test_a_large_photo_decoded_small_is_the_same_picture(tmp_path, mode, orienta
 
     assert as_pixels(path, least=72).shape[:2] == tuple(-(-np.array(upright.size[::-1]) // 8))
     assert data.read_image(path).shape[:2] == upright.size[::-1]
-    [(_, for_classify)] = ahead(path, CONFIG, 1)
+    [(_, for_classify)] = prefetched(path, CONFIG, 1)
     close(for_classify.result(), expected, 3)
     whole = {"training": True, "augment": [data.FixedCrop(fraction=1)]}
     for options in ({}, whole):
@@ -42,7 +42,7 @@ def test_files_are_read_a_bounded_way_ahead_and_in_order(tmp_path):
             taken.append(path)
             yield path
 
-    for index, (path, found) in enumerate(ahead(paths(), CONFIG, 4)):
+    for index, (path, found) in enumerate(prefetched(paths(), CONFIG, 4)):
         assert path == taken[index] and (found.result() == index).all()
         assert len(taken) == min(index + 5, 30)
 

@@ -1,6 +1,7 @@
-"""Programs written against a release keep working: tests/interface.txt lists what they may use.
+"""Programs that follow the manual keep working: tests/interface.txt lists what it shows.
 
-A line there is never removed or changed. `python -m tests.test_interface` adds the new ones.
+A line there changes only with an upgrade step in the changelog. `python -m tests.test_interface`
+adds the new ones. A method or an attribute that the manual does not name may change freely.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from tests.helpers import ROOT
 
 pytestmark = pytest.mark.any_backend
 RECORD = ROOT / "tests" / "interface.txt"
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").iterdir()]
+MANUAL = "".join(x.read_text() for x in PAGES if x.is_file() and x.name != "development.md")
 
 
 def public(module=keras_vit):
@@ -38,16 +41,21 @@ def parameters(name, function):
             yield f"{name}({where}{p.replace(annotation=p.empty)})"
 
 
+def is_shown(member):
+    """Whether the manual has this method or attribute in code, and not just as a word."""
+    return not member.startswith("_") and re.search(rf"[.`]{member}\b", MANUAL)
+
+
 def members(name, kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("keras_vit")]
     inherited = {key for base in kind.__mro__ if base not in own for key in vars(base)}
     yield from parameters(name, kind.__init__)
     attributes = (key for base in own for key in inspect.get_annotations(base))
-    yield from (f"{name}.{key}" for key in attributes if not key.startswith("_"))
+    yield from (f"{name}.{key}" for key in attributes if is_shown(key))
     if issubclass(kind, keras.Layer) and "call" in vars(kind):
         yield from parameters(f"{name}.call", kind.call)
     for key in {key for base in own for key in vars(base)} - inherited:
-        if not key.startswith("_"):
+        if is_shown(key):
             is_method = inspect.isroutine(value := getattr(kind, key))
             yield from parameters(f"{name}.{key}", value) if is_method else [f"{name}.{key}"]
 

@@ -14,13 +14,13 @@ from PIL import Image
 
 from keras_vit import ViT, data, evaluation, export, inspection, outputs, training
 from keras_vit.cli import main
-from keras_vit.training import overview
+from keras_vit.training import report_page
 from tests.files import put
 from tests.helpers import TINY, colour_folder, pixels, tiny, trained
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.usefixtures("blank_pictures")]
 REFUSAL = "keras_vit did not write it"
-PAGE = overview.page  # Before `blank_pictures` replaces it.
+PAGE = report_page.page  # Before `blank_pictures` replaces it.
 
 
 def contents(folder):
@@ -173,7 +173,7 @@ def test_a_folder_comes_back_if_its_successor_cannot_take_its_place(tmp_path, mo
 
 @pytest.mark.parametrize("kind", ["name", "path", "object"])
 def test_the_report_names_what_was_trained(kind, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(overview, "page", PAGE)
+    monkeypatch.setattr(report_page, "page", PAGE)
     tiny(num_layers=1).save(path := tmp_path / "start.keras")
     start, options, expected = {
         "name": ("vit_ti16", {"architecture": TINY, "image_size": 16, "load_weights": False}, None),

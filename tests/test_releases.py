@@ -38,7 +38,7 @@ class TestRuns:
     def check(self, model, name, expected):
         outputs = expected[f"outputs/{name}"]
         close(releases.outputs_of(model), outputs, 1e-4 * max(np.abs(outputs).max(), 1))
-        close(releases.answers_of(model, name), expected[f"answers/{name}"], 1e-3)
+        close(releases.prediction_rows(model, name), expected[f"answers/{name}"], 1e-3)
 
     def test_a_stopped_one_ends_as_it_would_have(self, name, expected, tmp_path, blank_pictures):
         shutil.copytree(f"stopped/{name}", tmp_path / "run")

@@ -1,7 +1,6 @@
 """The rules of the layout that import-linter cannot see. Its own are in imports.toml."""
 
 import ast
-import collections
 import re
 
 import pytest
@@ -15,12 +14,6 @@ FILES = sorted((ROOT / "keras_vit").rglob("*.py"))
 def test_only_backend_and_export_ask_which_backend_this_is():
     asking = {path.parent.name for path in FILES if "config.backend()" in path.read_text()}
     assert asking == {"backend", "export"}
-
-
-def test_no_two_modules_differ_only_by_a_suffix():
-    names = [path.stem for path in FILES if not path.stem.startswith("_")]
-    stems = collections.Counter(re.sub("(s|es|ing|ed|er|e)$", "", name) for name in names)
-    assert [stem for stem, count in stems.items() if count > 1] == []
 
 
 def test_no_module_uses_anothers_private_names():

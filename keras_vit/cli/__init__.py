@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from _keras_vit_launcher.arguments import parser
 from keras_vit.cli import commands
-from keras_vit.cli.predicting import ReportedError
+from keras_vit.cli.predict import ReportedError
 
 # What the library raises for a mistake of the user's, or for a fault of their machine.
 _EXPLAINED = (ValueError, TypeError, OSError, ImportError, FloatingPointError, MemoryError)

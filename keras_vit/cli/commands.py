@@ -12,13 +12,14 @@ from keras_vit import evaluation, inspection, training
 from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
-from keras_vit.cli.predicting import open_named
-from keras_vit.cli.predicting import predict as predict
+from keras_vit.cli.predict import open_named
+from keras_vit.cli.predict import predict as predict
 from keras_vit.config import as_table, checks, fields_of, say, task_of, warn
-from keras_vit.documents import cell_text
+from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, zero_shot
 from keras_vit.tasks import choose_task
-from keras_vit.training import comparison, diagnosis, folds, overview, results
+from keras_vit.training import folds, report_page, results, self_check
+from keras_vit.training.distillation import comparison
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
@@ -50,7 +51,7 @@ def train(arguments: Namespace) -> None:
         overrides["architecture"] = overrides.get("architecture", {}) | savings
     _set_up_devices(arguments)
     monitor = training.get_recipe(arguments.recipe, **overrides).monitor  # Before a long scan.
-    overview.typed_command.set(arguments.typed)
+    report_page.typed_command.set(arguments.typed)
     dataset = _load(arguments, task=arguments.task)
     job = (arguments.preset, dataset, arguments.recipe, arguments.output)
     overrides |= _teaching(arguments, dataset)
@@ -231,7 +232,7 @@ def _overrides(arguments: Namespace) -> dict[str, Any]:
 
 def check(_: Namespace) -> None:
     """Print versions and devices, and try a small fit, save and reload on them."""
-    for line in diagnosis.lines():
+    for line in self_check.lines():
         say(line)
 
 

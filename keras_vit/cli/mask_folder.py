@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from keras_vit import figures, outputs
+from keras_vit import outputs, plotting
 from keras_vit.data import names
 from keras_vit.images import label_maps
 
@@ -36,16 +36,16 @@ class MaskFolder:
             outputs.write_text(self.path / "classes.txt", "".join(lines))
             self.is_begun = True
         picture = Image.fromarray(mask)
-        picture.putpalette(figures.palette(self.class_names).tobytes())
+        picture.putpalette(plotting.palette(self.class_names).tobytes())
         outputs.write(files["mask"], picture.save)
 
         height, width = 8 * np.divide(mask.shape, max(mask.shape))
-        figure = figures.new_figure(width + 2, max(height, 2))
+        figure = plotting.new_figure(width + 2, max(height, 2))
         step = -(-max(mask.shape) // _SHOWN_SIDE)
-        figures.show_mask(
+        plotting.show_mask(
             figure.add_subplot(), pixels[::step, ::step], mask, self.class_names, None
         )
-        figures.add_legend(figure, self.class_names, label_maps.count_values(mask))
+        plotting.add_legend(figure, self.class_names, label_maps.count_values(mask))
         outputs.write(files["overlay"], figure.savefig)
         return {kind: str(file) for kind, file in files.items()}
 

@@ -18,8 +18,8 @@ from keras_vit.config.architectures import (
 )
 from keras_vit.config.bounds import Limit
 from keras_vit.config.messages import as_table, listed, note, noting, say, some, warn
+from keras_vit.config.mirroring import has_sides
 from keras_vit.config.outer_models import config_of, for_new_head, inner_model
-from keras_vit.config.places import Place, give_place, give_role, place_of
 from keras_vit.config.records import (
     ModelConfig,
     Record,
@@ -33,7 +33,7 @@ from keras_vit.config.records import (
     task_of,
     weight_channels,
 )
-from keras_vit.config.sides import has_sides
 from keras_vit.config.stems import ConvStemConfig, ResNetConfig, output_dim, round_channels, stages
 from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS, TASKS
 from keras_vit.config.versions import register
+from keras_vit.config.weight_roles import Place, give_place, give_role, place_of

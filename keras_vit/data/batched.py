@@ -10,12 +10,12 @@ import numpy as np
 
 from keras_vit.backend import Function, tf, without_drawing
 from keras_vit.config import ModelConfig
+from keras_vit.data.batch_checks import PixelCheck as PixelCheck
+from keras_vit.data.batch_checks import is_watched as is_watched
+from keras_vit.data.batch_checks import only_output as only_output
+from keras_vit.data.batch_checks import plain_errors as plain_errors
+from keras_vit.data.batch_checks import watched as watched
 from keras_vit.data.streams import StreamSplit
-from keras_vit.data.watching import PixelCheck as PixelCheck
-from keras_vit.data.watching import is_watched as is_watched
-from keras_vit.data.watching import only_output as only_output
-from keras_vit.data.watching import plain_errors as plain_errors
-from keras_vit.data.watching import watched as watched
 from keras_vit.images import as_array, resize
 
 _MOST_HELD = 256

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from keras_vit.config import as_table, checks, some
-from keras_vit.data.dividing import fold_numbers
-from keras_vit.data.pixel_labels import MaskSplit, survey
+from keras_vit.data.holdout import fold_numbers
+from keras_vit.data.mask_splits import MaskSplit, survey
 from keras_vit.data.splits import FileSplit, Split, compact_labels, stated_task
 from keras_vit.images import ranges
 

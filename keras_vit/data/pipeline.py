@@ -26,11 +26,11 @@ from keras_vit.data import decoding, streams
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.pixel_labels import moved, read_pair
-from keras_vit.data.sources import listings
-from keras_vit.data.splits import Readable, Split, stated_task, with_range_of
+from keras_vit.data.mask_splits import moved, read_pair
+from keras_vit.data.readers import in_memory
+from keras_vit.data.splits import ReadableSplit, Split, stated_task, with_range_of
 from keras_vit.images import MOST_ELONGATED, least_side
-from keras_vit.optimization import objectives
+from keras_vit.optimization import losses
 
 
 def prepare(
@@ -123,12 +123,12 @@ def _for_own_head(model: Any, split: Split, config: ModelConfig) -> tuple[ModelC
     """Returns the config, and whether labels must be one-hot, as a user's own model's loss says."""
     if not isinstance(model, keras.Model) or inner_model(model) is model:
         return config, False
-    loss = objectives.only(getattr(model, "loss", None))
+    loss = losses.only(getattr(model, "loss", None))
     if getattr(model, "output_shape", ())[1:] != (1,):
-        return config, config.num_classes > 1 and objectives.needs_one_hot(loss)
+        return config, config.num_classes > 1 and losses.needs_one_hot(loss)
     if config.task != "classification" or config.class_names or split.class_names:
         return config, False
-    is_regression = not objectives.is_cross_entropy(loss) if loss else not _has_indices(split)
+    is_regression = not losses.is_cross_entropy(loss) if loss else not _has_indices(split)
     return config.replace(num_classes=0) if is_regression else config, False
 
 
@@ -182,7 +182,7 @@ def as_split(source: Any, config: ModelConfig | None = None) -> Split:
                 "A tuple must be (images, labels) or (images, labels, sample weights). Received "
                 f"one of {len(parts)} parts."
             )
-        source = listings.as_split(config, *parts)
+        source = in_memory.as_split(config, *parts)
     if not len(source):
         raise ValueError("The split is empty: it has no images.")
     return source
@@ -214,7 +214,7 @@ def batches(
         one_hot: Whether class indices become rows, even without mixing.
     """
     read_labels = task_of(config).label_reader(split, config, one_hot or augmenter.mixes)
-    assert isinstance(split, Readable)
+    assert isinstance(split, ReadableSplit)
     split, has_masks = split.for_model(config), split.stated_task == "segmentation"
     if has_masks:
         augmenter.check_moves_masks(can_ignore=task_of(config).has_masks)

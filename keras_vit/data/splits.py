@@ -18,7 +18,7 @@ from keras_vit.data import decoding, names
 from keras_vit.images import Range, Rescale, as_pixels, fixed_rescale, ranges
 
 
-class Form(NamedTuple):
+class FileForm(NamedTuple):
     """How a file decodes. `is_plain` marks a JPEG that TensorFlow reads just as Pillow does."""
 
     is_plain: bool = False
@@ -29,13 +29,13 @@ class Form(NamedTuple):
     has_spare_bytes: bool = False
 
 
-class Found(NamedTuple):
+class FileInfo(NamedTuple):
     """What a scan found of a file. The stamp is its size and its times.
 
     Only a deep image and one of floats have `extremes`: their lowest and highest values.
     """
 
-    form: Form
+    form: FileForm
     stamp: str
     digest: int
     extremes: Range | None = None
@@ -115,7 +115,7 @@ class Split(abc.ABC):
         """
 
 
-class Readable(Split):
+class ReadableSplit(Split):
     """What the pipeline asks of a split. Every split is one, but this side is not public."""
 
     has_several_labels = False
@@ -128,7 +128,7 @@ class Readable(Split):
     def multi_label(self) -> bool:
         return self.has_several_labels
 
-    def subset(self, which: Sequence[int] | np.ndarray) -> "Readable":
+    def subset(self, which: Sequence[int] | np.ndarray) -> "ReadableSplit":
         which = np.asarray(which)
         try:
             asked = np.arange(len(self))[which if which.size else []]
@@ -155,11 +155,11 @@ class Readable(Split):
         return self
 
     @abc.abstractmethod
-    def at(self, indices: np.ndarray) -> "Readable":
+    def at(self, indices: np.ndarray) -> "ReadableSplit":
         """Returns the images at these indices. A stream needs them sorted, and each once."""
 
     @abc.abstractmethod
-    def relabelled(self, rows: np.ndarray) -> "Readable":
+    def relabelled(self, rows: np.ndarray) -> "ReadableSplit":
         """Returns the same images, each with its row of numbers for a label and with no weight."""
 
     @abc.abstractmethod
@@ -187,7 +187,7 @@ class Readable(Split):
         """The values of black and white in its deep images, if it has any."""
         return self.shared_range or ranges.range_for(filter(None, [self.extremes(False)]))
 
-    def for_model(self, config: ModelConfig) -> "Readable":
+    def for_model(self, config: ModelConfig) -> "ReadableSplit":
         """Returns the split as this model reads it, or refuses values that it would misread."""
         deep, floats = self.extremes(of_floats=False), self.extremes(of_floats=True)
         if floats:
@@ -211,20 +211,20 @@ class Readable(Split):
 
 def with_range_of(images: Any, config: ModelConfig) -> ModelConfig:
     """Returns a model's config with a split's `pixel_range`, if it has none of its own."""
-    if config.pixel_range or not isinstance(images, Readable) or not images.pixel_range:
+    if config.pixel_range or not isinstance(images, ReadableSplit) or not images.pixel_range:
         return config
     return config.replace(pixel_range=images.pixel_range)
 
 
 def stated_task(data: Any) -> str | None:
     """Returns the task of a split or a data set whose labels are no classes, and else `None`."""
-    if isinstance(data, Readable):
+    if isinstance(data, ReadableSplit):
         return data.stated_task
     splits = (data.train, data.validation, data.test)
     return next((split.stated_task for split in splits if split is not None), None)
 
 
-class _Indexed(Readable):
+class _Indexed(ReadableSplit):
     """A split with random access, which is shuffled by permuting its indices."""
 
     stored_labels: Any
@@ -286,7 +286,7 @@ class FileSplit(_Indexed):
     def __init__(
         self,
         paths: Sequence[str],
-        found: Sequence[Found],
+        found: Sequence[FileInfo],
         labels: Any,
         class_names: list[str],
         groups: np.ndarray | None = None,
@@ -320,7 +320,7 @@ class FileSplit(_Indexed):
         split.weights = _rows(self.weights, indices)
         return split.for_task(self.stated_task)
 
-    def relabelled(self, rows: np.ndarray) -> Readable:
+    def relabelled(self, rows: np.ndarray) -> ReadableSplit:
         split = FileSplit(self.paths, self.found, rows, [])
         split.has_several_labels = False
         return split
@@ -332,7 +332,7 @@ class FileSplit(_Indexed):
         chosen = (x.extremes for x in self.found if x.form.is_deep != of_floats)
         return ranges.overall(filter(None, chosen))
 
-    def for_model(self, config: ModelConfig) -> Readable:
+    def for_model(self, config: ModelConfig) -> ReadableSplit:
         for form, path in dict(zip(self.forms, self.paths, strict=True)).items():
             if form.bands != config.channels:  # One that does not fit fails now, and by its name.
                 as_pixels(path, config.channels, check=False)
@@ -385,13 +385,13 @@ class ArraySplit(_Indexed):
     def __len__(self) -> int:
         return len(self.images)
 
-    def at(self, indices: np.ndarray) -> Readable:
+    def at(self, indices: np.ndarray) -> ReadableSplit:
         labels, weights = (_rows(x, indices) for x in (self.labels, self.weights))
         return ArraySplit(self.images[indices], labels, self.class_names, weights).for_task(
             self.stated_task
         )
 
-    def relabelled(self, rows: np.ndarray) -> Readable:
+    def relabelled(self, rows: np.ndarray) -> ReadableSplit:
         split = ArraySplit(self.images, rows, [])
         split.has_several_labels = False
         return split
@@ -420,13 +420,13 @@ class ArraySplit(_Indexed):
         return np.ascontiguousarray(self.images).data
 
 
-def without_labels(split: Split) -> Readable:
+def without_labels(split: Split) -> ReadableSplit:
     """Returns the images with a label that means nothing, since MixUp needs one to blend."""
-    assert isinstance(split, Readable)
+    assert isinstance(split, ReadableSplit)
     return split.relabelled(np.zeros((len(split), 1), "float32"))
 
 
-def first_images(split: Readable, count: int) -> list[Tensor]:
+def first_images(split: ReadableSplit, count: int) -> list[Tensor]:
     """Decodes a split's first images at their own sizes."""
     read = graph_function(lambda record: split.read(record, decoding.Window())[0])
     return list(split.one_pass(None).take(count).map(read))
@@ -449,7 +449,7 @@ def fingerprint(split: Split | None) -> str | None:
     """Describes a split's names and labels wherever it is stored, so that a run can know it."""
     if split is None:
         return None
-    assert isinstance(split, Readable)
+    assert isinstance(split, ReadableSplit)
     digest, labels = hashlib.sha256(split.identity()), compact_labels(split)
     form = "<f8" if split.stated_task == "regression" else "<i8"
     for start in range(0, 0 if labels is None else len(split), 1024):
@@ -462,5 +462,5 @@ def pictures_digest(split: Split | None) -> str | None:
     """Likewise describes the pictures themselves."""
     if split is None:
         return None
-    assert isinstance(split, Readable)
+    assert isinstance(split, ReadableSplit)
     return f"digest {hashlib.sha256(split.content()).hexdigest()[:12]}"

@@ -9,14 +9,14 @@ import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, tf, untuned
 from keras_vit.data import decoding
-from keras_vit.data.splits import Readable, is_multi_hot
+from keras_vit.data.splits import ReadableSplit, is_multi_hot
 from keras_vit.images import Range, as_pixels, extremes_of, label_maps, pictures, ranges
 
 SHUFFLE_BYTES = 2**30  # The most that a shuffle holds in memory.
 _PROBE = 512  # Records that are read to tell whether a stream is sorted, and its pixel range.
 
 
-class StreamSplit(Readable):
+class StreamSplit(ReadableSplit):
     """Records `{"image": ..., "label": ...}`, with images either encoded or decoded.
 
     `shuffled_files`, where the source has it, reads its files in an order set by a seed.
@@ -62,7 +62,7 @@ class StreamSplit(Readable):
         runs = 1 + np.count_nonzero(np.diff(labels))
         return bool(runs == len(np.unique(labels)) and runs < len(labels))
 
-    def at(self, indices: np.ndarray) -> Readable:
+    def at(self, indices: np.ndarray) -> ReadableSplit:
         mask = np.zeros(len(self), bool)
         mask[indices] = True
         subset = StreamSplit(_where(self.records, mask), len(indices), self.class_names)
@@ -71,7 +71,7 @@ class StreamSplit(Readable):
         subset.mask_table = self.mask_table
         return subset.for_task(self.stated_task)
 
-    def relabelled(self, rows: np.ndarray) -> Readable:
+    def relabelled(self, rows: np.ndarray) -> ReadableSplit:
         pairs = tf.data.Dataset.zip(self.records, tf.data.Dataset.from_tensor_slices(rows))
         paired = graph_function(lambda record, row: {"image": record["image"], "label": row})
         split = StreamSplit(pairs.map(paired), self.count, [])

@@ -1,13 +1,13 @@
 """The paper's measures, for a `ViT`, a `BiT` or any Keras image classifier."""
 
-from keras_vit.evaluation.accuracy import evaluate
-from keras_vit.evaluation.auditing import Audit, audit
+from keras_vit.evaluation.audit import Audit, audit
 from keras_vit.evaluation.compute import multiply_adds
-from keras_vit.evaluation.linear import few_shot, few_shot_table
-from keras_vit.evaluation.real import imagenet_real
+from keras_vit.evaluation.evaluate import evaluate
+from keras_vit.evaluation.few_shot import few_shot, few_shot_table
+from keras_vit.evaluation.imagenet_real import imagenet_real
 from keras_vit.evaluation.scaling import plot_scaling, scaling_study
-from keras_vit.evaluation.searching import search
-from keras_vit.evaluation.transfer import VTABReport, vtab
+from keras_vit.evaluation.search import search
+from keras_vit.evaluation.vtab import VTABReport, vtab
 from keras_vit.tasks import MultiLabelReport, RegressionReport, Report, SegmentationReport
 
 __all__ = [

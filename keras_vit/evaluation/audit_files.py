@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.data import Dataset, image_sources
-from keras_vit.documents import Document
+from keras_vit.html import Document
 from keras_vit.images import as_pixels
 
 NAMES = _SUSPECTS, _DUPLICATES, _PAGE = "suspects.csv", "duplicates.csv", "audit.html"

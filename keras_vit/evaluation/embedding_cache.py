@@ -15,7 +15,7 @@ from keras_vit.backend import replicas
 from keras_vit.config import warn
 from keras_vit.data import cache, stamp_of
 from keras_vit.images import to_uint8
-from keras_vit.inference import ahead, forward, readable_batches, with_progress
+from keras_vit.inference import forward, prefetched, readable_batches, with_progress
 from keras_vit.models import ImageModel, feature_model
 
 SKETCH = (16, 16, 3)
@@ -65,7 +65,7 @@ def _fill(
     found: Embedded, model: ImageModel, indices: Iterable[int], images: Any
 ) -> Iterator[Sequence[int]]:
     """Embeds the images into those rows, and yields the rows of each batch that is done."""
-    coming = (pixels for _, pixels in ahead(with_progress(images), model.config, _BATCH))
+    coming = (pixels for _, pixels in prefetched(with_progress(images), model.config, _BATCH))
     numbered = zip(indices, coming, strict=True)
     for rows, pixels in readable_batches(numbered, _BATCH, found.faults.__setitem__):
         found.vectors[rows] = forward(feature_model(model), pixels, _BATCH, alone=True)

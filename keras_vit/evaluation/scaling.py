@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 
-from keras_vit import data, figures, training
+from keras_vit import data, plotting, training
 from keras_vit.checkpoints import PRESETS
 from keras_vit.config import ViTConfig, checks
 from keras_vit.data import hold_out
 from keras_vit.evaluation.compute import multiply_adds
-from keras_vit.figures import Figure
 from keras_vit.models import ImageModel
+from keras_vit.plotting import Figure
 from keras_vit.training import RunFolder, self_supervision
 
 Row = dict[str, Any]
@@ -153,7 +153,7 @@ def plot_scaling(rows: Sequence[Row]) -> Figure:
         >>> [ax.get_xlabel() for ax in plot_scaling([row]).axes]
         ['training compute (FLOPs)', 'training images']
     """
-    figure, axes = figures.panels(2, 2, 5, 3.9)
+    figure, axes = plotting.panels(2, 2, 5, 3.9)
     labels = {"training_flops": "training compute (FLOPs)", "images": "training images"}
     families = {row["model"]: row["family"] for row in rows}
     for ax, (key, label) in zip(axes, labels.items(), strict=True):

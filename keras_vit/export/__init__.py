@@ -1,6 +1,6 @@
 """Deployment formats: ONNX, LiteRT, SavedModel, and folders for transformers and timm."""
 
-from keras_vit.export.exported import ExportedModel, is_export, load
-from keras_vit.export.saving import FORMATS, Exported, save
+from keras_vit.export.load import ExportedModel, is_export, load
+from keras_vit.export.save import FORMATS, Exported, save
 
 __all__ = ["Exported", "ExportedModel", "load", "save"]

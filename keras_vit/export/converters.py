@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from keras_vit.export import meaning, onnx_graph
+from keras_vit.export import onnx_graph, output_kinds
 from keras_vit.export.runtimes import POOLED
 from keras_vit.models import ImageModel, feature_model
 
@@ -36,7 +36,7 @@ def convert(model: keras.Model, kind: str, path: Path, int8: bool) -> None:
 
     outputs, inner = model.output, {}
     if isinstance(model, ImageModel):
-        outputs = {meaning.of_ours(model).name: model.output}
+        outputs = {output_kinds.of_ours(model).name: model.output}
         if model.num_classes:
             inner[onnx_graph.FEATURES if kind == "onnx" else POOLED] = feature_model(model).output
     whole = keras.Model(model.input, outputs | inner)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.config import ModelConfig, covered_size, create, task_of, versions
-from keras_vit.export import libraries, meaning, own_models
+from keras_vit.export import custom_models, libraries, output_kinds
 from keras_vit.layers import MergingBlock
 from keras_vit.models import source_size
 
@@ -19,10 +19,10 @@ _MEMBER = "keras_vit.json"  # In the zip archive that ends a LiteRT file.
 
 
 def describe(
-    model: Any, kind: str, int8: bool, meant: meaning.Meaning | None = None, **more: Any
+    model: Any, kind: str, int8: bool, meant: output_kinds.OutputKind | None = None, **more: Any
 ) -> dict[str, Any]:
-    """Returns the description as JSON values. A user's own model needs its `Meaning`."""
-    meant = meant or meaning.of_ours(model)
+    """Returns the description as JSON values. A user's own model needs its `OutputKind`."""
+    meant = meant or output_kinds.of_ours(model)
     config, task = meant.config, task_of(meant.config)
     height, width = config.image_size
     first_step = "stretch" if config.stretch_before_crop else "cover"
@@ -47,7 +47,7 @@ def describe(
             "activation": task.activation(config) if meant.name == "logits" else None,
         },
         "class_names": config.class_names,
-        "task": None if meant.name == meaning.UNKNOWN else config.task,
+        "task": None if meant.name == output_kinds.UNKNOWN else config.task,
         "int8": int8,
         "merge_tokens": _merging(model),
     }
@@ -56,7 +56,7 @@ def describe(
     if task.has_masks:
         described["output"]["shape"] = [None, height, width, config.num_classes]
         more["source_size"] = list(source_size(meant.owner))
-    if meaning.is_blank(meant):
+    if output_kinds.is_blank(meant):
         more["untrained"] = True
     return versions.stamped(described | more)
 
@@ -64,7 +64,7 @@ def describe(
 def _merging(model: Any) -> Any:
     """Returns our model's setting, or for any other whether it merges tokens at all."""
     setting = getattr(getattr(model, "config", None), "merge_tokens", 0)
-    return setting or int(any(isinstance(x, MergingBlock) for x in own_models.layers_of(model)))
+    return setting or int(any(isinstance(x, MergingBlock) for x in custom_models.layers_of(model)))
 
 
 def beside(path: Path) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_vit.export import converters, libraries, own_models
+from keras_vit.export import converters, custom_models, libraries
 
 _MODEL, _CODE = "source.keras", "code.pickle"
 _REFUSED = 3  # The exit status for a model that the format cannot hold.
@@ -69,12 +69,12 @@ def main(kind: str, path: str, int8: str) -> None:
 def _users_code(model: keras.Model) -> dict[str, Any]:
     """Returns the classes and functions that a saved model names, but a new process lacks."""
     found: list[Any] = []
-    for layer in own_models.layers_of(model):
+    for layer in custom_models.layers_of(model):
         # Among its attributes are its initialisers, regularisers and constraints.
         found += [type(x) for x in (layer, *vars(layer).values()) if hasattr(x, "get_config")]
         functions = (getattr(layer, name, None) for name in ("activation", "function"))
         found += [function for function in functions if inspect.isfunction(function)]
-    return {keras.saving.get_registered_name(x): x for x in found if own_models.is_users(x)}
+    return {keras.saving.get_registered_name(x): x for x in found if custom_models.is_users(x)}
 
 
 def _pickled(code: dict[str, Any]) -> bytes:

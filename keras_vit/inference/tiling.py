@@ -10,7 +10,7 @@ from scipy import sparse, special
 
 from keras_vit.config import ModelConfig, checks
 from keras_vit.images import each_image, rescale_for, resize
-from keras_vit.inference.running import forward
+from keras_vit.inference.predict import forward
 
 MUCH_LARGER = 2.5  # An image is tiled where a side is this many times that of the training images.
 _OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
@@ -60,7 +60,7 @@ class Segmenter:
         # Sorted, so that a photo on its side is no larger than it would be upright.
         return bool((np.divide(sorted(size), sorted(self.source_size)) >= MUCH_LARGER).any())
 
-    def _chances(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def _probabilities(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (special.softmax(scores, axis=-1) for scores in self._scores(images))
 
     def _scores(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -86,8 +86,8 @@ class Segmenter:
         tile = height, width = tuple(np.minimum(size, self.source_size).tolist())
         tops, lefts = map(_starts, size, tile)
         parts = (pixels[y : y + height, x : x + width] for y in tops for x in lefts)
-        found = self._chances(resize(part, self.config) for part in parts)
-        whole = next(self._chances([small])) if self.tiles is None else None
+        found = self._probabilities(resize(part, self.config) for part in parts)
+        whole = next(self._probabilities([small])) if self.tiles is None else None
         weights = np.outer(_fading(height), _fading(width))[..., None]
 
         mask, rows = np.empty(size, "uint8"), dict[int, list[np.ndarray]]()
@@ -98,8 +98,8 @@ class Segmenter:
                 total = np.zeros((band.stop - band.start, size[1], self.config.num_classes), "f4")
                 for y, row in rows.items():
                     own = slice(band.start - y, min(band.stop - y, height))
-                    for x, chances in zip(lefts, row if own.start < own.stop else (), strict=False):
-                        part = _enlarged(chances, tile, own) * weights[own]
+                    for x, probs in zip(lefts, row if own.start < own.stop else (), strict=False):
+                        part = _enlarged(probs, tile, own) * weights[own]
                         total[: len(part), x : x + width] += part
                 if whole is not None:
                     total *= (1 - _WHOLE_VIEW) / total.sum(axis=-1, keepdims=True)

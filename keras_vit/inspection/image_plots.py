@@ -6,14 +6,14 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from keras_vit import figures
+from keras_vit import plotting
 from keras_vit.backend import replicas
 from keras_vit.config import ViTConfig
-from keras_vit.figures import Axes, Figure, unit_range
 from keras_vit.images import seen_part
 from keras_vit.inspection import attention, embeddings
 from keras_vit.inspection.tracing import one_image
 from keras_vit.models import ViT
+from keras_vit.plotting import Axes, Figure, unit_range
 
 _LARGEST = 2048  # The most pixels of a photo's side that are drawn.
 
@@ -27,13 +27,13 @@ def plot_patches(model: ViT, image: Any, ax: Axes = None) -> Figure:
         >>> plot_patches(model, photo).axes[0].get_title()
         '4×4 patches'
     """
-    (_, pixels), ax = one_image(model, image), figures.axes_or_new(ax, 3.6, 3.8)
+    (_, pixels), ax = one_image(model, image), plotting.axes_or_new(ax, 3.6, 3.8)
     _draw_grid(ax, pixels, *model.config.grid)
     return ax.figure
 
 
 def _draw_grid(ax: Axes, pixels: np.ndarray, rows: int, columns: int) -> None:
-    figures.show(ax, pixels, f"{rows}×{columns} patches")
+    plotting.show(ax, pixels, f"{rows}×{columns} patches")
     for draw, side, count in ((ax.axhline, 0, rows), (ax.axvline, 1, columns)):
         for edge in np.linspace(0, pixels.shape[side], count + 1)[1:-1]:
             draw(edge - 0.5, color="white", linewidth=0.7)
@@ -52,9 +52,9 @@ def plot_attention_maps(model: ViT, image: Any, ax: Axes = None) -> Figure:
     """
     maps = attention.attention_maps(model, one_image(model, image)[0])[0]
     tiles = unit_range(attention.read_by_head(maps, model.config), axis=(2, 3))
-    ax = figures.axes_or_new(ax, *(min(12, 1.8 + 0.5 * count) for count in tiles.shape[1::-1]))
-    ax.imshow(figures.mosaic(tiles, np.nan), "inferno", interpolation="nearest")
-    figures.label_mosaic(ax, tiles, "block", "head", start=0)
+    ax = plotting.axes_or_new(ax, *(min(12, 1.8 + 0.5 * count) for count in tiles.shape[1::-1]))
+    ax.imshow(plotting.mosaic(tiles, np.nan), "inferno", interpolation="nearest")
+    plotting.label_mosaic(ax, tiles, "block", "head", start=0)
     ax.set_title("Attention", fontsize=10)
     return ax.figure
 
@@ -63,7 +63,7 @@ def _overlay(ax: Axes, photo: np.ndarray, config: ViTConfig, grid: np.ndarray, t
     """Colours the photo where the map is high, over the part of it that the model saw."""
     step = -(-max(photo.shape[:2]) // _LARGEST)
     height, width = photo.shape[:2]
-    figures.show(ax, photo[::step, ::step], title)
+    plotting.show(ax, photo[::step, ::step], title)
     ax.images[-1].set_extent((0, width, height, 0))
 
     coarse = Image.fromarray(unit_range(grid).astype("float32"))
@@ -88,7 +88,7 @@ def plot_attention_rollout(model: ViT, image: Any, ax: Axes = None) -> Figure:
         >>> plot_attention_rollout(model, photo).axes[0].get_title()
         'Attention rollout'
     """
-    (image, _), ax = one_image(model, image), figures.axes_or_new(ax, 4.6, 3.8)
+    (image, _), ax = one_image(model, image), plotting.axes_or_new(ax, 4.6, 3.8)
     grid = attention.attention_rollout(model, image)[0]
     # In SigLIP and DINOv2 a few patches draw 20 to 40 times the usual, which would hide the rest.
     low, high = np.percentile(grid, [25, 75])
@@ -115,13 +115,13 @@ def plot_class_map(
     grid = attention.class_map(model, image, label)[0]
     if label is None:
         label = int(np.argmax(replicas.forward(model, pixels[None], 1, alone=True)))
-    index, ax = attention.class_index(model.config, label), figures.axes_or_new(ax, 4.6, 3.8)
+    index, ax = attention.class_index(model.config, label), plotting.axes_or_new(ax, 4.6, 3.8)
     _overlay(
         ax,
         image,
         model.config,
         grid,
-        figures.short(names[index], 40) if names else f"class {index}",
+        plotting.short(names[index], 40) if names else f"class {index}",
     )
     return ax.figure
 
@@ -142,7 +142,7 @@ def plot_passage(model: ViT, image: Any) -> Figure:
     stages = {"embeddings": found.embeddings} | {
         f"block {i}": z for i, z in enumerate(found.blocks)
     }
-    figure, (first, *rest) = figures.panels(len(stages) + 1, 7, 1.6, 0.3 + 1.6 * rows / columns)
+    figure, (first, *rest) = plotting.panels(len(stages) + 1, 7, 1.6, 0.3 + 1.6 * rows / columns)
     _draw_grid(first, found.image, rows, columns)
     previous = np.zeros((rows * columns, 3))
     for ax, (title, tokens) in zip(rest, stages.items(), strict=True):
@@ -152,5 +152,5 @@ def plot_passage(model: ViT, image: Any) -> Figure:
         places = (patches - patches.mean(axis=0)) @ embeddings.principal_axes(patches, 3).T
         places = np.pad(places, ((0, 0), (0, 3 - places.shape[1])))
         previous = places * np.where((places * previous).sum(axis=0) < 0, -1, 1)  # Keeps colours.
-        figures.show(ax, 255 * unit_range(previous, axis=0).reshape(rows, columns, 3), title)
+        plotting.show(ax, 255 * unit_range(previous, axis=0).reshape(rows, columns, 3), title)
     return figure

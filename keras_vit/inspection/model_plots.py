@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit import figures
-from keras_vit.figures import Axes, Figure
+from keras_vit import plotting
 from keras_vit.inspection import attention, embeddings
 from keras_vit.models import ViT
+from keras_vit.plotting import Axes, Figure
 
 
 def plot_filter_components(model: ViT, count: int = 28, ax: Axes = None) -> Figure:
@@ -21,9 +21,9 @@ def plot_filter_components(model: ViT, count: int = 28, ax: Axes = None) -> Figu
     components = embeddings.filter_components(model, count)
     tiles = 127.5 + 127.5 * components / np.abs(components).max(axis=(1, 2, 3), keepdims=True)
     tiles = np.concatenate([tiles, np.full((-len(tiles) % 7, *tiles.shape[1:]), 255)])
-    ax = figures.axes_or_new(ax, 5, 3.3)
-    picture = figures.mosaic(tiles.reshape(-1, 7, *tiles.shape[1:]), fill=255)
-    figures.show(ax, picture, f"Embedding filters: first {len(components)} principal components")
+    ax = plotting.axes_or_new(ax, 5, 3.3)
+    picture = plotting.mosaic(tiles.reshape(-1, 7, *tiles.shape[1:]), fill=255)
+    plotting.show(ax, picture, f"Embedding filters: first {len(components)} principal components")
     return ax.figure
 
 
@@ -35,9 +35,9 @@ def plot_position_similarity(model: ViT, ax: Axes = None) -> Figure:
         >>> plot_position_similarity(model).axes[0].get_xlabel()
         'patch column'
     """
-    tiles, ax = embeddings.position_similarity(model), figures.axes_or_new(ax, 6, 5.2)
-    image = ax.imshow(figures.mosaic(tiles, np.nan), vmin=-1, vmax=1, interpolation="nearest")
-    figures.label_mosaic(ax, tiles, "patch row", "patch column", start=1)
+    tiles, ax = embeddings.position_similarity(model), plotting.axes_or_new(ax, 6, 5.2)
+    image = ax.imshow(plotting.mosaic(tiles, np.nan), vmin=-1, vmax=1, interpolation="nearest")
+    plotting.label_mosaic(ax, tiles, "patch row", "patch column", start=1)
     ax.figure.colorbar(image, ax=ax, label="cosine similarity", ticks=[-1, 0, 1], shrink=0.8)
     ax.set_title("Position embedding similarity", fontsize=10)
     return ax.figure
@@ -52,7 +52,7 @@ def plot_attention_distance(model: ViT, images: Any, ax: Axes = None) -> Figure:
         >>> plot_attention_distance(model, photo).axes[0].get_xlabel()
         'block'
     """
-    distances, ax = attention.attention_distance(model, images), figures.axes_or_new(ax, 5, 3.8)
+    distances, ax = attention.attention_distance(model, images), plotting.axes_or_new(ax, 5, 3.8)
     ax.plot(distances, "o", markersize=4, alpha=0.8)
     ax.plot(distances.mean(axis=1), color="black", linewidth=1, label="mean of the heads")
     ax.set(xlabel="block", ylabel="mean attention distance (pixels)", ylim=(0, None))

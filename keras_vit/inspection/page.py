@@ -7,12 +7,12 @@ from typing import Any
 
 from keras_vit import outputs
 from keras_vit.config import task_of
-from keras_vit.documents import Document
-from keras_vit.figures import Figure
+from keras_vit.html import Document
 from keras_vit.images import as_pixels, each_source, rescale_for
 from keras_vit.inspection import image_plots, model_plots
 from keras_vit.inspection.tracing import NotApplicableError, vit_config
 from keras_vit.models import ViT, guards
+from keras_vit.plotting import Figure
 
 _IMAGE_PLOTS: dict[str, Callable[..., Figure]] = {
     "patches": image_plots.plot_patches,

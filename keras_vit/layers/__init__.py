@@ -11,8 +11,9 @@ from keras_vit.layers.common import (
     without_memory,
     without_random_weights,
 )
-from keras_vit.layers.convolutions import ConvStem
+from keras_vit.layers.conv_stem import ConvStem
 from keras_vit.layers.interpolation import interpolation_matrix
+from keras_vit.layers.mae_decoder import DecoderConfig, Restorer
 from keras_vit.layers.mask_head import MaskHead
 from keras_vit.layers.merging import MergingBlock
 from keras_vit.layers.normalization import PixelNormalization
@@ -20,7 +21,6 @@ from keras_vit.layers.patches import PatchEncoder, Patches, PatchGrid, first_tok
 from keras_vit.layers.positions import PositionEmbedding
 from keras_vit.layers.readout import FeatureGrid, Pooling
 from keras_vit.layers.resnet import ResNet
-from keras_vit.layers.restorer import DecoderConfig, Restorer
-from keras_vit.layers.target_units import TargetScale
+from keras_vit.layers.target_scale import TargetScale
 
 __all__ = ["PatchEncoder", "Patches", "TransformerBlock"]

@@ -6,7 +6,7 @@ import keras
 
 from keras_vit.config import BiTConfig, create, register, resnet_of, task_of
 from keras_vit.layers import Pooling, ResNet
-from keras_vit.models.image_model import ImageModel, policy_for
+from keras_vit.models.base import ImageModel, policy_for
 from keras_vit.models.parts import normalization_layer
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_vit.config import covered_size, keeps_shape, task_of
 from keras_vit.inference import averaged, forward
-from keras_vit.models.image_model import ImageModel, is_run_of_folds
-from keras_vit.models.methods import Answering, source_size
+from keras_vit.models.base import ImageModel, is_run_of_folds
+from keras_vit.models.prediction_methods import PredictionMethods, source_size
 
 _SHARED = (
     *("task", "num_classes", "class_names"),
@@ -19,7 +19,7 @@ _SHARED = (
 )
 
 
-class Ensemble(Answering):
+class Ensemble(PredictionMethods):
     """Averages the probabilities, or the numbers, of several models.
 
     It has their `classify`, `estimate` or `segment`, and `evaluation.evaluate` takes it.
@@ -36,7 +36,9 @@ class Ensemble(Answering):
 
     def __init__(self, models: Sequence[Any]) -> None:
         self.models = list(models)
-        if not self.models or not all(isinstance(model, Answering) for model in self.models):
+        if not self.models or not all(
+            isinstance(model, PredictionMethods) for model in self.models
+        ):
             raise ValueError("`models` must be a list of ViTs, BiTs or loaded exports.")
         self.config = self.models[0].config
         for name in _SHARED:

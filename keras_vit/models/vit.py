@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of
 from keras_vit.layers import FeatureGrid
+from keras_vit.models.base import ImageModel, policy_for
 from keras_vit.models.encoder import Encoder
-from keras_vit.models.image_model import ImageModel, policy_for
 from keras_vit.models.keras_stems import with_stem_defaults
 from keras_vit.models.parts import encoder_parts, place_and_freeze
 

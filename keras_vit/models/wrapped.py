@@ -14,7 +14,7 @@ from keras_vit.config import (
     task_of,
 )
 from keras_vit.layers import Pooling, TargetScale
-from keras_vit.models.image_model import ImageModel, feature_model, head_of, policy_for
+from keras_vit.models.base import ImageModel, feature_model, head_of, policy_for
 from keras_vit.models.keras_stems import check_takes_pixels
 
 

@@ -1,10 +1,10 @@
 """Optimisers, schedules, losses and metrics."""
 
-from keras_vit.optimization import annealing, measures, objectives, pixelwise
+from keras_vit.optimization import annealing, losses, metrics, segmentation
 from keras_vit.optimization.annealing import CLIP_NORM, WEIGHT_DECAY, AnnealedAdamW
-from keras_vit.optimization.measures import Accuracy, ExactMatch, Unweighted
+from keras_vit.optimization.losses import CrossEntropy, Divergence, ScaledError
+from keras_vit.optimization.metrics import Accuracy, ExactMatch, Unweighted
 from keras_vit.optimization.muon import Muon
-from keras_vit.optimization.objectives import CrossEntropy, Divergence, ScaledError
 from keras_vit.optimization.optimizers import (
     AdamW,
     LayerwiseOptimizer,
@@ -12,5 +12,5 @@ from keras_vit.optimization.optimizers import (
     SharedLossScale,
     lasting_state,
 )
-from keras_vit.optimization.pixelwise import MaskLoss, MeanOverlap, PixelAccuracy
-from keras_vit.optimization.schedule import DECAYS, WarmupDecay
+from keras_vit.optimization.schedules import DECAYS, WarmupDecay
+from keras_vit.optimization.segmentation import MaskLoss, MeanOverlap, PixelAccuracy

@@ -1,15 +1,12 @@
-"""One file for each thing that a model can learn. Importing a file puts its task in `TASKS`."""
+"""A folder for each thing that a model can learn. Importing its task puts that in `TASKS`."""
 
-from keras_vit.tasks import multi_label, regression, segmentation
-from keras_vit.tasks.autoencoding import unwrapped
-from keras_vit.tasks.class_labels import has_imagenet_order, head_indices
-from keras_vit.tasks.confusion import Report
-from keras_vit.tasks.imitation import Imitation
-from keras_vit.tasks.masked import TARGETS, MaskedPatchModel
-from keras_vit.tasks.masked_autoencoder import MaskedAutoencoder
-from keras_vit.tasks.overlap import SegmentationReport
-from keras_vit.tasks.reconstruction import Reconstruction
-from keras_vit.tasks.residuals import RegressionReport
-from keras_vit.tasks.tag_scores import MultiLabelReport
-from keras_vit.tasks.task import Answered, Task, choose_task
-from keras_vit.tasks.writing import title_of, write_rows
+from keras_vit.tasks.base import ModelOutputs, Task, choose_task
+from keras_vit.tasks.classification.labels import has_imagenet_order, head_indices
+from keras_vit.tasks.classification.report import Report
+from keras_vit.tasks.multi_label import task as multi_label_task
+from keras_vit.tasks.multi_label.report import MultiLabelReport
+from keras_vit.tasks.regression import task as regression_task
+from keras_vit.tasks.regression.report import RegressionReport
+from keras_vit.tasks.report_files import title_of, write_rows
+from keras_vit.tasks.segmentation import task as segmentation_task
+from keras_vit.tasks.segmentation.report import SegmentationReport

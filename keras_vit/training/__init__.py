@@ -2,13 +2,13 @@
 
 from keras_vit.backend import Devices, setup_devices
 from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, Muon, WarmupDecay
-from keras_vit.training import diagnosis
+from keras_vit.training import self_check
 from keras_vit.training.any_model import open_model
-from keras_vit.training.catalog import get_recipe, list_recipes
+from keras_vit.training.build import adapted_copy
+from keras_vit.training.named_recipes import get_recipe, list_recipes
 from keras_vit.training.recipe import Recipe, deciding_fields, self_supervision
-from keras_vit.training.runs import Run, train
-from keras_vit.training.start import adapted_copy
-from keras_vit.training.store import RunFolder
+from keras_vit.training.run_folder import RunFolder
+from keras_vit.training.train import Run, train
 
 __all__ = [
     "AdamW",

@@ -65,7 +65,7 @@ class RunCallbacks(keras.callbacks.CallbackList):
         super().on_train_end(logs)
 
 
-class Watch(keras.callbacks.Callback):
+class Checkpointer(keras.callbacks.Callback):
     """Tracks the place within an epoch, saves it by the clock, and stops on a non-finite loss."""
 
     def __init__(

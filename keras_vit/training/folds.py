@@ -15,14 +15,14 @@ from keras_vit.data import fold_numbers
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel
 from keras_vit.tasks import write_rows
-from keras_vit.training import roster
-from keras_vit.training.catalog import get_recipe
+from keras_vit.training import manifest
+from keras_vit.training.build import apart_from_output
+from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import verbosity
 from keras_vit.training.recipe import self_supervision
 from keras_vit.training.results import figure, headlines
-from keras_vit.training.runs import train
-from keras_vit.training.start import apart_from_output
-from keras_vit.training.store import FOLDS, RunFolder
+from keras_vit.training.run_folder import FOLDS, RunFolder
+from keras_vit.training.train import train
 
 _ANSWERS = "out_of_fold.csv"
 
@@ -58,13 +58,17 @@ def train_each(
         if not any(place.has_work() for place in places):
             for place, fold in zip(places, folds, strict=True):
                 # Now, so that all agree even if images are lost.
-                roster.remember(place, fold, is_fold=True)
+                manifest.remember(place, fold, is_fold=True)
 
         figures, rows = defaultdict(list), []
         for number, (place, fold) in enumerate(zip(places, folds, strict=True), 1):
             if verbosity(options.get("verbose", "auto")):
                 say(f"Fold {number} of {count}")
-            if not place.has_work() and roster.is_kept(place) and not roster.as_begun(place, fold):
+            if (
+                not place.has_work()
+                and manifest.is_kept(place)
+                and not manifest.as_begun(place, fold)
+            ):
                 raise ValueError(f"{folder.path} holds folds of other data. Choose another folder.")
             run = train(start, fold, recipe, place.path, seed=seed, **options)
             if not folder.has(FOLDS):
@@ -72,8 +76,8 @@ def train_each(
             for name, value in run.metrics.items():
                 if name.startswith(("validation_", "test_")) and not name.endswith("_examples"):
                     figures[name].append(value)
-            fold = roster.as_begun(place, fold) or fold
-            split = (roster.without_new_faults(fold) or fold).validation
+            fold = manifest.as_begun(place, fold) or fold
+            split = (manifest.without_unreadable(fold) or fold).validation
             assert split is not None
             images = split.paths or np.flatnonzero(numbers == number - 1).tolist()
             for image, answer in zip(images, _answers(run.model, split), strict=True):

@@ -15,11 +15,17 @@ from keras_vit.data import Augmenter, Split, pipeline, stated_task, without_labe
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
-from keras_vit.training.callbacks import Averaging, Progress, RunCallbacks, Watch, check_finite
+from keras_vit.training.build import training_changes
+from keras_vit.training.callbacks import (
+    Averaging,
+    Checkpointer,
+    Progress,
+    RunCallbacks,
+    check_finite,
+)
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.start import training_changes
-from keras_vit.training.store import CHECKPOINT, HISTORY, MODEL, RunFolder
+from keras_vit.training.run_folder import CHECKPOINT, HISTORY, MODEL, RunFolder
 
 
 class Loop:
@@ -53,10 +59,10 @@ class Loop:
 
         keras.utils.set_random_seed(options.seed)
         self.network = options.plan.place(model, **training_changes(recipe))
-        self.trainee = options.task.trainee(self.network, recipe)
+        self.training_model = options.task.training_model(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
-        self.trainee.compile(self.optimizer, **self._objectives(), **options.compile_options)
-        self.trainee.optimizer.build(self.trainee.trainable_variables)
+        self.training_model.compile(self.optimizer, **self._objectives(), **options.compile_options)
+        self.training_model.optimizer.build(self.training_model.trainable_variables)
         self.validation: TFDataset = validation and self._validation_batches(validation)
         self.validation_split, self.progress = validation, Progress()
         self.monitor = recipe.monitor or next(iter(options.task.measures), "loss")
@@ -68,7 +74,7 @@ class Loop:
         return self.options.task.run_objectives(self.model.config, self.recipe, self.train)
 
     def _validation_batches(self, split: Split) -> TFDataset:
-        return pipeline.prepare(split, self.trainee, self.device_batch)
+        return pipeline.prepare(split, self.training_model, self.device_batch)
 
     def run(self) -> Progress:
         """Trains until the last epoch, or until a callback stops the training."""
@@ -92,25 +98,25 @@ class Loop:
         self.started = time.monotonic() - progress.seconds
 
         seconds, parts = 60 * options.checkpoint_minutes, self.optimizer.accumulation
-        watch = Watch(progress, self._checkpoint, seconds, options.seed, parts)
+        watch = Checkpointer(progress, self._checkpoint, seconds, options.seed, parts)
         averaging = Averaging(self.optimizer)
         params = {"epochs": self.epochs, "verbose": options.verbose}
         callbacks = RunCallbacks(
             [watch, averaging, *options.callbacks],
             add_history=True,
             add_progbar=options.verbose > 0,
-            model=self.trainee,
+            model=self.training_model,
             steps=self._steps().stop,
             **params,
         )
         if progress.epoch < self.epochs and Augmenter(self.recipe.augment).layers:
             # Keras reads some batches to build its loss, which would advance those layers' seeds.
-            self.trainee.fit(self._batches(), epochs=0, verbose=0)
+            self.training_model.fit(self._batches(), epochs=0, verbose=0)
         callbacks.begin()
         while progress.epoch < self.epochs and not progress.stopped:
             callbacks.set_params(params | {"steps": len(self._steps())})
             with replicas.tracing_quietly():
-                self.trainee.fit(
+                self.training_model.fit(
                     self._batches(),
                     validation_data=self.validation,
                     initial_epoch=progress.epoch,
@@ -147,7 +153,9 @@ class Loop:
 
     def _batches(self) -> TFDataset:
         """The rest of this epoch: a function of the seed, the epoch and the place in it."""
-        return self._read(self.trainee.config.replace(image_size=self._image_size()), self._steps())
+        return self._read(
+            self.training_model.config.replace(image_size=self._image_size()), self._steps()
+        )
 
     def _read(self, config: ModelConfig, steps: range) -> TFDataset:
         seed = tf.constant([self.options.seed, self.progress.epoch], tf.int64)
@@ -172,7 +180,7 @@ class Loop:
         entry["updates"] = min((progress.epoch + 1) * self.updates_per_epoch, self.updates)
         progress.history.append(entry)
         progress.epoch, progress.batch, progress.partial = progress.epoch + 1, 0, {}
-        progress.stopped = bool(self.trainee.stop_training)
+        progress.stopped = bool(self.training_model.stop_training)
 
         if self.validation is None:
             score, is_best = None, progress.stopped or progress.epoch == self.epochs
@@ -186,16 +194,18 @@ class Loop:
             with replicas.on_host():
                 copy = self.network.reconfigure(dtype=saved_precision(self.model), **own)
                 self.folder.write(MODEL, copy.save)
-            for name, save in self.options.task.companions(self.trainee).items():
+            for name, save in self.options.task.companions(self.training_model).items():
                 self.folder.write(name, save)
 
     def _measure(self, names: list[str]) -> dict[str, float]:
         """Takes the figures that `fit` does not log from the task's report."""
         split = self.validation_split
         assert split is not None
-        batches = pipeline.prepare(split, self.trainee, self.device_batch)
-        found = outputs_for_batches(self.trainee, batches, verbose=False)
-        report = self.options.task.report(self.trainee, self.trainee.config, split, found)
+        batches = pipeline.prepare(split, self.training_model, self.device_batch)
+        found = outputs_for_batches(self.training_model, batches, verbose=False)
+        report = self.options.task.report(
+            self.training_model, self.training_model.config, split, found
+        )
         logs = {f"val_{name}": getattr(report, name) for name in names}
         if None in logs.values():
             raise ValueError(
@@ -207,7 +217,7 @@ class Loop:
 
     def _variables(self) -> dict[str, keras.Variable]:
         """Weights, the optimiser's state and each random generator's, by their lasting names."""
-        model, inner = self.trainee, set(map(id, self.optimizer.variables))
+        model, inner = self.training_model, set(map(id, self.optimizer.variables))
         names = {id(weight): name for name, weight in named_weights(model).items()}
         others = [weight for weight in model.weights if id(weight) not in names]
         names |= {id(weight): f"other/{i}" for i, weight in enumerate(others)}  # A Keras stem's.
@@ -222,6 +232,6 @@ class Loop:
         }
 
     def _checkpoint(self) -> None:
-        check_finite(self.trainee.trainable_variables, self.progress.epoch)
+        check_finite(self.training_model.trainable_variables, self.progress.epoch)
         self.progress.seconds = time.monotonic() - self.started
         self.folder.write_checkpoint(self._variables(), dataclasses.asdict(self.progress))

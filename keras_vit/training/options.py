@@ -10,7 +10,7 @@ import keras
 from keras_vit.backend import Plan, replicas
 from keras_vit.config import say
 from keras_vit.tasks import Task
-from keras_vit.training.course import Course
+from keras_vit.training.distillation.inputs import DistillationInputs
 
 _SETS_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
@@ -27,7 +27,7 @@ class Options:
     plan: Plan
     compile_options: dict[str, Any]
     command: str  # What the user ran, for the run's page.
-    course: Course | None = None
+    distillation: DistillationInputs | None = None
 
     def __post_init__(self) -> None:
         for callback in self.callbacks:

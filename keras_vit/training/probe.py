@@ -15,7 +15,7 @@ from keras_vit.training.callbacks import Progress
 from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.store import MODEL, RunFolder
+from keras_vit.training.run_folder import MODEL, RunFolder
 
 
 def train(

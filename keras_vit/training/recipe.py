@@ -20,7 +20,8 @@ from keras_vit.optimization import (
     Muon,
     WarmupDecay,
 )
-from keras_vit.tasks import TARGETS, Task
+from keras_vit.pretraining import TARGETS
+from keras_vit.tasks import Task
 
 _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {
     "adamw": AdamW,

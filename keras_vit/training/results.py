@@ -4,19 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit import figures
+from keras_vit import plotting
 from keras_vit.config import TASKS, headless, task_of
 from keras_vit.data import Dataset, Split, even_spread, prepare, without_labels
-from keras_vit.documents import as_png
-from keras_vit.figures import Figure
+from keras_vit.html import as_png
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measuring
-from keras_vit.training import comparison, overview
+from keras_vit.plotting import Figure
+from keras_vit.training import report_page
 from keras_vit.training.callbacks import Progress
+from keras_vit.training.distillation import comparison
+from keras_vit.training.distillation.teacher_logits import TeacherLogits
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.store import CURVES, HISTORY, METRICS, PAGE, PREDICTIONS, RunFolder
-from keras_vit.training.targets import Targets
+from keras_vit.training.run_folder import CURVES, HISTORY, METRICS, PAGE, PREDICTIONS, RunFolder
 
 _BOOKKEEPING = ("learning_rate", "image_size", "seconds", "updates")
 
@@ -57,14 +58,14 @@ def write_results(
         picture = options.task.sketch(model, recipe, _some_images(model, split or dataset.train))
     if shown := b"" if picture is None else as_png(picture):
         folder.write(PREDICTIONS, lambda path: path.write_bytes(shown))
-    if options.course:
+    if options.distillation:
         metrics.pop("test_loss", None)  # It is of the labels, and the other loss is of the teacher.
         metrics |= comparison.compare(
-            model, Targets(options.course.teacher, folder, options), dataset
+            model, TeacherLogits(options.distillation.teacher, folder, options), dataset
         )
     folder.write(CURVES, curves(history := progress.by_key()).savefig)
     drawn = (curves(history, [name]) for name in _measures(history))  # Apart, to suit a phone.
-    page = overview.page(model, dataset, recipe, options, metrics, report, drawn, shown)
+    page = report_page.page(model, dataset, recipe, options, metrics, report, drawn, shown)
     folder.write(PAGE, lambda path: path.write_text(page, "utf-8", "backslashreplace"))
     folder.write_json(HISTORY, progress.by_key())
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
@@ -124,7 +125,7 @@ def _measures(history: dict[str, list[Any]]) -> list[str]:
 def curves(history: dict[str, list[Any]], names: list[str] | None = None) -> Figure:
     """Draws the loss and each metric of each epoch, or just those that are named."""
     names = names or _measures(history)
-    figure, axes = figures.panels(len(names), 2, *((4.5, 3.4) if names[1:] else (3.6, 2.8)))
+    figure, axes = plotting.panels(len(names), 2, *((4.5, 3.4) if names[1:] else (3.6, 2.8)))
     epochs = np.arange(1, len(history["loss"]) + 1)
     for name, ax in zip(names, axes, strict=True):
         for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):

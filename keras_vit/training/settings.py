@@ -16,9 +16,10 @@ from keras_vit.data import (
 )
 from keras_vit.models import ImageModel, saved_precision, weights
 from keras_vit.tasks import Task
-from keras_vit.training import released, roster
-from keras_vit.training.catalog import get_recipe
-from keras_vit.training.course import Course
+from keras_vit.training import manifest, migrations
+from keras_vit.training.build import Start, check_built_as_asked, is_random, run_task
+from keras_vit.training.distillation.inputs import DistillationInputs
+from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import (
     Recipe,
@@ -27,8 +28,7 @@ from keras_vit.training.recipe import (
     open_rates,
     self_supervision,
 )
-from keras_vit.training.start import Start, check_built_as_asked, is_random, run_task
-from keras_vit.training.store import RunFolder
+from keras_vit.training.run_folder import RunFolder
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
 _QUICK = {"image_size": 64, "epochs": 2}
@@ -41,7 +41,7 @@ def resolve(
     dataset: Dataset,
     recipe: str | Recipe,
     overrides: dict[str, Any],
-    course: Course | None,
+    distillation: DistillationInputs | None,
 ) -> tuple[Recipe, Task]:
     """Returns the recipe for this model and this data, and what it is to learn."""
     if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
@@ -52,28 +52,32 @@ def resolve(
     preset = start.config.source if isinstance(start, ImageModel) else start or recipe.preset
     recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
     task = run_task(start, dataset, recipe)
-    if course is not None:
-        recipe, task = course.for_student(start, dataset, recipe, task)
+    if distillation is not None:
+        recipe, task = distillation.for_student(start, dataset, recipe, task)
     usual = task.recipe_defaults(name, dataset) if isinstance(name, str) else {}
     given = {*overrides, *(["epochs"] if "steps" in overrides else [])}
     recipe = recipe.replace(**{key: value for key, value in usual.items() if key not in given})
     changes = task.recipe_changes(recipe, dataset)
     if recipe.adapt_augment and not self_supervision(recipe):
-        names = dataset.class_names or (course.teacher.config.class_names if course else ()) or ()
+        names = (
+            dataset.class_names
+            or (distillation.teacher.config.class_names if distillation else ())
+            or ()
+        )
         changes |= {"augment": task.augment_for(names, recipe.augment), "adapt_augment": True}
     if recipe.monitor is not None:
         checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *task.measures)))
     return recipe.replace(**changes), task
 
 
-def settle(
+def claim_run_folder(
     folder: RunFolder, model: ImageModel, dataset: Dataset, recipe: Recipe, options: Options
 ) -> tuple[Recipe, Dataset]:
     """Claims the folder. Returns the recipe with its default rates, and the run's own data."""
-    plan, course = options.plan, options.course
+    plan, distillation = options.plan, options.distillation
     earlier = folder.settings() if folder.has_work() else {}
-    dataset = released.as_the_run_drew_it(dataset, earlier)
-    dataset = released.in_the_runs_order(dataset, model, earlier)
+    dataset = migrations.with_earlier_split(dataset, earlier)
+    dataset = migrations.with_earlier_class_order(dataset, model, earlier)
     if not model.config.pixel_range:  # The file that decided it may have gone bad since.
         model.config = model.config.replace(pixel_range=earlier.get("model", {}).get("pixel_range"))
     pipeline.adopt_range(model, dataset.train)
@@ -82,10 +86,10 @@ def settle(
     left_open = open_rates(recipe)
     # A family's rates are a set: DINOv2's head rate suits only its own low learning rate.
     rates = fine_tuning_rates(model.config) if "learning_rate" in left_open else USUAL_RATES
-    rates = rates | released.earlier_rates(earlier)
+    rates = rates | migrations.earlier_rates(earlier)
     recipe = recipe.replace(**{name: rates[name] for name in left_open})
 
-    own = roster.as_begun(folder, dataset)
+    own = manifest.as_begun(folder, dataset)
     dataset = own or dataset
     splits = {name: getattr(dataset, name) for name in SPLITS}
     of_data = {
@@ -98,7 +102,7 @@ def settle(
         "recipe": _recipe_record(recipe),
         "seed": options.seed,
         **of_data,
-        **(course.record(folder) if course else {}),
+        **(distillation.record(folder) if distillation else {}),
         "model": {
             "class": type(model).__name__,
             "dtype": saved_precision(model),
@@ -116,9 +120,9 @@ def settle(
         settings, as_today, notes={"default_rates": left_open, "precision": plan.devices.precision}
     )
     if own is None:
-        roster.remember(folder, dataset)
-    if course:
-        course.begin(folder, dataset, options.say)
+        manifest.remember(folder, dataset)
+    if distillation:
+        distillation.begin(folder, dataset, options.say)
     return recipe, dataset
 
 

@@ -7,10 +7,10 @@ import keras
 from keras_vit.data import Split, hold_out
 from keras_vit.models import ImageModel
 from keras_vit.training.callbacks import DivergenceError
-from keras_vit.training.lessons import loop_for
+from keras_vit.training.distillation.loop import loop_for
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.store import SWEEP, RunFolder
+from keras_vit.training.run_folder import SWEEP, RunFolder
 
 
 def best_rate(

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from keras_vit import data
-from keras_vit.data.sources import archives
+from keras_vit.data.readers import archives
 from tests import files
 from tests.files import described, put
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_vit import data
-from keras_vit.data.sources import scanning
+from keras_vit.data.readers import scanning
 from keras_vit.data.splits import fingerprint
 from tests import files
 from tests.files import described, put

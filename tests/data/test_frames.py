@@ -79,7 +79,7 @@ def test_any_groups_divide_without_an_empty_fold_or_a_lost_class(rows, count):
             sides = [set(side.images.ravel()) for side in (fold.train, fold.validation)]
             assert all(sides) and not sides[0] & sides[1]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_vit.data.dividing.warn", str)
+        patch.setattr("keras_vit.data.holdout.warn", str)
         assert set(hold_out(split, 0.3, 0)[0].labels) == set(labels)
 
 

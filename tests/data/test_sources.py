@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from keras_vit import data, training
 from keras_vit.cli import main
-from keras_vit.data.dividing import hold_out
+from keras_vit.data.holdout import hold_out
 from keras_vit.data.splits import ArraySplit
 from tests.files import put
 from tests.helpers import colour_folder

@@ -14,10 +14,10 @@ from sklearn.linear_model import Ridge
 
 import keras_vit
 from keras_vit import data, evaluation, training
-from keras_vit.evaluation import copies, embedding_cache, out_of_fold, suspicion
+from keras_vit.evaluation import duplicates, embedding_cache, label_errors, out_of_fold
 from tests.evaluation.test_uneven_classes import Page
 from tests.helpers import COLOURS, close, photo, tiny, trained
-from tests.models.test_words import with_words
+from tests.models.test_zero_shot import with_words
 from tests.scenes import save, shade_table
 from tests.test_cli import call
 
@@ -121,8 +121,8 @@ def test_memory_does_not_grow_with_the_pairs():
     labels = sparse.csr_array(np.eye(3)[rng.integers(0, 3, 20_000)])
     vectors = rng.random((20_000, 64), "float32")
     tracemalloc.start()
-    groups = copies.copy_groups(sketches)
-    suspicion._OneClass(list("abc"), labels).suspects(vectors, np.arange(20_000))
+    groups = duplicates.copy_groups(sketches)
+    label_errors._OneClass(list("abc"), labels).suspects(vectors, np.arange(20_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert groups == [list(range(5000)), [7000, 19_999]] and peak < 250e6

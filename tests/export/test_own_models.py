@@ -10,9 +10,9 @@ from scipy import special
 
 from keras_vit import Ensemble, data, evaluation, export
 from keras_vit.cli import main
-from keras_vit.export import saving
+from keras_vit.export.save import _users
 from keras_vit.layers import PatchEncoder, Patches, TransformerBlock
-from keras_vit.optimization.objectives import CrossEntropy
+from keras_vit.optimization.losses import CrossEntropy
 from tests.export.test_saving import converts_in_process
 from tests.helpers import COLOURS, close, colour_folder, numpy, photo, pixels, tiny, trained
 
@@ -84,8 +84,8 @@ def test_a_softmax_is_applied_once_and_augmentation_never(tmp_path, name):
     assert output == {"name": "probabilities", "activation": None} and done.agreement == 1
     loaded, expected = export.load(done.path), numpy(model(IMAGES, training=False))
     close(loaded.predict(IMAGES), expected)
-    for answering in (loaded, Ensemble([loaded, loaded])):
-        close([[p for _, p in sorted(row)] for row in answering.classify(IMAGES)], expected)
+    for predictor in (loaded, Ensemble([loaded, loaded])):
+        close([[p for _, p in sorted(row)] for row in predictor.classify(IMAGES)], expected)
     split = data.load(colour_folder(tmp_path / "photos", 2), validation_fraction=0).train
     theirs = evaluation.evaluate(model, split, class_names=NAMES)
     close(evaluation.evaluate(loaded, split).probabilities, theirs.probabilities, 1e-4)
@@ -159,7 +159,7 @@ HEADS = [
 def test_the_meaning_of_a_head_follows_from_its_ending_and_its_loss():
     vit = backbone()
     for head, loss, name, is_multi_label in HEADS:
-        meant = saving._users(stacked(vit, *head(), loss=loss), None, None).meaning
+        meant = _users(stacked(vit, *head(), loss=loss), None, None).meaning
         assert (meant.name, meant.config.multi_label) == (name, bool(is_multi_label))
 
 

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -16,7 +17,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from keras_vit import BiT, export
 from keras_vit.backend import precision, replicas
-from keras_vit.export import comparing, converters, exported, libraries, second_process
+from keras_vit.export import converters, libraries, second_process, verification
 from tests import reference
 from tests.helpers import arrays, close, numpy, pixels, tiny, trained
 
@@ -116,7 +117,9 @@ def test_calibrated_int8_survives_outliers_and_runs_as_integers(tmp_path, monkey
     expected = reference.logits(images, arrays(model), model.config)
     assert done.agreement > 0.8 and done.path.stat().st_size < 1.5 * model.count_params()
     for has_vnni, runtime in ((False, "onnxruntime"), (True, "openvino")):
-        monkeypatch.setattr(exported, "has_vnni", lambda found=has_vnni: found)
+        monkeypatch.setattr(
+            sys.modules["keras_vit.export.load"], "has_vnni", lambda found=has_vnni: found
+        )
         loaded = export.load(done.path)
         assert loaded.runtime == runtime
         assert np.linalg.norm(loaded.predict(images) - expected) < 0.1 * np.linalg.norm(expected)
@@ -194,7 +197,7 @@ def test_the_reference_is_exact_and_leaves_the_users_precision_alone(monkeypatch
     monkeypatch.setattr(replicas, "forward", lambda _, x, *a, **k: seen.append(setting()) or x)
     with users:
         before = setting()
-        comparing.outputs(None, pixels(1))
+        verification.outputs(None, pixels(1))
         with pytest.raises(KeyError), precision.full_float32():
             raise KeyError
         assert seen == [exact] and setting() == before != exact

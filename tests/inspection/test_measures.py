@@ -56,8 +56,8 @@ def test_the_class_map_matches_finite_differences():
     def slope(*place):
         step = np.zeros((4, 7, 7))
         step[place] = 1e-5
-        ahead, behind = (logit(sign * step) for sign in (1, -1))
-        return (ahead - behind) / 2e-5
+        prefetched, behind = (logit(sign * step) for sign in (1, -1))
+        return (prefetched - behind) / 2e-5
 
     slopes = np.reshape([slope(*place) for place in np.ndindex(4, 7, 7)], (2, 2, 7, 7))
     first, second = np.maximum(inspection.attention_maps(model, image)[0] * slopes, 0).mean(axis=1)

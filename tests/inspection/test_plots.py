@@ -5,7 +5,7 @@ import pytest
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from keras_vit import figures, fonts, inspection
+from keras_vit import fonts, inspection, plotting
 from keras_vit.images.resizing import resize
 from tests.helpers import close, photo, pixels, tiny, trained
 
@@ -87,9 +87,9 @@ def test_a_name_gets_a_font_that_has_it_or_one_warning(monkeypatch):
     monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [other])
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
-        figure, axes = figures.panels(3, 3, 1, 1)
+        figure, axes = plotting.panels(3, 3, 1, 1)
         for ax, name in zip(axes, ("の", "猫", "犬"), strict=True):
-            figures.show(ax, pixels()[0], name)
+            plotting.show(ax, pixels()[0], name)
         figure.draw_without_rendering()
     assert axes[0].title.get_fontfamily()[-1] == "STIXGeneral"
     [message] = (str(warning.message) for warning in told)

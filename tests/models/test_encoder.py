@@ -6,8 +6,8 @@ import pytest
 from scipy import special
 
 from keras_vit import ViT, evaluation, inspection
-from keras_vit.config.places import place_of
 from keras_vit.config.variants import MLPS
+from keras_vit.config.weight_roles import place_of
 from keras_vit.layers import TransformerBlock
 from keras_vit.layers.block import MLP
 from keras_vit.layers.merging import MergingBlock

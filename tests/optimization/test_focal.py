@@ -7,7 +7,7 @@ from keras import losses
 from scipy import special
 
 from keras_vit import data
-from keras_vit.optimization.adapters import _log_odds
+from keras_vit.optimization.loss_adapters import _log_odds
 from tests.helpers import close, numpy, pixels, tiny, trained
 
 IMAGES = pixels(6)

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit import ViT, data, evaluation, figures, training
+from keras_vit import ViT, data, evaluation, plotting, training
 from keras_vit.config.variants import TASKS
 from keras_vit.data.splits import ArraySplit
-from keras_vit.tasks.task import Task
+from keras_vit.tasks.base import Task
 from tests.helpers import TINY, close, tiny
 
 
@@ -39,7 +39,7 @@ class Lopsidedness(Task):
         return SimpleNamespace(mae=errors.mean(), examples=len(errors))
 
     def picture(self, config, found):
-        return figures.new_figure(1, 1)
+        return plotting.new_figure(1, 1)
 
 
 def split(count, seed):

@@ -7,7 +7,7 @@ import torch
 
 from keras_vit import Ensemble, data, evaluation, inspection
 from keras_vit.data.splits import ArraySplit
-from keras_vit.tasks.class_labels import places_by_name
+from keras_vit.tasks.classification.labels import places_by_name
 from tests.helpers import close, colour_folder, numpy, pixels, tiny, trained
 
 pytestmark = pytest.mark.any_backend

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from keras_vit import ViTConfig, data
 from keras_vit.backend.tf_data import tf
-from keras_vit.data.dividing import hold_out
+from keras_vit.data.holdout import hold_out
 from keras_vit.data.pipeline import as_split
 from keras_vit.data.splits import ArraySplit, fingerprint
 from tests.helpers import pixels

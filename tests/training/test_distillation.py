@@ -12,14 +12,14 @@ from PIL import Image
 from scipy import special
 
 from keras_vit import Ensemble, ViT, data, evaluation, training
-from keras_vit.data import ArraySplit, Pool, pipeline
+from keras_vit.data import ArraySplit, ConcatenatedSplit, pipeline
 from keras_vit.optimization import Divergence
-from keras_vit.training.course import course_for
-from keras_vit.training.lessons import Lessons
+from keras_vit.training.distillation.inputs import distillation_inputs
+from keras_vit.training.distillation.loop import DistillationLoop
+from keras_vit.training.distillation.teacher import Teacher
 from keras_vit.training.settings import resolve
-from keras_vit.training.teacher import Teacher
 from tests.helpers import COLOURS, TINY, close, colour_folder, photo, pixels, tiny, trained
-from tests.models.test_words import with_words
+from tests.models.test_zero_shot import with_words
 from tests.test_cli import call
 from tests.training.test_survival import at, copying, interrupt, same
 
@@ -86,13 +86,13 @@ class TestOnOneBackend:
     @pytest.fixture
     def shown(self, monkeypatch):
         """The batches that the student trains on."""
-        seen, batches = [], Lessons._batches
+        seen, batches = [], DistillationLoop._batches
 
         def watched(loop):
             seen.extend((found := batches(loop)).as_numpy_iterator())
             return found
 
-        monkeypatch.setattr(Lessons, "_batches", watched)
+        monkeypatch.setattr(DistillationLoop, "_batches", watched)
         return seen
 
     @pytest.fixture
@@ -235,7 +235,7 @@ class TestOnOneBackend:
         encoded = [tf.io.encode_png(image).numpy() for image in flat]
         sources = [flat, *map(tf.data.Dataset.from_tensor_slices, (flat, encoded))]
         for second in map(pipeline.as_split, sources):
-            pool = Pool(files, second).relabelled(np.arange(8.0)[:, None].repeat(3, 1))
+            pool = ConcatenatedSplit(files, second).relabelled(np.arange(8.0)[:, None].repeat(3, 1))
             [(images, rows)] = data.prepare(pool, student(), 8, training=True, augment=[], seed=0)
             order = rows.numpy()[:, 0].tolist()
             assert sorted(order) == list(range(8)) != order
@@ -256,7 +256,7 @@ class TestOnOneBackend:
         images = pixels(9)
         own, held = (pipeline.as_split(form(part)) for part in (images[:2], images[2:5]))
         dataset = data.Dataset("noise", [], own, held)
-        course = course_for(dataset, by_colour(), form(images))
+        course = distillation_inputs(dataset, by_colour(), form(images))
         course.begin(training.RunFolder(tmp_path), dataset, print)
         [found] = data.prepare(course.pool(own).relabelled(np.zeros((6, 3))), student())
         close(found[0].numpy(), images[[0, 1, 5, 6, 7, 8]])
@@ -301,7 +301,7 @@ class TestOnOneBackend:
     def test_a_new_student_and_a_trained_one_get_their_own_rates(self, photos, tmp_path):
         def recipe(start, dataset=photos, **overrides):
             dataset = data.load(dataset)
-            course = course_for(dataset, by_colour(), None)
+            course = distillation_inputs(dataset, by_colour(), None)
             return resolve(start, dataset, "distill", overrides, course)[0]
 
         for start in (None, "vit_compact", student()):

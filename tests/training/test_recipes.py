@@ -5,8 +5,8 @@ import pytest
 
 from keras_vit import data, training
 from keras_vit.training import Recipe, WarmupDecay, get_recipe
+from keras_vit.training.build import run_task, starting_model
 from keras_vit.training.recipe import for_preset
-from keras_vit.training.start import run_task, starting_model
 from tests.helpers import numpy, tiny
 
 

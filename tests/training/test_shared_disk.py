@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from keras_vit.backend import replicas
-from keras_vit.training import RunFolder, store
+from keras_vit.training import RunFolder, run_folder
 from tests.training.shared_disk import cache_absence
 
 pytestmark = pytest.mark.any_backend
@@ -72,6 +72,6 @@ def test_a_host_reads_no_stale_content_and_a_folder_of_its_own_is_refused(
         (tmp_path / name / "a.json").write_text(text)
     threading.Timer(0.3, (tmp_path / "1/a.json").write_text, ["2"]).start()
     assert on_two_hosts(read) == [2, 2]
-    monkeypatch.setattr(store, "_PATIENCE", 0.1)
+    monkeypatch.setattr(run_folder, "_PATIENCE", 0.1)
     with pytest.raises(OSError, match="Not every host can see"):
         on_two_hosts(lambda index: RunFolder(tmp_path / str(index)).__enter__())

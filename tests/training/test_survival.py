@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from keras_vit import ViT, data, training
-from keras_vit.training.store import RunFolder
+from keras_vit.training.run_folder import RunFolder
 from tests.helpers import TINY, close, colour_folder, python, tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")

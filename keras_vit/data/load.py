@@ -1,0 +1,233 @@
+"""`data.load`: recognises a source, and gives it a validation split if it has none."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from keras_vit.config import checks, noting
+from keras_vit.data import names
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.holdout import drawn_by, hold_out
+from keras_vit.data.readers import archives, folders, legend, mask_folders, tfds
+from keras_vit.data.readers.legend import Legend
+from keras_vit.data.readers.tables import discovery, label_tables, sheets
+from keras_vit.data.readers.tables.headings import Layout
+from keras_vit.data.splits import ArraySplit, FileSplit, ReadableSplit
+from keras_vit.images import may_be_image
+
+
+class _Default(str):
+    """A default argument, which `is` tells from the same word that a user has passed."""
+
+
+SAMPLE = _Default("sample")
+_OF_CLASSES = ("classification", "multi_label")
+_TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.=,+-]+)?(:[\d.*]+)?")
+_FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
+
+
+def load(
+    source: Any = SAMPLE,
+    *,
+    validation_fraction: float = 0.1,
+    seed: int = 0,
+    data_dir: str | os.PathLike[str] | None = None,
+    skip_corrupt: bool = False,
+    images: str | os.PathLike[str] | None = None,
+    file_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    split_column: str | None = None,
+    label_separator: str | None = None,
+    group_column: str | None = None,
+    task: str | None = None,
+    class_names: Any = None,
+) -> Dataset:
+    """Opens a data set. Printing it shows what was understood. Images stay on disk.
+
+    Args:
+        source: A folder of class folders, perhaps under train, validation and test; a folder
+            of unlabelled images; a label file in CSV, TSV or JSON Lines; a zip or tar archive of
+            any of these; a pandas DataFrame, which is read as a label file is and keeps its
+            order; a TFDS name; or "sample", a little of Fashion-MNIST. A name that you pass means
+            your own folder or file, if you have one of that name.
+        validation_fraction: The share of each class that is held out where the source has no
+            validation split. With 0, none is.
+        seed: Decides which images are held out.
+        data_dir: Where TFDS keeps its files.
+        skip_corrupt: Whether images that are damaged or missing are left out, and recorded in
+            the result's `skipped`. By default they are an error that lists them all.
+        images: The folder or archive with a label file's images. By default, the file's folder.
+            A DataFrame needs none if it holds paths.
+        file_column: The heading of a label file's file names, if it is not a usual one.
+        label_column: The same for its labels or its masks, or the headings of a 0/1 column for
+            each class, or those of the numbers to predict. With "", the images have no labels.
+            For regression and segmentation it may also name a TFDS data set's features.
+        split_column: The same for its splits. With "", a column called "split" is ignored.
+        label_separator: What stands between the labels of an image that has several, such as
+            " ". Its rows are then merged too. With "", each cell is one label.
+        group_column: The heading of a patient, a video or such. A group's images stay on one
+            side of the validation split, and of every fold.
+        task: "regression" reads the labels as numbers. "segmentation" reads masks, from a folder
+            of masks beside one of images, or from a column. By default the labels are classes,
+            and the data says whether that is "classification" or "multi_label".
+        class_names: The classes of masks, in place of a classes.txt: such a file's path, a list
+            of names, or a dict of each name's value or colour.
+
+    Example:
+        >>> sample = load("sample")
+        >>> len(sample.train), len(sample.validation), len(sample.test)
+        (1000, 100, 500)
+    """
+    checks.rate("validation_fraction", validation_fraction)
+    checks.integer("seed", seed, 0)
+    checks.flag("skip_corrupt", skip_corrupt)
+    if task is not None:
+        checks.choice("task", task, (*_OF_CLASSES, "regression", "segmentation"))
+    if class_names is not None and task != "segmentation":
+        raise ValueError(
+            '`class_names` names the classes of masks, so it needs `task="segmentation"`.'
+        )
+    columns = (file_column, label_column, split_column, label_separator, group_column)
+    layout = Layout(*columns, task=None if task in _OF_CLASSES else task)
+    if layout.task and (label_separator or label_column == ""):
+        raise ValueError(f"For {task}, each image has one cell in each column of labels.")
+    with noting() as notes:
+        named = None if class_names is None else legend.given(class_names)
+        dataset = _open(source, images, layout, skip_corrupt, data_dir, named)
+        if task in _OF_CLASSES:
+            _settle_labels(dataset, several=task == "multi_label")
+        if dataset.train is not None and dataset.validation is None:
+            train, validation = hold_out(dataset.train, validation_fraction, seed, by_content=True)
+            drawn_by[dataset.train] = validation_fraction, seed
+            dataset = dataclasses.replace(
+                dataset, train=train, validation=validation, full_train=dataset.train
+            )
+    return dataclasses.replace(dataset, notes=tuple(notes))
+
+
+def _settle_labels(dataset: Dataset, several: bool) -> None:
+    """Holds the data to one class for each image, or lets it have several though none has yet."""
+    if dataset.multi_label and not several:
+        raise ValueError(
+            f'{dataset.name} has several labels for an image. Use `task="multi_label"`.'
+        )
+    if dataset.multi_label or not several or not dataset.class_names:
+        return
+    for split in (dataset.train, dataset.validation, dataset.test):
+        if isinstance(split, FileSplit | ArraySplit):
+            identity = sparse.csr_array(sparse.eye(dataset.num_classes, dtype="float32"))
+            split.stored_labels = identity[split.labels]
+        if isinstance(split, ReadableSplit):
+            split.has_several_labels = True
+
+
+def _open(
+    source: Any,
+    images: tfds.Location,
+    layout: Layout,
+    skip_corrupt: bool,
+    data_dir: tfds.Location,
+    named: Legend | None,
+) -> Dataset:
+    if sheets.is_frame(source):
+        root = None if images is None else as_folder(images)
+        table = [(sheets.from_frame(source), "train")]
+        dataset = label_tables.load(table, root, layout, skip_corrupt, may_leave=True, named=named)
+        return dataclasses.replace(dataset, name="DataFrame")
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"`source` must be a path, a pandas DataFrame or a TFDS name. Received a "
+            f"{type(source).__name__}. Arrays, lists of files and tf.data sets go straight to "
+            "`data.prepare`."
+        )
+    path = Path(source).expanduser()
+    if source is not SAMPLE and source and path.exists() and not _is_run_named_after(source):
+        return _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt, named)
+    if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
+        raise FileNotFoundError(f"There is no folder or file at {os.fspath(source)!r}.")
+    of_tables = dataclasses.replace(layout, label_column=None) if layout.task else layout
+    if images is not None or of_tables.is_given:
+        raise ValueError(f"{_FOR_LABEL_FILES}, and there is none at {source!r}.")
+    if source != SAMPLE:
+        return tfds.load(source, data_dir, layout.task, layout.label_columns, named)
+    if layout.task:
+        raise ValueError(
+            f'"sample" has classes, and no labels for {layout.task}. Pass your own data.'
+        )
+    return _sample()
+
+
+def _is_run_named_after(source: object) -> bool:
+    """Whether this is the `output` of `train cifar10 --output cifar10`, and holds no data."""
+    if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
+        return False
+    is_run = os.path.isfile(os.path.join(source, "settings.json"))
+    return is_run and all(x.endswith((".json", ".keras", ".npz")) for x in names.files(source))
+
+
+def _from_disk(
+    path: Path, images: tfds.Location, layout: Layout, skip_corrupt: bool, named: Legend | None
+) -> Dataset:
+    is_wanted = images is not None or layout.is_given
+    if path.is_dir() or archives.is_archive(path):
+        root = as_folder(path)
+        is_paired = layout.task == "segmentation" and not is_wanted and mask_folders.has_masks(root)
+        tables = {} if is_paired else discovery.tables(root, layout, is_wanted)
+    elif may_be_image(str(path)):
+        is_array = path.suffix.lower() == ".npy"
+        raise ValueError(
+            f"{path} holds an array, not image files. {names.FOR_ARRAYS}"
+            if is_array
+            else f"{path} is one image. Pass a folder, an archive or a label file."
+        )
+    else:
+        root, tables = path.parent, {path: "train"}
+    if tables:
+        root = root if images is None else as_folder(images)
+        read = [(sheets.from_file(file, layout.score), split) for file, split in tables.items()]
+        # Only a file that the user named may point outside the images' folder.
+        dataset = label_tables.load(read, root, layout, skip_corrupt, path in tables, named)
+    elif is_wanted:
+        raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
+    elif layout.task == "segmentation":
+        dataset = mask_folders.from_folder(root, named, skip_corrupt)
+    elif layout.task:
+        raise ValueError(f"{path} has no table with each image's file and its numbers.")
+    else:
+        dataset = folders.load(root, skip_corrupt)
+    return dataclasses.replace(dataset, name=path.name)
+
+
+def as_folder(given: str | os.PathLike[str]) -> Path:
+    """Returns the folder with a data set's files, having unpacked it if it is an archive."""
+    path = Path(given).expanduser().absolute()
+    if path.is_dir():
+        return folders.unwrapped(path)
+    if path.is_file() and archives.is_archive(path):
+        return folders.unwrapped(archives.unpack(path), is_archive=True)
+    raise FileNotFoundError(f"There is no folder or archive at {path}.")
+
+
+def is_sample(dataset: Dataset) -> bool:
+    """Whether this is the built-in sample, and not a folder of the same name."""
+    return dataset.name == SAMPLE and isinstance(dataset.train, ArraySplit)
+
+
+def _sample() -> Dataset:
+    file = resources.files("keras_vit.data.readers") / "sample" / "fashion_mnist.npz"
+    with file.open("rb") as stream, np.load(stream) as arrays:
+        classes = arrays["class_names"].tolist()
+        train, validation, test = (
+            ArraySplit(
+                arrays[f"{split}_images"], arrays[f"{split}_labels"].astype("int64"), classes
+            )
+            for split in ("train", "validation", "test")
+        )
+    return Dataset(str(SAMPLE), classes, train, validation, test)

@@ -1,0 +1,197 @@
+"""Decodes every file once before training, and remembers those that are sound."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL
+from rich.console import Console
+from rich.progress import track
+
+from keras_vit.config import listed, some, warn
+from keras_vit.data.readers import cache
+from keras_vit.data.splits import FileForm, FileInfo, FileSplit
+from keras_vit.images import Range, jpeg, limits, pictures, ranges, reading, signatures
+
+_VERSION = 3  # Raise it when a file's form would come out differently.
+_TOLD_APART = (ImportError, signatures.NotAnImageError)
+_CHUNK = 64  # Files that a thread takes at a time.
+_THREADS = 8  # Each may hold a decoded image.
+_SMALL = 20_000  # Bytes. On such files, threads only fight over the interpreter's lock.
+
+
+_PLAIN = FileForm(is_plain=True)
+
+
+@dataclasses.dataclass
+class Scan:
+    """The images by their paths, the damaged ones with the reason, and all other files."""
+
+    images: dict[str, FileInfo] = dataclasses.field(default_factory=dict)
+    unreadable: dict[str, str] = dataclasses.field(default_factory=dict)
+    others: list[str] = dataclasses.field(default_factory=list)
+
+    def report(self, root: Path, skip_corrupt: bool) -> None:
+        """Raises for damaged images unless they are to be skipped, and warns of what is odd."""
+        damage = listed(f"{path}: {why}" for path, why in self.unreadable.items())
+        subject = f"{len(self.unreadable):,} of the images in {root} cannot be read"
+        if damage and not skip_corrupt:
+            raise ValueError(
+                f"{subject}. Replace them, or leave them out with `skip_corrupt=True` "
+                f"(--skip-corrupt):{damage}"
+            )
+        if damage:
+            warn(f"{subject} and are left out:{damage}")
+        if self.others:
+            warn(
+                f"{len(self.others):,} files are not images in a known format and are left out, "
+                f"such as {self.others[0]}."
+            )
+        if padded := [path for path, found in self.images.items() if found.form.has_spare_bytes]:
+            warn(f"{len(padded):,} JPEGs have {jpeg.SPARE_BYTES}: {some(padded)}.")
+        examples = {found.form: path for path, found in self.images.items()}
+        bands = {form.bands: path for form, path in examples.items() if form.bands > 1}
+        if len(bands) > 1 and bands.keys() != {3, 4}:
+            counts = listed(f"{path} has {count}" for count, path in bands.items())
+            raise ValueError(f"The images in {root} differ in their number of bands:{counts}")
+
+
+def scan(paths: Sequence[str], owner: Path) -> Scan:
+    """Examines the files that have changed since the last scan for `owner`."""
+    extras = [bool(importlib.util.find_spec(name)) for name in ("pillow_heif", "imagecodecs")]
+    place = cache.entry("scans", str(owner), _VERSION, PIL.__version__, limits.PIXELS.value, extras)
+    known = _recall(place)
+    stamps = {path: stamp_of(path) for path in paths}  # Before reading, in case one changes then.
+    new = [
+        path for path, stamp in stamps.items() if path not in known or known[path].stamp != stamp
+    ]
+    faults: dict[str, Exception] = {}
+
+    def examine(chunk: list[str]) -> None:
+        for path in chunk:
+            try:
+                form, extremes = _form(path)
+                known[path] = FileInfo(form, stamps[path], _digest(path), extremes)
+            except Exception as error:  # Each decoder has its own exceptions for damage.
+                known.pop(path, None)
+                kind = next(k for k in (*_TOLD_APART, Exception) if isinstance(error, k))
+                faults[path] = kind(reading.why_unreadable(error))  # Without its frames' pixels.
+
+    chunks = [new[start : start + _CHUNK] for start in range(0, len(new), _CHUNK)]
+    is_small = sum(int(stamps[path].split()[0]) for path in new) < _SMALL * len(new)
+    pool = ThreadPoolExecutor(1 if is_small else min(os.cpu_count() or 1, _THREADS))
+    try:
+        done = pool.map(examine, chunks)
+        if len(chunks) > 16 and sys.stderr.isatty():
+            console = Console(stderr=True)
+            done = iter(
+                track(done, "Checking images", len(chunks), console=console, transient=True)
+            )
+        list(done)
+    finally:  # An interrupted scan is kept too.
+        pool.shutdown(cancel_futures=True)
+        if len(new) > len(faults):
+            _remember(place, {path: known[path] for path in paths if path in known})
+
+    result = Scan()
+    for path in paths:
+        if (fault := faults.get(path)) is None:
+            result.images[path] = known[path]
+        elif isinstance(fault, ImportError):  # The file is sound, so it must not be skipped.
+            raise ImportError(f"Cannot read {path}: {fault}.")
+        elif isinstance(fault, signatures.NotAnImageError) and not signatures.is_named_as_image(
+            path
+        ):
+            result.others.append(path)
+        else:
+            result.unreadable[path] = str(fault)
+    return result
+
+
+def unreadable_files(split: FileSplit) -> dict[str, str]:
+    """Returns why each of a split's files that has changed since its scan cannot be read now."""
+    faults = {}
+    for path, found in zip(split.paths, split.found, strict=True):
+        if stamp_of(path) != found.stamp:
+            try:
+                _form(path)
+            except Exception as error:
+                faults[path] = reading.why_unreadable(error)
+    return faults
+
+
+def _digest(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return int.from_bytes(hashlib.sha256(file.read()).digest()[:8])
+
+
+def _form(path: str) -> tuple[FileForm, Range | None]:
+    with open(path, "rb") as file:
+        format = signatures.format_of(file)
+        if format == "JPEG":
+            with pictures.opened(file, format) as image:
+                file.seek(0)
+                content = file.read()
+                state = jpeg.check(content)
+                if state is jpeg.State.SOUND and jpeg.is_plain(image, content):
+                    return _PLAIN, None
+                image.draft(None, (1, 1))  # Decoding at an eighth still reads every byte.
+                image.load()
+                return FileForm(has_spare_bytes=state is jpeg.State.SPARE_BYTES), None
+        extremes, is_deep = None, False
+
+        def measure(stored: np.ndarray) -> np.ndarray:
+            nonlocal extremes, is_deep
+            is_deep = ranges.is_deep(stored)
+            extremes = ranges.extremes(stored) if is_deep or stored.dtype.kind == "f" else None
+            return stored
+
+        if format not in ("TIFF", "NPY"):
+            has_alpha = reading.decode(file, channels=4, rescale=measure).shape[-1] == 4
+            return FileForm(has_alpha=has_alpha, is_deep=is_deep), extremes
+        pixels = reading.decode(file, rescale=measure)
+        return FileForm(False, pixels.shape[-1], False, pixels.dtype != "uint8", is_deep), extremes
+
+
+def stamp_of(path: str) -> str:
+    """Returns a file's size and times. The change time catches a copy with the same date."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "0 absent"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _recall(place: Path) -> dict[str, FileInfo]:
+    known = {}
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # It is only a cache.
+        for fields, files in json.loads(place.read_bytes()):
+            form = FileForm(*fields)
+            known.update({path: FileInfo(form, *marks) for path, marks in files.items()})
+    return known
+
+
+def _remember(place: Path, known: dict[str, FileInfo]) -> None:
+    by_form: dict[FileForm, dict[str, list[Any]]] = {}
+    for path, (form, *marks) in known.items():
+        by_form.setdefault(form, {})[path] = marks
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=place.parent) as folder:
+            (Path(folder) / "scan").write_text(json.dumps(list(by_form.items())))
+            (Path(folder) / "scan").replace(place)
+    except OSError as error:
+        warn(
+            f"The scan of the images cannot be kept for the next run ({error}). Set "
+            "KERAS_VIT_CACHE to a folder that can be written to."
+        )

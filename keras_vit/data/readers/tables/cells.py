@@ -1,0 +1,101 @@
+"""Whether a label file's cells hold one label each, or several."""
+
+import ast
+import contextlib
+import re
+from collections import Counter
+
+from keras_vit.config import some
+from keras_vit.data.readers.tables import headings
+from keras_vit.data.readers.tables.columns import Table
+
+Labels = tuple[str, ...]
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def parse(tables: list[Table], separator: str | None) -> tuple[dict[str, Labels], bool]:
+    """Returns the labels in each distinct cell, and whether the cells are lists of labels."""
+    cells = {row.labels for table in tables for row in table.rows if isinstance(row.labels, str)}
+    if not separator and all(re.fullmatch(r"(-?\d+(\.0+)?)?", cell) for cell in cells):
+        # pandas writes the class 1 as 1.0 once its column has had a blank.
+        return {cell: _parts(cell.partition(".")[0], "") for cell in cells}, False
+    if separator is None:
+        lists = {cell: _as_list(cell) for cell in cells}
+        if any(lists.values()) and None not in lists.values():
+            _refuse_vectors([labels for labels in lists.values() if labels], tables[0])
+            return {cell: tuple(sorted(set(x or ()))) for cell, x in lists.items()}, True
+        separator = _separator(cells - {""}, tables)
+        if not separator:
+            _refuse_measurements(cells - {""}, tables)
+    return {cell: _parts(cell, separator) for cell in cells}, bool(separator)
+
+
+def _refuse_vectors(lists: list[Labels], table: Table) -> None:
+    values = {item.lower().removesuffix(".0") for items in lists for item in items}
+    is_one_length = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
+    if is_one_length and (values <= {"0", "1"} or values <= {"false", "true"}):
+        raise ValueError(
+            f"The labels of {table.sheet.name} are lists of zeros and ones. Give each class a "
+            "column of its own, or list the names of each image's classes."
+        )
+
+
+def _refuse_measurements(cells: set[str], tables: list[Table]) -> None:
+    """A few decimals may be grades. Many are a quantity, of which each value would be a class."""
+    rows = sum(len(table.rows) for table in tables)
+    is_many = len(cells) > 20 or len(cells) > max(5, rows / 2)
+    if is_many and sum(map(bool, map(_NUMBER.fullmatch, cells))) > 0.9 * len(cells):
+        raise ValueError(
+            f"The labels of {tables[0].sheet.name} are {len(cells):,} different decimals, such as "
+            f"{some(sorted(cells)[:3])}, so they look like measurements and not classes. To "
+            'predict them, pass `task="regression"` (--task). Or name another column with '
+            f"{headings.option('label')}, or put them into ranges. To make "
+            'each value a class, pass `label_separator=""` (--label-separator).'
+        )
+
+
+def _parts(cell: str, separator: str) -> Labels:
+    parts = cell.split(separator) if separator else [cell]
+    return tuple(sorted({part.strip() for part in parts} - {""}))
+
+
+def _as_list(cell: str) -> Labels | None:
+    """pandas writes a list as Python does: ['cat', 'dog']."""
+    if cell.startswith("[") and cell.endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            items = ast.literal_eval(cell)
+            if all(isinstance(item, str | int) for item in items):
+                return tuple(filter(None, (str(item).strip() for item in items)))
+    return None if cell else ()
+
+
+def _separator(cells: set[str], tables: list[Table]) -> str:
+    """Commas and spaces are also found inside one label, as in "golden retriever"."""
+    heading = headings.key("".join(tables[0].headings))
+    for separator in "|;, ":
+        lists = {cell: parts for cell in cells if len(parts := _parts(cell, separator)) > 1}
+        if not lists:
+            continue
+        uses = Counter(part for cell in cells for part in _parts(cell, separator))
+        of_labels = [cell for cell, parts in lists.items() if cells.issuperset(parts)]
+        shared = [cell for cell, parts in lists.items() if any(uses[part] > 1 for part in parts)]
+        is_plural = heading in headings.PLURAL
+        if separator == " ":
+            is_sure = is_plural and len(of_labels) == len(lists)
+            doubts = of_labels or (shared if len(cells) > len(uses) or heading == "tags" else [])
+        else:
+            is_sure = len(of_labels) == len(lists) or (
+                is_plural and (bool(shared) or separator != ",")
+            )
+            doubts = shared if separator == "," else list(lists)
+        if is_sure:
+            return separator
+        if doubts:
+            cell = min(doubts)
+            path, row = next((t.sheet.name, r) for t in tables for r in t.rows if r.labels == cell)
+            raise ValueError(
+                f"Row {row.number} of {path} has {cell!r}, which may be one label or several. "
+                f'Pass `label_separator="{separator}"` (--label-separator) for several, or "" '
+                "for one."
+            )
+    return ""

@@ -1,0 +1,116 @@
+"""Finds a table's columns by their headings, the usual ones or those that the user names."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from keras_vit.config import listed, some
+from keras_vit.data import names
+from keras_vit.data.readers.tables.sheets import Sheet
+
+# Headings without case, spaces or punctuation. Of those for files, an earlier one wins.
+FILE = (
+    *("path", "filepath", "filepaths", "imagepath", "imgpath", "paths"),
+    *("filename", "file", "fname", "filenames", "imagefile", "imagefilename"),
+    *("imagename", "imgname", "image", "img", "images", "imageid", "imgid", "id"),
+)
+PLURAL = ("labels", "classes", "categories", "tags")
+LABEL = ("label", "class", "category", "classname", "labelname", "target", "tag", *PLURAL)
+_OF_MASKS = ("mask", "segmentation", "segmentationmask", "annotation", "label", "seg", "gt")
+# The usual headings of each task's labels.
+LABELS = {
+    None: LABEL,
+    "regression": ("label", "target", "value", "y"),
+    "segmentation": tuple(
+        name + ending for name in _OF_MASKS for ending in ("", "s", "path", "file", "filename")
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What the user has said of a table. `data.load` explains each field."""
+
+    file_column: str | None = None
+    label_column: str | Sequence[str] | None = None
+    split_column: str | None = None
+    label_separator: str | None = None
+    group_column: str | None = None
+    task: str | None = None  # Set where the labels are numbers or masks.
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            parts = self.label_columns if name == "label_column" else [value]
+            if value is not None and not (parts and all(isinstance(x, str) for x in parts)):
+                raise TypeError(f"`{name}` must be text. Received {value!r}.")
+
+    @property
+    def label_columns(self) -> list[str]:
+        """The headings that were named for the labels."""
+        given: Any = self.label_column
+        if isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1:  # `frame.columns`
+            return list(given)
+        return [] if given is None else [given]
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the user has said anything of the table."""
+        return any(value is not None for name, value in vars(self).items() if name != "task")
+
+    def score(self, cells: list[str]) -> int:
+        """Rates a line as the header. A title has one cell, or lacks the columns."""
+        keys = {key(cell) for cell in cells} - {""}
+        has_file = bool(keys & ({key(self.file_column)} if self.file_column else set(FILE)))
+        has_label = bool(keys & set(map(key, self.label_columns or LABELS[self.task])))
+        return 4 * has_file + 2 * has_label if len(keys) > 1 else int(has_file)
+
+
+class ColumnError(ValueError):
+    """A table lacks a column, so it may not be a label file at all."""
+
+
+def key(heading: str) -> str:
+    """Makes "File name", "file_name" and "FILENAME" the same."""
+    return re.sub(r"[\s_.:#*-]+", "", names.normal(heading).casefold())
+
+
+def find(sheet: Sheet, role: str, given: str | None, usual: Sequence[str] = ()) -> int | None:
+    """Returns the column that was named, or else the one with a usual heading, if any."""
+    keys = [key(heading) for heading in sheet.header]
+    if given is not None:
+        found = [i for i, heading in enumerate(sheet.header) if heading == given]
+        found = found or [i for i, heading in enumerate(keys) if heading == key(given)]
+        if not found:
+            raise ColumnError(
+                f"{sheet.name} has no column {given!r}, only {some(sheet.header, 12)}."
+            )
+    else:
+        present = [name for name in usual if name in keys]
+        chosen = present[:1] if role == "file" else present  # Any of them names the same file.
+        found = [i for i, heading in enumerate(keys) if heading in chosen]
+    if len(found) > 1:
+        headings = [sheet.header[i] for i in found]
+        way_out = f"Choose one with {option(role)}" if len(set(headings)) > 1 else "Rename one"
+        raise ValueError(f"{sheet.name} has several {role} columns: {some(headings)}. {way_out}.")
+    return found[0] if found else None
+
+
+def lacking(sheet: Sheet, role: str, usual: str) -> str:
+    """Words the want of a column."""
+    return (
+        f"{sheet.name} has no {role} column. Its header seems to be {some(sheet.header, 12)}. Give "
+        f"it a header with a column called {usual}, or name the column with {option(role)}."
+    )
+
+
+def option(role: str) -> str:
+    """Names the option that chooses a column."""
+    return f"`{role}_column=` (--{role}-column)"
+
+
+def refuse(name: str, problem: str, lines: Sequence[str], advice: str = "") -> None:
+    """Raises an error that lists the rows with a problem, if there are any."""
+    if lines:
+        more = [f"and {len(lines) - 50:,} more"] if lines[50:] else []
+        raise ValueError(f"{name} has {problem}{advice}:{listed([*lines[:50], *more])}")

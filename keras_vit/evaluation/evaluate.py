@@ -1,0 +1,83 @@
+"""Measures a model on a labelled split. Its task makes the report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit.config import checks, config_of
+from keras_vit.data import ArraySplit, batched, pipeline, stated_task
+from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
+from keras_vit.models import PredictionMethods, guards
+from keras_vit.tasks import (
+    ModelOutputs,
+    MultiLabelReport,
+    RegressionReport,
+    Report,
+    SegmentationReport,
+    choose_task,
+)
+
+
+def evaluate(
+    model: keras.Model,
+    split: Any,
+    batch_size: int = 32,
+    *,
+    class_names: Sequence[str] | None = None,
+    verbose: bool = False,
+    views: int = 1,
+) -> Report | MultiLabelReport | RegressionReport | SegmentationReport:
+    """Measures a model on every image of a split. The model need not be compiled.
+
+    Classes are matched by name, and one that the model lacks is an error. A model without
+    names must have as many outputs as the split has classes, in the same order. Each image counts
+    once, so unequal sample weights are an error.
+
+    Where the data or the model has several labels for each image, each class is judged alone,
+    and the result is a `MultiLabelReport`. Numbers give a `RegressionReport`, and masks a
+    `SegmentationReport`.
+
+    Args:
+        model: A `ViT`, a `BiT`, an `Ensemble`, a loaded export, or any Keras classifier that takes
+            pixels from 0 to 255 and returns logits or probabilities.
+        split: Anything that `data.prepare` takes, with labels; or batches, as `fit` takes them.
+        batch_size: Images computed at once, unless they come in batches.
+        class_names: The name of each output, for a model that does not carry them.
+        verbose: Whether to show a progress bar.
+        views: As for `classify`.
+
+    Example:
+        >>> model = keras.Sequential(
+        ...     [keras.Input((28, 28, 1)), keras.layers.Flatten(), keras.layers.Dense(10)])
+        >>> evaluate(model, keras_vit.data.load("sample").test).examples
+        500
+    """
+    source, config, is_batched = split, config_of(model), batched.is_batched(split)
+    if class_names is not None:
+        config = config.replace(class_names=class_names)
+    if is_batched:
+        split = ArraySplit(np.empty(0), None, batched.class_names(source))
+    else:
+        guards.check_takes_pixels(model)
+        split = pipeline.as_split(source, config)
+    task = choose_task(config, split)
+    task.check_measurable(model, config, split)
+    if not isinstance(model, PredictionMethods):
+        guards.check_trained(model)
+    if is_batched:
+        batches = batched.each_batch(source, config, task.label_reader(split, config))
+    else:
+        batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
+        if task.has_masks and len(keras.tree.flatten(batches.element_spec)) == 3:
+            # The report reads whole images from the split, and not these batches.
+            check_equal_weights(np.concatenate([weights for *_, weights in batches]))
+    if views != 1 and not isinstance(model, PredictionMethods):  # The data says what its task is.
+        if stated_task(split):
+            raise ValueError("`views` needs one of this package's models, or else a classifier.")
+        config = config.replace(task=task.name)
+    run = with_views(model, config, views, batch_size, alone=False)
+    return task.report(
+        model, config, split, ModelOutputs(outputs_for_batches(run, batches, verbose), run)
+    )

@@ -1,0 +1,119 @@
+"""The methods that answer for a user's images, which a model, an export and an ensemble share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_vit.backend import replicas
+from keras_vit.config import ModelConfig, checks
+from keras_vit.data import image_sources, with_range_of
+from keras_vit.inference import (
+    Segmenter,
+    outputs_for_images,
+    top_k_classes,
+    whole_images,
+    with_progress,
+    with_views,
+)
+from keras_vit.models import guards
+
+
+class PredictionMethods:
+    """For anything that has a `config`, and is a Keras model or a function of a batch."""
+
+    config: ModelConfig
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each output, if the model has them."""
+        return None if self.config.class_names is None else list(self.config.class_names)
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """The height and width that images are resized to."""
+        return self.config.image_size
+
+    @property
+    def num_classes(self) -> int:
+        """The outputs of the head, or 0 without one."""
+        return self.config.num_classes
+
+    def classify(
+        self, images: Any, top_k: int = 5, batch_size: int = 16, *, views: int = 1
+    ) -> list[list[tuple[str, float]]]:
+        """Returns a list for each image of its likeliest `(name, probability)` pairs.
+
+        Args:
+            images: A path, a Pillow image or an array of pixels from 0 to 255; a list, a
+                generator or a 4-D batch of them; a split; or a folder, whose images are taken at
+                any depth, sorted by their paths. Each is resized as the checkpoint expects.
+            top_k: Pairs for each image. Classes without names are named by their index.
+            batch_size: Images computed at once.
+            views: The probabilities are the mean over this many views, up to 12: the image, its
+                mirror, and then crops of its centre and its corners, each with its mirror.
+
+        Example:
+            >>> model.classify("cat.jpg", top_k=1)  # doctest: +SKIP
+            [[('Egyptian cat', 0.94)]]
+        """
+        checks.integer("top_k", top_k)
+        guards.check_head(self, "classify")
+        run = with_views(self, self.config, views, batch_size, alone=True)
+        batches = outputs_of(run, self.config, images, batch_size)
+        return [top_k_classes(row, self.config, top_k) for rows in batches for row in rows]
+
+    def estimate(self, images: Any, batch_size: int = 16) -> np.ndarray:
+        """Returns a regression model's `(images, targets)`, in the units of its labels.
+
+        Args:
+            images: As for `classify`.
+            batch_size: Images computed at once.
+
+        Example:
+            >>> model.estimate(["a.jpg", "b.jpg"])  # doctest: +SKIP
+            array([[34.2], [61.8]], dtype=float32)
+        """
+        guards.check_head(self, "estimate")
+        batches = list(outputs_of(self, self.config, images, batch_size))
+        return np.concatenate(batches or [np.empty((0, self.num_classes), "float32")])
+
+    def segment(
+        self, images: Any, batch_size: int = 4, *, tiles: bool | None = None, views: int = 1
+    ) -> list[np.ndarray]:
+        """Returns each image's mask: `(height, width)` class indices, at the image's own size.
+
+        Args:
+            images: As for `classify`.
+            batch_size: Images or tiles computed at once.
+            tiles: With `True`, an image is cut into overlapping tiles of the size of the training
+                images, as suits a wider view at the same scale, such as a whole aerial scene.
+                With `False` it is shrunk, as suits the same view in more pixels. By default an
+                image that is much larger gets the mean of the two.
+            views: With 2, the answer is the mean of those for the image and for its mirror.
+
+        Example:
+            >>> model.segment("street.jpg")[0].shape  # doctest: +SKIP
+            (720, 960)
+        """
+        guards.check_head(self, "segment")
+        run = with_views(self, self.config, views, batch_size, alone=True)
+        segmenter = Segmenter(run, self.config, source_size(self), batch_size, tiles)
+        config = with_range_of(images, self.config)
+        pixels = whole_images(with_progress(image_sources(images)), config)
+        return [mask for _, mask in segmenter.each(pixels)]
+
+
+def outputs_of(run: Any, config: ModelConfig, images: Any, batch_size: int) -> Iterator[np.ndarray]:
+    """Yields the outputs for each batch of whatever `classify` takes."""
+    config = with_range_of(images, config)
+    return outputs_for_images(run, config, with_progress(image_sources(images)), batch_size)
+
+
+def source_size(model: Any) -> tuple[int, int]:
+    """Returns the usual size of the images that a model of masks learned from."""
+    if not isinstance(model, keras.Model):
+        return model.source_size
+    height, width = replicas.to_host(model.get_layer("head").source_size).astype(int).tolist()
+    return (height, width) if height else model.image_size

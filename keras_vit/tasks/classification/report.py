@@ -1,0 +1,271 @@
+"""A classifier's results on a split, as figures and as pictures."""
+
+import dataclasses
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_vit import plotting
+from keras_vit.config import checks
+from keras_vit.html import Document
+from keras_vit.plotting import Axes, Figure
+from keras_vit.tasks import report_metrics
+from keras_vit.tasks.report_files import name_of, probability_cells, with_images, write_report
+
+_MOST_IN_A_MATRIX, _COMMONEST = 50, 30
+MEASURES = ("balanced_accuracy", "macro_f1", "auc", "log_loss", "calibration_error")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """What `evaluate` found. Classes are numbered as the model's outputs are.
+
+    Attributes:
+        class_names: The name of each class.
+        labels: Each image's true class.
+        top_classes: Each image's five likeliest classes, the likeliest first.
+        confidence: The probability of each image's likeliest class.
+        mistakes: The pixels of up to 48 wrong answers by their index, the most confident first.
+        files: Each image's path, if the images are files.
+        probabilities: `(images, classes)`. Without them there is no `auc` or `log_loss`.
+
+    Example:
+        >>> report = Report(["cat", "dog"], np.array([0, 1]), np.array([[0, 1], [0, 1]]),
+        ...                 np.array([0.9, 0.6]), mistakes={})
+        >>> report.accuracy, report.confusion_matrix.tolist()
+        (0.5, [[1, 0], [1, 0]])
+    """
+
+    class_names: list[str]
+    labels: np.ndarray
+    top_classes: np.ndarray
+    confidence: np.ndarray
+    mistakes: dict[int, np.ndarray]
+    files: list[str] | None = None
+    probabilities: np.ndarray | None = None
+
+    def __repr__(self) -> str:
+        return f"<Report: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
+
+    @property
+    def examples(self) -> int:
+        """The number of images."""
+        return len(self.labels)
+
+    @property
+    def predictions(self) -> np.ndarray:
+        """Each image's likeliest class."""
+        return self.top_classes[:, 0]
+
+    @property
+    def accuracy(self) -> float:
+        """The share of images whose likeliest class is the true one."""
+        return float(np.mean(self.labels == self.predictions))
+
+    @property
+    def top5_accuracy(self) -> float:
+        """The share of images whose true class is among the five likeliest."""
+        return float((self.top_classes == self.labels[:, None]).any(axis=1).mean())
+
+    @property
+    def accuracy_interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval around the accuracy. It takes the images to be independent."""
+        return report_metrics.interval(int(np.sum(self.labels == self.predictions)), self.examples)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean of the accuracies of the classes that have images."""
+        return float(np.mean([row["accuracy"] for row in self._counted() if row["examples"]]))
+
+    @property
+    def macro_f1(self) -> float:
+        """The mean F1 of the classes that have images or were predicted."""
+        return report_metrics.mean_of(self._counted(), "f1") or 0.0
+
+    @property
+    def auc(self) -> float | None:
+        """The mean area under the ROC curve, of each class that has images against the rest."""
+        return report_metrics.mean_of(self.per_class, "auc")
+
+    @property
+    def log_loss(self) -> float | None:
+        """The mean of minus the logarithm of the true class's probability."""
+        if self.probabilities is None:
+            return None
+        return report_metrics.log_loss(self.probabilities[np.arange(self.examples), self.labels])
+
+    @property
+    def calibration_error(self) -> float:
+        """The mean gap between confidence and accuracy, over 15 equal bins of confidence."""
+        return report_metrics.calibration_error(self.labels == self.predictions, self.confidence)
+
+    @property
+    def confusion_matrix(self) -> np.ndarray:
+        """Counts of images, with the true class as the row and the predicted one as the column."""
+        matrix = np.zeros((len(self.class_names),) * 2, int)
+        np.add.at(matrix, (self.labels, self.predictions), 1)
+        return matrix
+
+    @property
+    def per_class(self) -> list[dict[str, Any]]:
+        """The `name`, `examples`, `accuracy`, `precision`, `f1` and `auc` of each class.
+
+        A class without images is left out. A figure that would divide by zero is `None`.
+        """
+        rows = enumerate(self._counted())
+        return [row | {"auc": self._areas.get(label)} for label, row in rows if row["examples"]]
+
+    @functools.cached_property
+    def _areas(self) -> dict[int, float | None]:
+        if self.probabilities is None:
+            return {}
+        return {
+            label: report_metrics.area_under_roc(self.labels == label, self.probabilities[:, label])
+            for label in np.unique(self.labels).tolist()
+        }
+
+    def _counted(self) -> list[dict[str, Any]]:
+        right = self.labels[self.labels == self.predictions]
+        counts = (
+            np.bincount(classes, minlength=len(self.class_names)).tolist()
+            for classes in (self.labels, self.predictions, right)
+        )
+        return [
+            {
+                "name": name,
+                "examples": examples,
+                "accuracy": hits / examples if examples else None,
+                "precision": hits / predicted if predicted else None,
+                "f1": 2 * hits / (examples + predicted) if examples + predicted else None,
+            }
+            for name, examples, predicted, hits in zip(self.class_names, *counts, strict=True)
+        ]
+
+    def plot_confusion(self, ax: Axes = None) -> Figure:
+        """Draws the confusion matrix of the classes that occur, shaded by the share of each row.
+
+        Past 50 classes it could not be read, so the commonest confusions are drawn as bars.
+        """
+        shown, both = np.unique([self.labels, self.predictions], return_inverse=True)
+        if len(shown) > _MOST_IN_A_MATRIX:
+            return self._plot_commonest(ax)
+        counts = np.zeros((len(shown),) * 2, int)
+        np.add.at(counts, tuple(both.reshape(2, -1)), 1)
+        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        side = min(11, 2.6 + 0.32 * len(shown))
+        ax = plotting.axes_or_new(ax, side, side)
+        ax.imshow(shares, "Blues", vmin=0, vmax=1)
+        ax.set(xlabel="predicted class", ylabel="true class")
+        names = [plotting.short(self.class_names[i]) for i in shown]
+        text = {"fontsize": 8, **plotting.as_text(*names)}
+        ax.set_xticks(range(len(shown)), names, rotation=90, **text)
+        ax.set_yticks(range(len(shown)), names, **text)
+        for row, column in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            place = {"ha": "center", "va": "center", "color": colour, "fontsize": 7}
+            ax.text(column, row, counts[row, column], **place)
+        return ax.figure
+
+    def _plot_commonest(self, ax: Axes) -> Figure:
+        commonest = commonest_confusions(self)
+        names = [
+            f"{plotting.short(true)} → {plotting.short(predicted)}"
+            for true, predicted, _ in commonest
+        ]
+        ax = plotting.axes_or_new(ax, 8, 1.4 + 0.22 * len(names))
+        ax.barh(range(len(names)), [count for *_, count in commonest])
+        ax.set_yticks(range(len(names)), names, fontsize=8, **plotting.as_text(*names))
+        ax.set_title("The commonest confusions: true → predicted" if names else "No mistakes")
+        ax.set_xlabel("images")
+        ax.locator_params(axis="x", integer=True)
+        ax.margins(y=0.01)
+        ax.invert_yaxis()
+        return ax.figure
+
+    def plot_mistakes(self, count: int = 18) -> Figure:
+        """Draws the wrong answers that the model was surest of. Wrong labels show up here."""
+        shown = list(self.mistakes.items())[: checks.integer("count", count)]
+        figure, axes = plotting.panels(max(len(shown), 1), 6, 1.8, 2.6 if self.files else 2.4)
+        if not shown:
+            axes[0].set_axis_off()
+            axes[0].set_title("No mistakes")
+        for ax, (i, image) in zip(axes, shown, strict=False):
+            predicted, truth = (
+                plotting.short(self.class_names[c], 18)
+                for c in (self.predictions[i], self.labels[i])
+            )
+            lines = [f"{predicted} {self.confidence[i]:.0%}", f"truly {truth}"]
+            if self.files:  # Names differ at their ends, and may be any bytes.
+                lines.append(
+                    os.path.basename(self.files[i])[-22:].encode(errors="replace").decode()
+                )
+            plotting.show(ax, image, "\n".join(lines), fontsize=9)
+        return figure
+
+    def save(self, output: str | os.PathLike[str]) -> None:
+        """Writes `evaluation.json`, `predictions.csv`, `confusion.png` and `mistakes.png`."""
+        plots = {"confusion.png": self.plot_confusion, "mistakes.png": self.plot_mistakes}
+        names = (
+            "accuracy",
+            "top5_accuracy",
+            "examples",
+            *MEASURES,
+            "accuracy_interval",
+            "per_class",
+        )
+        write_report(self, names, output, plots, with_images(answers(self), self.files))
+
+
+def answers(report: Report) -> Iterator[dict[str, Any]]:
+    """Yields each image's row of a table."""
+    names = report.class_names
+    for index, (label, predicted) in enumerate(zip(report.labels, report.predictions, strict=True)):
+        row: dict[str, Any] = {"label": names[label], "prediction": names[predicted]}
+        row |= {"probability": float(report.confidence[index])}
+        yield row | probability_cells(names, report.probabilities, index)
+
+
+def commonest_confusions(report: Report) -> list[tuple[str, str, int]]:
+    """Returns a true class, the class that it was taken for and how often, the commonest first."""
+    pairs = zip(report.labels.tolist(), report.predictions.tolist(), strict=True)
+    counts = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
+    return [
+        (report.class_names[true], report.class_names[predicted], n)
+        for (true, predicted), n in counts
+    ]
+
+
+def describe(report: Report, page: Document) -> None:
+    """Adds a report to a page."""
+    page.heading("The classes")
+    keys = ("name", "examples", "accuracy", "precision", "f1", "auc")
+    rows = sorted(report.per_class, key=lambda row: row["f1"])
+    page.table(
+        ("class", "images", "accuracy", "precision", "F1", "AUC"),
+        [[row[key] for key in keys] for row in rows],
+    )
+    page.heading("The commonest confusions")
+    if not report.mistakes:
+        page.text("There are no mistakes.")
+        return
+    page.table(("true class", "taken for", "images"), commonest_confusions(report)[:10])
+    if len(report.class_names) <= _MOST_IN_A_MATRIX:
+        page.figure(report.plot_confusion(), "The confusion matrix")
+    page.heading("The most confident mistakes")
+    page.text("A wrong label often shows up here.")
+    names = report.class_names
+    page.gallery(
+        (
+            image,
+            [
+                f"{names[report.predictions[i]]} {report.confidence[i]:.0%}",
+                f"truly {names[report.labels[i]]}",
+                name_of(report.files, i),
+            ],
+        )
+        for i, image in list(report.mistakes.items())[:24]
+    )

@@ -1,0 +1,1 @@
+"""The task "multi_label", and its report."""

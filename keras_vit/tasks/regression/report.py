@@ -1,0 +1,176 @@
+"""The report of a regression model."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_vit import plotting
+from keras_vit.html import Document
+from keras_vit.plotting import Figure
+from keras_vit.tasks.report_files import name_of, with_images, write_report
+
+_MOST_PLOTTED = 12  # Targets.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RegressionReport:
+    """What `evaluate` found of a regression model. Every figure is in the labels' units.
+
+    Attributes:
+        class_names: The name of each target.
+        labels: `(images, targets)`, the true numbers.
+        predictions: The model's, in the same shape.
+        worst: The images with the largest errors, by their indices, the worst first.
+        files: Each image's file, if the images are files.
+
+    Example:
+        >>> report = RegressionReport(["age"], np.array([[20], [40]]), np.array([[25], [35]]))
+        >>> report.mae, report.r2, report.per_target[0]["baseline_mae"]
+        (5.0, 0.75, 10.0)
+    """
+
+    class_names: list[str]
+    labels: np.ndarray
+    predictions: np.ndarray
+    worst: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    files: list[str] | None = None
+
+    def __repr__(self) -> str:
+        return f"<RegressionReport: MAE {self.mae:.5g} on {self.examples:,} images>"
+
+    @property
+    def examples(self) -> int:
+        """The number of images."""
+        return len(self.labels)
+
+    @property
+    def per_target(self) -> list[dict[str, Any]]:
+        """Each target's `name`, `mae`, `rmse` and `r2`, and those figures of a baseline.
+
+        The baseline always guesses the mean of these labels, so its R² is 0. Its figures are
+        `baseline_mae`, `baseline_rmse` and `baseline_r2`. Where all labels are equal, R² is `None`.
+        """
+        rows = []
+        for name, truth, predicted in zip(
+            self.class_names, self.labels.T, self.predictions.T, strict=True
+        ):
+            row: dict[str, Any] = {"name": name}
+            for start, errors in (("", predicted - truth), ("baseline_", truth.mean() - truth)):
+                squared = np.square(errors).mean()
+                row[f"{start}mae"] = float(np.abs(errors).mean())
+                row[f"{start}rmse"] = float(np.sqrt(squared))
+                row[f"{start}r2"] = float(1 - squared / truth.var()) if np.ptp(truth) else None
+            rows.append(row)
+        return rows
+
+    @property
+    def mae(self) -> float:
+        """The mean absolute error, averaged over the targets."""
+        return float(np.mean([row["mae"] for row in self.per_target]))
+
+    @property
+    def rmse(self) -> float:
+        """The root of the mean squared error, averaged over the targets."""
+        return float(np.mean([row["rmse"] for row in self.per_target]))
+
+    @property
+    def r2(self) -> float | None:
+        """The share of the labels' variance that is explained, averaged over the targets."""
+        values = [row["r2"] for row in self.per_target if row["r2"] is not None]
+        return float(np.mean(values)) if values else None
+
+    def plot_predictions(self) -> Figure:
+        """Draws predicted against true, with a panel for each of the first twelve targets."""
+        rows = self.per_target[:_MOST_PLOTTED]
+        figure, axes = plotting.panels(len(rows), 3, 4.2, 4.2)
+        for ax, row, truth, predicted in zip(
+            axes, rows, self.labels.T, self.predictions.T, strict=False
+        ):
+            ends = [min(truth.min(), predicted.min()), max(truth.max(), predicted.max())]
+            ax.plot(ends, ends, color="grey", linewidth=1)
+            ax.scatter(
+                truth, predicted, 12, alpha=np.clip(300 / len(truth), 0.1, 0.7), linewidths=0
+            )
+            explained = "" if row["r2"] is None else f", R² {row['r2']:.3f}"
+            title = f"{plotting.short(row['name'])}: MAE {_number(row['mae'])}{explained}"
+            ax.set_title(title, fontsize=10, **plotting.as_text(title))
+            ax.set(xlabel="true", ylabel="predicted")
+            ax.locator_params(nbins=5)
+            ax.grid(alpha=0.3)
+        return figure
+
+    def plot_worst(self) -> Figure:
+        """Draws the images with the largest errors."""
+        if not self.worst:
+            raise ValueError("This report has no images.")
+        lines = min(len(self.class_names), 3)
+        figure, axes = plotting.panels(len(self.worst), 6, 2.0, 2.3 + 0.3 * lines)
+        for ax, (index, image) in zip(axes, self.worst.items(), strict=True):
+            name = plotting.short(os.path.basename(self.files[index])) if self.files else index
+            text = caption(self.class_names, self.labels[index], self.predictions[index])
+            plotting.show(ax, image, f"{name}\n{text}", fontsize=8)
+        return figure
+
+    def save(self, output: str | os.PathLike[str]) -> None:
+        """Writes `evaluation.json`, `predictions.csv`, `scatter.png` and `worst.png`."""
+        plots = {"scatter.png": self.plot_predictions}
+        plots |= {"worst.png": self.plot_worst} if self.worst else {}
+        write_report(
+            self,
+            ("mae", "rmse", "r2", "examples", "per_target"),
+            output,
+            plots,
+            with_images(answers(self), self.files),
+        )
+
+
+def answers(report: RegressionReport) -> Iterator[dict[str, Any]]:
+    """Yields each image's row of a table."""
+    has_several = len(report.class_names) > 1
+    endings = [f"_{name}" if has_several else "" for name in report.class_names]
+    for labels, estimates in zip(report.labels, report.predictions, strict=True):
+        row = {}
+        for ending, label, estimate in zip(endings, labels, estimates, strict=True):
+            row[f"label{ending}"] = np.float32(label)
+            row[f"prediction{ending}"] = np.float32(estimate)
+        yield row
+
+
+def describe(report: RegressionReport, page: Document) -> None:
+    """Adds a report to a page."""
+    page.heading("The targets")
+    keys = ("name", "mae", "baseline_mae", "rmse", "baseline_rmse", "r2")
+    header = ("target", "MAE", "MAE of the mean", "RMSE", "RMSE of the mean", "R²")
+    page.table(header, [[row[key] for key in keys] for row in report.per_target])
+    page.figure(report.plot_predictions(), "Predicted against true")
+    page.heading("The largest errors")
+    page.gallery(
+        (
+            image,
+            [
+                *caption(
+                    report.class_names, report.labels[i], report.predictions[i], 60
+                ).splitlines(),
+                name_of(report.files, i),
+            ],
+        )
+        for i, image in report.worst.items()
+    )
+
+
+def caption(
+    names: Sequence[str], labels: np.ndarray, estimates: np.ndarray, limit: int = 14
+) -> str:
+    """Words the model's answer and the truth, for the first three targets."""
+    rows = zip(names[:3], labels, estimates, strict=False)
+    return "\n".join(
+        f"{plotting.short(name, limit)} {_number(predicted)}\ntruly {_number(truth)}"
+        for name, truth, predicted in rows
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"

@@ -1,0 +1,1 @@
+"""Distillation: a run whose labels are a teacher's predictions."""

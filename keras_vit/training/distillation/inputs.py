@@ -1,0 +1,166 @@
+"""What a student learns from beside its data set: a teacher, and images without labels."""
+
+import os
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_vit import data, outputs
+from keras_vit.data import (
+    SPLITS,
+    ConcatenatedSplit,
+    Dataset,
+    ReadableSplit,
+    Split,
+    StreamSplit,
+    first_images,
+    pictures_digest,
+    pipeline,
+    stated_task,
+)
+from keras_vit.tasks import Task
+from keras_vit.training import manifest
+from keras_vit.training.build import Start, is_random
+from keras_vit.training.distillation.task import UnlabelledDistillation
+from keras_vit.training.distillation.teacher import Teacher
+from keras_vit.training.named_recipes import get_recipe
+from keras_vit.training.recipe import Recipe
+from keras_vit.training.run_folder import SETTINGS, SKIPPED, RunFolder
+
+# The usual student is made for 32 pixels. For images past that first side, it gets the second.
+_SMALL_SIDE, _SIZE_FOR_PHOTOS = 48, 64
+
+
+class DistillationInputs:
+    """The two arguments of `train` that make a run a distillation."""
+
+    def __init__(self, teacher: Teacher, unlabelled: Any) -> None:
+        """`unlabelled` is a data set, what `data.load` opens as one, or what `prepare` takes."""
+        self.teacher = teacher
+        if isinstance(unlabelled, str | os.PathLike) or hasattr(unlabelled, "columns"):
+            unlabelled = data.load(unlabelled, validation_fraction=0)
+        if isinstance(unlabelled, Dataset):
+            if (split := unlabelled.full_train or unlabelled.train) is None:
+                raise ValueError(f"`unlabelled` is {unlabelled.name}, which has no training split.")
+            self.extra = Dataset(unlabelled.name, [], split, skipped=unlabelled.skipped)
+        else:
+            split = None if unlabelled is None else pipeline.as_split(unlabelled)
+            self.extra = Dataset("unlabelled", [], split)
+        if isinstance(split, StreamSplit) and not split.repeats_itself():
+            raise ValueError(
+                "`unlabelled` gives other images each time that it is read, so the teacher's "
+                "answers could not be matched to them. Remove its `shuffle` and any random `map`, "
+                "and call `list_files` with `shuffle=False`. The run shuffles and augments itself."
+            )
+        self._known: set[int] = set()
+        self._chosen: ReadableSplit | None = None
+
+    def for_student(
+        self, start: Start, dataset: Dataset, recipe: Recipe, task: Task
+    ) -> tuple[Recipe, Task]:
+        """Returns the recipe and the task as this student needs them, or refuses the student."""
+        freezes = recipe.architecture.get("lora_rank") or recipe.architecture.get("frozen_blocks")
+        if freezes and is_random(start, recipe):
+            raise ValueError(
+                "LoRA and frozen blocks would keep this student's weights random. Choose a student "
+                "that has trained ones, such as `vit_ti16` (--preset)."
+            )
+        is_usual_student = (start or recipe.preset) == get_recipe("distill").preset
+        if is_usual_student and not recipe.image_size and _side_of(dataset) > _SMALL_SIDE:
+            recipe = recipe.replace(image_size=_SIZE_FOR_PHOTOS)
+        return recipe, task if dataset.num_classes > 1 else UnlabelledDistillation(
+            self.teacher.config
+        )
+
+    def record(self, folder: RunFolder) -> dict[str, Any]:
+        """Returns what a run's settings say of the course. Images that went bad are excused."""
+        earlier = folder.settings() if folder.has(SETTINGS) else {}
+        answers = self.teacher.sign(earlier.get("teacher", {}).get("test_answers"))
+        split = self.extra.train
+        described = None if split is None else f"{len(split)} images, {pictures_digest(split)}"
+        if folder.has_work() and (own := manifest.as_begun(_place(folder), self.extra)):
+            self.extra, described = own, earlier["unlabelled"]
+        return {"teacher": {"test_answers": answers}, "unlabelled": described}
+
+    def begin(self, folder: RunFolder, dataset: Dataset, say: Callable[[str], None]) -> None:
+        """Records the unlabelled images, and finds those that the data set has too."""
+        if self.extra.train is None:
+            return
+        if not folder.has_work():
+            manifest.remember(_place(folder), self.extra)
+        splits = [x for name in SPLITS if (x := getattr(dataset, name)) is not None]
+        self._known = {digest for split in splits for digest in split.digests()}
+        self._choose(folder)
+        if copies := len(self.extra.train) - len(self._chosen or ()):
+            say(f"{copies:,} unlabelled images are left out, since {dataset.name} has them too.")
+
+    def drops_unreadable(self, folder: RunFolder) -> bool:
+        """Leaves out the unlabelled files that have gone bad, and says whether there were any."""
+        if (sound := manifest.without_unreadable(self.extra)) is None or sound.train is None:
+            return False
+        self.extra = sound
+        self._choose(folder)
+        return True
+
+    def _choose(self, folder: RunFolder) -> None:
+        """An exact copy of one of the data set's images is left out, since that may be held out."""
+        if self.extra.skipped:
+            _place(folder).write_json(SKIPPED, self.extra.skipped)
+        split = self.extra.train
+        assert isinstance(split, ReadableSplit)
+        is_new = np.array([digest not in self._known for digest in split.digests()])
+        self._chosen = split if is_new.all() else split.subset(is_new) if is_new.any() else None
+
+    def pool(self, train: Split) -> ReadableSplit:
+        """Returns all the images to learn from."""
+        assert isinstance(train, ReadableSplit)
+        return train if self._chosen is None else ConcatenatedSplit(train, self._chosen)
+
+
+def distillation_inputs(
+    dataset: Dataset, teacher: Any, unlabelled: Any
+) -> DistillationInputs | None:
+    """Opens what `train` was given, if that makes the run a distillation."""
+    if teacher is None and unlabelled is not None:
+        raise ValueError(
+            "`unlabelled` images need a `teacher` (--teacher) to answer for them. Without one, "
+            'pre-train on them first: pass them as the data, with the recipe "mae".'
+        )
+    if teacher is None:
+        return None
+    if stated_task(dataset):
+        raise ValueError(f"Only classifiers can be distilled, and this data is for {dataset.task}.")
+    return DistillationInputs(
+        Teacher(teacher, dataset.class_names, dataset.multi_label), unlabelled
+    )
+
+
+def distillation_recipe(
+    recipe: str | Recipe, overrides: dict[str, Any], has_teacher: bool
+) -> str | Recipe:
+    """Returns the recipe as a teacher changes it, or refuses one that lacks its teacher."""
+    recipe = "distill" if has_teacher and recipe == "finetune" else recipe
+    given = get_recipe(recipe, **overrides)
+    if not has_teacher and (given.temperature or given.fixed_targets):
+        raise ValueError(
+            "This recipe distils, so it needs a `teacher` (--teacher): a tuned model, its run or "
+            "its export, or a SigLIP or a CLIP that classifies by the classes' names."
+        )
+    if has_teacher and not given.temperature:
+        usual = get_recipe("distill").temperature
+        recipe = get_recipe(recipe, temperature=usual, label_smoothing=0.0)
+        get_recipe(recipe, **overrides)
+    return recipe
+
+
+def _side_of(dataset: Dataset) -> float:
+    """Returns the usual shorter side of the first few training images."""
+    if not isinstance(split := dataset.train, ReadableSplit):
+        return 0
+    return statistics.median(min(image.shape[:2]) for image in first_images(split, 9))
+
+
+def _place(folder: RunFolder) -> RunFolder:
+    return RunFolder(folder.path / outputs.OWN / "unlabelled")

@@ -1,0 +1,116 @@
+"""Distillation (arXiv 2106.05237): a run whose labels are a teacher's answers."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from keras_vit.backend import TFDataset, graph_function, replicas, tf
+from keras_vit.config import task_of
+from keras_vit.data import ReadableSplit, Split, pictures_digest, pipeline, without_labels
+from keras_vit.inference import probabilities
+from keras_vit.models import ImageModel
+from keras_vit.optimization import Accuracy, Divergence, ExactMatch, Unweighted
+from keras_vit.training.distillation.teacher import images_per_second
+from keras_vit.training.distillation.teacher_logits import BATCH, TARGETS, TeacherLogits
+from keras_vit.training.loop import Loop
+from keras_vit.training.options import Options
+from keras_vit.training.recipe import Recipe, deciding_fields
+from keras_vit.training.run_folder import RunFolder
+
+_LONG = 600  # Seconds of a teacher's work that are worth a word beforehand.
+
+
+class DistillationLoop(Loop):
+    """The teacher answers for an epoch's batches, and then the student trains on the same ones.
+
+    The batches are a function of the seed, so both see one crop and one blend, each at its size.
+    """
+
+    def __init__(
+        self,
+        model: ImageModel,
+        train: Split,
+        validation: Split | None,
+        recipe: Recipe,
+        folder: RunFolder,
+        options: Options,
+    ) -> None:
+        assert options.distillation is not None and recipe.temperature is not None
+        self.targets = TeacherLogits(options.distillation.teacher, folder, options)
+        self.activation = task_of(model.config).activation(model.config)
+        self.temperature = recipe.temperature
+        pool = options.distillation.pool(train)
+        super().__init__(model, without_labels(pool), validation, recipe, folder, options)
+        rows = len(pool) if recipe.fixed_targets else self.updates_per_epoch * recipe.batch_size
+        TARGETS.check(rows * model.num_classes, f"An epoch of {rows:,} images")
+        self._say_if_long(len(pool))
+
+        self.monitor = recipe.monitor or "loss"  # With few labels it is far steadier than accuracy.
+        self.reported = [*list(options.task.measures)[:1], self.monitor]
+        began = time.monotonic()
+        if recipe.fixed_targets:
+            self.train = self._taught(pool, "training")
+        self.progress.seconds = time.monotonic() - began
+
+    def _objectives(self) -> dict[str, Any]:
+        assert self.activation is not None
+        agreement = (Accuracy if self.activation == "softmax" else ExactMatch)("agreement")
+        return {
+            "loss": Divergence(self.activation, self.temperature),
+            "weighted_metrics": [Unweighted(agreement)],
+        }
+
+    def _validation_batches(self, split: Split) -> TFDataset:
+        return pipeline.prepare(
+            self._taught(split, "validation"), self.training_model, self.device_batch
+        )
+
+    def _taught(self, split: Split, what: str) -> ReadableSplit:
+        assert isinstance(split, ReadableSplit)
+        return split.relabelled(self._softened(self.targets.of_whole_images(split, what)))
+
+    def _softened(self, logits: np.ndarray) -> np.ndarray:
+        return probabilities(logits / self.temperature, self.activation).astype("float32")
+
+    def _batches(self) -> TFDataset:
+        if self.recipe.fixed_targets:
+            return super()._batches()
+        steps, epoch = self._steps(), self.progress.epoch
+        view = self.targets.view(self.model.config)
+        data = (len(self.train), pictures_digest(self.train))
+        key = (deciding_fields(self.recipe), view.to_dict(), data, self.options.seed, epoch)
+        shown = self._read(view, range(steps.stop))
+        logits = self.targets.of_batches(shown, self.device_batch, key, "augmented")
+        answers = tf.data.Dataset.from_tensor_slices(self._softened(logits[steps.start :]))
+        in_place = graph_function(lambda batch, answer: (batch[0], answer, *batch[2:]))
+        batches = tf.data.Dataset.zip(super()._batches(), answers).map(in_place)
+        batches.pixels_checked = True
+        return batches
+
+    def _say_if_long(self, images: int) -> None:
+        teacher, recipe = self.targets.teacher, self.recipe
+        shown = images if recipe.fixed_targets else self.updates * recipe.batch_size
+        if shown < 100 * BATCH:  # To time the teacher would add too much.
+            return
+        rate = images_per_second(teacher.model, BATCH * replicas.count(), repeats=1)
+        if shown / rate < _LONG:
+            return
+        message = f"The teacher needs about {_duration(shown / rate)} for its {shown:,} answers."
+        if shown > images:
+            message += (
+                ' With the recipe "distill_once" it answers once for each image, in '
+                f"{_duration(images / rate)}."
+            )
+        self.options.say(message)
+
+
+def loop_for(options: Options) -> type[Loop]:
+    """Returns the kind of loop that a run needs."""
+    return Loop if options.distillation is None else DistillationLoop
+
+
+def _duration(seconds: float) -> str:
+    if seconds > 7200:
+        return f"{seconds / 3600:.0f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{seconds:.0f} seconds"

@@ -1,0 +1,265 @@
+"""`training.train`: a recipe from start to report, in a folder that it can resume from."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_vit import data
+from keras_vit.backend import Plan, replicas, tf
+from keras_vit.checkpoints import PRESETS, PresetName
+from keras_vit.config import checks, task_of
+from keras_vit.data import SAMPLE
+from keras_vit.models import ImageModel, saved_precision, weights
+from keras_vit.pretraining import MaskedAutoencoder, unwrapped
+from keras_vit.tasks import Task
+from keras_vit.training import manifest, migrations, probe, sweep
+from keras_vit.training.build import Start, apart_from_output, is_random, starting_model
+from keras_vit.training.callbacks import Progress
+from keras_vit.training.distillation import teacher_logits
+from keras_vit.training.distillation.inputs import distillation_inputs, distillation_recipe
+from keras_vit.training.distillation.loop import loop_for
+from keras_vit.training.options import Options, verbosity
+from keras_vit.training.recipe import Recipe
+from keras_vit.training.report_page import as_applied, as_call, typed_command
+from keras_vit.training.results import write_results
+from keras_vit.training.run_folder import (
+    CHECKPOINT,
+    CURVES,
+    DECODER,
+    HISTORY,
+    METRICS,
+    MODEL,
+    PAGE,
+    PREDICTIONS,
+    SKIPPED,
+    RunFolder,
+)
+from keras_vit.training.settings import claim_run_folder, resolve
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `train` returns.
+
+    Attributes:
+        model: The model, with the weights of its best epoch.
+        metrics: The content of `metrics.json`.
+        history: Each logged value for each epoch.
+        output: The run's folder, if it has one.
+
+    Example:
+        >>> run = train("vit_b16", "sample", output="runs/demo")  # doctest: +SKIP
+        >>> run.metrics["test_accuracy"]  # doctest: +SKIP
+    """
+
+    model: ImageModel
+    metrics: dict[str, Any]
+    history: dict[str, list[Any]] = dataclasses.field(repr=False)
+    output: Path | None
+
+
+def train(
+    model: Start | MaskedAutoencoder = None,
+    dataset: data.Dataset | str | os.PathLike[str] = SAMPLE,
+    recipe: str | Recipe = "finetune",
+    output: str | os.PathLike[str] | None = None,
+    *,
+    teacher: Any = None,
+    unlabelled: Any = None,
+    seed: int = 0,
+    callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    checkpoint_minutes: float = 10,
+    steps_per_execution: int | None = None,
+    jit_compile: bool | str = "auto",
+    verbose: int | str = "auto",
+    **overrides: Any,
+) -> Run:
+    """Trains by a recipe, keeps the best epoch and tests it. Called again, it resumes.
+
+    The run uses all the devices, as `setup_devices` would choose them. It keeps any distribution
+    or precision that is already set, and leaves both as they were. It reseeds the global random
+    generators from `seed`.
+
+    Args:
+        model: A `ViT`, a `BiT` or a `MaskedAutoencoder`, which is trained in place; anything that
+            `from_preset` takes, which gets the recipe's architecture and a head for the data; or
+            `None` for the recipe's own model.
+        dataset: The result of `data.load`, or anything that it takes.
+        recipe: A name from `list_recipes()`, or a `Recipe`.
+        output: The folder for the model, the metrics, the settings, the history and the
+            pictures. With `None`, nothing is kept on disk.
+        teacher: A classifier for the model to learn from, in place of the labels: a model, or the
+            name of a preset, a run, a run of folds or an export. A SigLIP or a CLIP without a
+            head classifies by the names of the data's classes. Data without labels takes the
+            teacher's classes. With a teacher, the default recipe is "distill".
+        unlabelled: More images for the teacher to answer for: anything that `data.load` or
+            `data.prepare` takes.
+        seed: Decides new weights, the data's order, augmentation and dropout.
+        callbacks: Keras callbacks.
+        checkpoint_minutes: The longest time between checkpoints. Each epoch ends with one too.
+        steps_per_execution: As in `compile`. Defaults to 16 on a TPU, and to 1 elsewhere.
+        jit_compile: As in `compile`. On PyTorch, `True` turns on `torch.compile`.
+        verbose: 0 is silent, 1 shows a progress bar and 2 a line for each epoch. "auto" is 1
+            in a terminal or a notebook, and 2 elsewhere.
+        **overrides: Fields of the recipe to change, such as `epochs=3`.
+
+    Example:
+        >>> run = train(None, "sample", "cifar", steps=2, batch_size=8, verbose=0)
+        >>> sorted(run.history)[:3]
+        ['accuracy', 'image_size', 'learning_rate']
+    """
+    plan = Plan.for_run(model)  # First, since JAX must join a cluster before it computes.
+    if output is None and plan.devices.hosts > 1:
+        raise ValueError("A run on several hosts needs `output`: a folder that they all share.")
+    if steps_per_execution is None:
+        steps_per_execution = 16 if plan.devices.platform == "tpu" else 1
+    given = {"teacher": teacher, "unlabelled": unlabelled}
+    command = typed_command.get() or as_call(model, dataset, recipe, output, given, seed, overrides)
+    recipe = distillation_recipe(
+        recipe, overrides, teacher is not None
+    )  # A slip shows before a long scan.
+    folder = None if output is None else RunFolder(output)
+
+    # Resolve the settings.
+    start = apart_from_output(model, output)
+    model, recipe, overrides = unwrapped(start, recipe, overrides)
+    if not isinstance(dataset, data.Dataset):
+        own = task_of(model.config) if isinstance(model, ImageModel) else None
+        dataset = data.load(dataset, task=own.name if own and not own.classifies else None)
+    distillation = distillation_inputs(dataset, teacher, unlabelled)
+    recipe, task = resolve(model, dataset, recipe, overrides, distillation)
+    if recipe.preset in PRESETS:
+        named = apart_from_output(recipe.preset, output)
+        recipe = recipe.replace(preset=named if "preset" in overrides else PresetName(named))
+    if folder is not None:
+        recipe = migrations.with_earlier_defaults(folder, model, recipe, dataset)
+    task = task.with_start(
+        None if start is model and is_random(model, recipe) else start or recipe.preset
+    )
+    options = Options(
+        task,
+        checks.integer("seed", seed, 0),
+        list(callbacks or ()),
+        checks.number("checkpoint_minutes", checkpoint_minutes, 0),
+        verbosity(verbose),
+        plan,
+        {
+            "steps_per_execution": checks.integer("steps_per_execution", steps_per_execution),
+            "jit_compile": jit_compile,
+        },
+        command,
+        distillation,
+    )
+
+    # Build the model.
+    keras.utils.set_random_seed(seed)
+    model = starting_model(model, dataset, recipe, task, options.say)
+    if distillation:
+        distillation.teacher.meet(model)
+    plan.adopt(model, saved_precision(model))
+
+    with contextlib.ExitStack() as stack:
+        place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+        recipe, dataset = claim_run_folder(
+            stack.enter_context(place), model, dataset, recipe, options
+        )
+
+        # Fit it, unless that has been done.
+        if place.has(METRICS):
+            options.say(f"The run in {place.path} is already complete.")
+            _load_best(model, place, task)
+        else:
+            place.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
+            options.say(f"{dataset}\n{plan}")
+            with plan.scope():
+                if distillation:
+                    distillation.teacher.move(plan)
+                _fit_past_bad_files(model, dataset, recipe, place, options, start)
+
+        # Report.
+        model.compile()  # The run's own optimiser has decayed to a rate of zero.
+        place.remove(CHECKPOINT)
+        if distillation:
+            place.discard(teacher_logits.PART)
+        metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
+    if not replicas.hosts()[0]:
+        task.warn_if_near_chance(dataset, metrics, history)
+    weights.measured[model] = weights.digest(model), metrics
+    return Run(model, metrics, history, folder.path if folder else None)
+
+
+def _fit_past_bad_files(
+    model: ImageModel,
+    dataset: data.Dataset,
+    recipe: Recipe,
+    folder: RunFolder,
+    options: Options,
+    start: Start | MaskedAutoencoder,
+) -> None:
+    """Completes the run. When a file goes bad, it resumes from its checkpoint without it."""
+    while True:
+        if dataset.skipped:
+            folder.write_json(SKIPPED, dataset.skipped)
+        try:
+            divided = _as_the_recipe_divides(dataset, recipe)
+            used, progress = _fit(model, divided, recipe, folder, options)
+            write_results(folder, model, divided, as_applied(used, start, model), progress, options)
+            return
+        except tf.errors.OpError:
+            if replicas.hosts()[1] > 1:  # One of several hosts cannot turn back alone.
+                raise
+            sound = manifest.without_unreadable(dataset)
+            if sound is None and not (
+                options.distillation and options.distillation.drops_unreadable(folder)
+            ):
+                raise
+            dataset = sound or dataset
+
+
+def _as_the_recipe_divides(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:
+    """The paper's run after a sweep trains on the held-out images too, so none can measure it."""
+    if not isinstance(recipe.learning_rate, tuple) or dataset.full_train is None:
+        return dataset
+    return dataclasses.replace(dataset, train=dataset.full_train, validation=None, full_train=None)
+
+
+def _fit(
+    model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
+) -> tuple[Recipe, Progress]:
+    """Leaves the best epoch's weights in the model. The recipe comes back with one rate."""
+    split, validation = dataset.train, dataset.validation
+    assert split is not None
+    if isinstance(recipe.learning_rate, tuple):
+        rate = sweep.best_rate(model, split, recipe, folder, options)
+        recipe = recipe.replace(learning_rate=rate)
+
+    replicas.check_batch_size(recipe.batch_size)
+    count = len(options.distillation.pool(split) if options.distillation else split)
+    more = f" and {count - len(split):,} more without labels" if count > len(split) else ""
+    options.say(
+        f"Training {model.config.source or 'a ' + type(model).__name__} "
+        f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{more} at "
+        f"{'x'.join(map(str, model.image_size))}."
+    )
+    if recipe.linear_probe:
+        progress = probe.train(model, split, validation, recipe, folder, options)
+    else:
+        progress = loop_for(options)(model, split, validation, recipe, folder, options).run()
+    _load_best(model, folder, options.task)
+    return recipe, progress
+
+
+def _load_best(model: ImageModel, folder: RunFolder, task: Task) -> None:
+    if not folder.has(MODEL):
+        raise FileNotFoundError(f"The run in {folder.path} has lost its {MODEL}. Use a new folder.")
+    saved = folder.file(MODEL)
+    with replicas.on_host():
+        best = ImageModel.from_preset(saved).get_weights()
+    model.set_weights(best)
+    task.restore(folder.file(DECODER).parent)

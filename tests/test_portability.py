@@ -63,7 +63,7 @@ HIDES_GPUS = """
 import tensorflow as tf
 tf.config.set_visible_devices = lambda *arguments: print(arguments)
 import keras_vit
-keras_vit.data.prepare(keras_vit.data.load().test, keras_vit.ViTConfig())
+keras_vit.data.prepare(keras_vit.data.load().test, keras_vit.ViTConfig(num_classes=10))
 """
 
 

@@ -12,6 +12,8 @@ from tests.helpers import close, numpy
 
 RELEASES = sorted(releases.STORED.glob("release_*"))
 MODELS = [file for folder in RELEASES for file in sorted(folder.glob("models/*.keras"))]
+ALIKE = ("lora", "distill_once", "masked")  # Each takes the path of another run.
+RUNS = [pytest.param(x, marks=pytest.mark.slow) if x in ALIKE else x for x in releases.RUNS]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -33,7 +35,7 @@ def test_a_model_gives_its_outputs_and_keeps_its_optimizer(file):
 
 @pytest.mark.any_backend
 @pytest.mark.filterwarnings("ignore:The run ends at")
-@pytest.mark.parametrize("name", releases.RUNS)
+@pytest.mark.parametrize("name", RUNS)
 class TestRuns:
     def check(self, model, name, expected):
         outputs = expected[f"outputs/{name}"]

@@ -79,8 +79,8 @@ class Divergence(losses.Loss):
             own = ops.log_sigmoid(ops.concatenate([logits, -logits], axis=-1))
         else:
             own = ops.log_softmax(logits)
-        distillation_recipe = ops.log(ops.maximum(targets, 1e-30))
-        return self.temperature**2 * ops.sum(targets * (distillation_recipe - own), axis=-1)
+        log_targets = ops.log(ops.maximum(targets, 1e-30))
+        return self.temperature**2 * ops.sum(targets * (log_targets - own), axis=-1)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"kind": self.kind, "temperature": self.temperature}

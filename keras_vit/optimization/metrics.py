@@ -109,7 +109,7 @@ class FromLogits(Around):
 
 
 # Each form maps one-hot labels, probabilities and logits to a metric's `y_true` and `y_pred`.
-FileForm = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Form = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def _each_chance(targets: Tensor, probs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,7 +147,7 @@ _THRESHOLDED = (
     *(metrics.PrecisionAtRecall, metrics.RecallAtPrecision),
     *(metrics.SensitivityAtSpecificity, metrics.SpecificityAtSensitivity),
 )
-_FORMS: dict[type, FileForm] = {
+_FORMS: dict[type, Form] = {
     **dict.fromkeys((*_THRESHOLDED, metrics.F1Score, metrics.FBetaScore), _each_chance),
     metrics.BinaryCrossentropy: _each_share,
     metrics.Hinge: _each_logit,
@@ -162,7 +162,7 @@ _FORMS: dict[type, FileForm] = {
     metrics.SparseCategoricalCrossentropy: _index,
     metrics.Accuracy: _index_and_answer,
 }
-_FORMS_OF_IOU: dict[tuple[bool, bool], FileForm] = {  # By `sparse_y_true` and `sparse_y_pred`.
+_FORMS_OF_IOU: dict[tuple[bool, bool], Form] = {  # By `sparse_y_true` and `sparse_y_pred`.
     (True, True): _index_and_answer,
     (True, False): _index,
     (False, True): _one_hot_and_answer,

@@ -35,10 +35,10 @@ class Muon(AdamW):
         if len(slots) == 2:
             return super()._direction(gradient, step, *slots)
         momentum = _MOMENTUM * slots[0] + gradient
-        prefetched = ops.reshape(
+        lookahead = ops.reshape(
             gradient + _MOMENTUM * momentum, (-1, gradient.shape[-1])
         )  # Nesterov.
-        direction = _orthogonalized(prefetched) * (_ADAM_RMS * max(prefetched.shape) ** 0.5)
+        direction = _orthogonalized(lookahead) * (_ADAM_RMS * max(prefetched.shape) ** 0.5)
         return ops.reshape(direction, gradient.shape), momentum
 
 

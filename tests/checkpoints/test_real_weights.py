@@ -102,6 +102,7 @@ def test_the_pipeline_sees_what_classify_sees(vit_b16, photos, tmp_path):
     assert evaluation.evaluate(vit_b16, data.load(tmp_path).train).accuracy == 1
 
 
+@pytest.mark.slow_to_compile
 def test_attention_maps_match_eager_attention(vit_b16, photos):
     repository = PRESETS["vit_b16"].repository
     eager = transformers.ViTModel.from_pretrained(repository, attn_implementation="eager")

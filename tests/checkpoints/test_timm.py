@@ -27,6 +27,7 @@ def test_logits_match_timm(name):
         close(larger.predict_on_batch(expected["larger_images"]), expected["larger_logits"], 1e-4)
 
 
+@pytest.mark.slow_to_compile
 def test_a_hybrid_with_stages_matches_timm(tmp_path):
     """R26 is too large to keep, so its weights are drawn as they were for timm's logits."""
     shutil.copy(FILES / "timm_hybrid/config.json", tmp_path)

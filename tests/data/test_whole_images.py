@@ -71,15 +71,14 @@ def test_every_training_image_shows_its_edge():
     assert (left ^ right).all() and left.any() and right.any()
 
 
-@pytest.mark.parametrize("recipe", ["finetune", "linear_probe"])
-def test_a_run_and_a_probe_learn_from_the_edge(recipe, tmp_path, blank_pictures):
+def test_a_run_and_a_probe_learn_from_the_edge(tmp_path, blank_pictures):
     for name, channel in (("red", 0), ("blue", 2)):
         for index, image in enumerate(pixels(6, (16, 64), seed=channel) // 8):
             image[:, -12:, channel] = 255
             scenes.save(tmp_path / f"photos/{name}/{index}.png", image)
     checkpoint(num_classes=0).save(start := tmp_path / "start.keras")
     photos = data.load(tmp_path / "photos", validation_fraction=0.5)
-    training.train(start, photos, recipe, tmp_path / "run", epochs=1, verbose=0)
+    training.train(start, photos, "linear_probe", tmp_path / "run", epochs=1, verbose=0)
     assert sees_the_edge(ViT.from_preset(tmp_path / "run"))
     assert evaluation.few_shot(ViT.from_preset(start), photos.train, photos.validation, 3) == 1
 

@@ -141,7 +141,9 @@ def test_the_package_that_sends_telemetry_is_never_imported(tmp_path):
     assert "CPU" in python(code, backend="jax", PYTHONPATH=str(tmp_path)).stdout
 
 
-@pytest.mark.parametrize("name", ["a.onnx", "a.tflite", "a"])
+@pytest.mark.parametrize(
+    "name", ["a.onnx", *(pytest.param(x, marks=pytest.mark.slow) for x in ("a.tflite", "a"))]
+)
 def test_numbers_and_masks_come_back_with_a_true_description(tmp_path, name):
     images, targets = shades(4)
     numbers = trained(tiny(task="regression", class_names=["price", "share"], num_layers=1))

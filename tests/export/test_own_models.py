@@ -107,7 +107,7 @@ def test_a_bare_dense_head_gives_outputs_and_no_probabilities(tmp_path, capsys):
 
 
 @converts_in_process
-@pytest.mark.parametrize("name", ["a.onnx", "a.tflite"])
+@pytest.mark.parametrize("name", ["a.onnx", pytest.param("a.tflite", marks=pytest.mark.slow)])
 def test_several_outputs_come_back_as_the_model_gives_them(tmp_path, name):
     images = keras.Input((16, 16, 3))
     first, last = backbone(num_layers=2).feature_extractor([0, -1])(images)
@@ -119,7 +119,7 @@ def test_several_outputs_come_back_as_the_model_gives_them(tmp_path, name):
 
 
 @converts_in_process
-@pytest.mark.parametrize("name", ["a.onnx", "a.tflite"])
+@pytest.mark.parametrize("name", ["a.onnx", pytest.param("a.tflite", marks=pytest.mark.slow)])
 def test_int8_shrinks_a_model_with_its_own_head(tmp_path, name):
     vit = tiny(hidden_dim=128, mlp_dim=512, num_classes=0, num_layers=1)
     model = stacked(vit, layers.Dense(4, "softmax"))

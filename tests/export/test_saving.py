@@ -99,7 +99,7 @@ def with_outliers():
 
 
 @converts_in_process
-@pytest.mark.parametrize("name", ["a.onnx", "a.tflite"])
+@pytest.mark.parametrize("name", ["a.onnx", pytest.param("a.tflite", marks=pytest.mark.slow)])
 def test_int8_and_merging_combine(tmp_path, name):
     model = tiny(hidden_dim=128, mlp_dim=512, num_classes=20)
     model.get_layer("head").kernel.assign(np.random.default_rng(0).normal(0, 0.1, (128, 20)))

@@ -44,6 +44,7 @@ def test_measures_match_numpy_and_leave_the_model_alone(settings):
     close(model.predict_on_batch(images), logits, 0)
 
 
+@pytest.mark.slow_to_compile
 def test_the_class_map_matches_finite_differences():
     model = trained(tiny(image_size=SIZE, class_names=["tabby, cat", "dog", "eel"]))
     image, weights = pixels(1, SIZE)[0], arrays(model)

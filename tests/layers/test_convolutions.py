@@ -9,6 +9,7 @@ from keras_vit import ViT, export, inspection
 from tests.helpers import arrays, close, pixels, tiny, trained
 
 
+@pytest.mark.slow_to_compile
 def test_the_stem_is_pytorchs_convolutions():
     model = trained(tiny(stem={"stages": [[4], [6, 8], [8]]}, patch_size=2, image_size=(16, 24)))
     weights = {name: torch.tensor(x) for name, x in arrays(model).items()}

@@ -64,6 +64,7 @@ def test_each_weight_has_a_depth_and_a_role():
     assert place_of(named["pre_logits/kernel"]).role == place_of(named["head/bias"]).role == "head"
 
 
+@pytest.mark.slow_to_compile
 def test_the_blocks_can_see_only_some_patches():
     model, keep = trained(tiny(num_layers=1)), np.array([[3, 0, 9], [15, 2, 7]], "int32")
     encoded = Encoder.of(model)(keras.ops.convert_to_tensor(pixels()), keep=keep)

@@ -63,6 +63,7 @@ class TestInsideAnotherModel:
             (keras.layers.Identity(), "accuracy", LABELS + 1, "label 3 is outside"),
         ],
     )
+    @pytest.mark.slow_to_compile
     def test_a_mismatch_is_refused(self, before, metric, labels, message):
         images = keras.Input((16, 16, 3))
         model = keras.Model(images, tiny(num_layers=1)(before(images)))
@@ -72,6 +73,7 @@ class TestInsideAnotherModel:
             with pytest.raises(ValueError, match=message):
                 model.evaluate(IMAGES, labels, verbose=0)
 
+    @pytest.mark.slow_to_compile
     def test_a_head_of_numbers_needs_its_scale(self):
         vit, prices = tiny(num_layers=1, task="regression", num_classes=1), LABELS * 1e3 + 500
         model = keras.Sequential([keras.Input((16, 16, 3)), vit])
@@ -84,6 +86,7 @@ class TestInsideAnotherModel:
 
 
 @pytest.mark.parametrize("kind", ["arrays", *SOURCES])
+@pytest.mark.slow_to_compile
 def test_scaled_pixels_are_refused_and_no_batch_is_lost(kind):
     model, source = trained(tiny(num_layers=1)), SOURCES.get(kind, lambda images, _: images)
     for wrong in (IMAGES / np.float32(255), IMAGES.astype("int32") * 16):
@@ -107,6 +110,7 @@ def test_a_label_outside_the_head_stops_any_batch_and_the_weights_survive(kind):
         close(arrays(model)["head/kernel"], before["head/kernel"], 0)
 
 
+@pytest.mark.slow_to_compile
 def test_a_late_batch_and_validation_data_are_checked_too():
     model = trained(tiny(num_layers=1))
     model.compile(keras.optimizers.SGD(0.0))

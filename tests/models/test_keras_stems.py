@@ -61,6 +61,7 @@ def like_vgg():
 
 
 @pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.slow_to_compile
 def test_the_model_applies_them_and_is_saved_with_them(channels, tmp_path):
     ViT(stem=like_vgg(), image_size=16, channels=channels, **SMALL).save(tmp_path / "a.keras")
     images = pixels(channels=channels).astype("float32")

@@ -62,6 +62,7 @@ def test_on_sigmoids(outputs):
     ("classes", "loss", "expected"),
     [(3, "categorical_focal_crossentropy", categorical), (2, "binary_focal_crossentropy", binary)],
 )
+@pytest.mark.slow_to_compile
 def test_on_masks_with_pixels_of_no_class(classes, loss, expected, tmp_path):
     masks = np.random.default_rng(0).integers(0, classes, (6, 16, 16)).astype("uint8")
     masks[:, :5] = 255

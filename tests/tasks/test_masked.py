@@ -36,6 +36,7 @@ def test_corruption_follows_the_papers_rule():
 
 
 @pytest.mark.parametrize("mlp", ["dense", "locality"])
+@pytest.mark.slow_to_compile
 def test_a_masked_patchs_pixels_cannot_reach_its_prediction(mlp):
     task = MaskedPatchModel(tiny(mlp=mlp))
     hidden = numbered(task, 16)[0] != np.arange(16)

@@ -65,6 +65,7 @@ class TestOnOneBackend:
         found, labels = next(iter(data.prepare((images, np.arange(8.0)), model, training=True)))
         assert np.array_equal(found, images[labels.numpy()[:, 0].astype(int)])
 
+    @pytest.mark.slow
     def test_a_run_resumes_exactly_and_its_probe_and_adapters_learn(self, tmp_path, blank_pictures):
         table, _ = shade_table(tmp_path / "photos", 40)
         dataset = data.load(table, task="regression", label_column=TARGETS)

@@ -64,6 +64,7 @@ def test_tiles_have_the_size_of_the_images_that_were_learned_last():
         assert numpy(model.get_layer("head").source_size).tolist() == list(size)
 
 
+@pytest.mark.slow_to_compile
 def test_the_loss_and_the_resizing_match_pytorchs():
     logits, (_, masks) = (
         np.random.default_rng(0).normal(size=(2, 16, 24, 4)).astype("float32"),

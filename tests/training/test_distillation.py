@@ -271,6 +271,7 @@ class TestOnOneBackend:
         images, targets = shown[-1][:2]
         close(targets, special.softmax(teacher.predict_on_batch(images) / 2, axis=1))
 
+    @pytest.mark.slow
     def test_an_unlabelled_file_that_goes_bad_costs_only_itself(
         self, photos, more, tmp_path, blank_pictures
     ):

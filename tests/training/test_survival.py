@@ -33,7 +33,7 @@ KILLED_WHILE_WRITING = """
 import json, os, signal, sys
 import numpy as np
 from keras_vit import training
-from keras_vit.training.store import RunFolder
+from keras_vit.training.run_folder import RunFolder
 
 write = RunFolder.write_checkpoint
 def write_and_die(folder, variables, state):

@@ -135,7 +135,7 @@ class Classification(Task):
     def most_views(self, config: ModelConfig) -> int:
         return MOST_VIEWS
 
-    def losses(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
+    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         if not config.num_classes:
             return loss, metrics, weighted
         loss = losses.for_logits(loss, config.num_classes, self.judges_each_class)

@@ -122,7 +122,7 @@ class Regression(Task):
         # Where the mean dwarfs the deviation, float32 itself holds only a few digits of the latter.
         return (outputs - mean) / np.maximum(std, 1e-3 * np.abs(mean))
 
-    def losses(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
+    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
         loss = losses.only(loss)
         if losses.is_cross_entropy(loss):
             raise ValueError(

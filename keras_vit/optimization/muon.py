@@ -35,10 +35,8 @@ class Muon(AdamW):
         if len(slots) == 2:
             return super()._direction(gradient, step, *slots)
         momentum = _MOMENTUM * slots[0] + gradient
-        lookahead = ops.reshape(
-            gradient + _MOMENTUM * momentum, (-1, gradient.shape[-1])
-        )  # Nesterov.
-        direction = _orthogonalized(lookahead) * (_ADAM_RMS * max(prefetched.shape) ** 0.5)
+        nesterov = ops.reshape(gradient + _MOMENTUM * momentum, (-1, gradient.shape[-1]))
+        direction = _orthogonalized(nesterov) * (_ADAM_RMS * max(nesterov.shape) ** 0.5)
         return ops.reshape(direction, gradient.shape), momentum
 
 

@@ -139,8 +139,11 @@ def check_trained(model: Any) -> None:
 
 def untrained_outputs(model: Any) -> np.ndarray:
     """Returns whether each output still has the weights that a new head starts with."""
-    kernel = replicas.to_host(model.get_layer("head").kernel)
-    is_untrained = np.count_nonzero(kernel, axis=0) == 0
+    head = model.get_layer("head")
+    head = getattr(head, "patch_scores", head)  # A head for masks holds its dense layer.
+    kernel, bias = replicas.to_host(head.kernel), replicas.to_host(head.bias)
+    has_first_bias = np.isin(bias, np.array([0, model.config.head_bias], "float32"))
+    is_untrained = (np.count_nonzero(kernel, axis=0) == 0) & has_first_bias
     if getattr(model.config, "cosine_head", False) and kernel.shape[1] > 2:
         # There an added class starts as the mean of the others.
         distances = np.abs(kernel - kernel.mean(axis=1, keepdims=True)).max(axis=0)

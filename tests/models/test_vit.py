@@ -122,6 +122,11 @@ def test_classify_and_embed_take_every_kind_of_image(tmp_path):
 def test_classify_says_what_is_wrong(tmp_path):
     with pytest.raises(ValueError, match="never trained"):
         tiny().classify(pixels(1))
+    priors = tiny(head_bias=-6.9)
+    with pytest.raises(ValueError, match="never trained"):
+        priors.classify(pixels(1))
+    priors.get_layer("head").bias.assign(np.log([0.1, 0.6, 0.3]))
+    assert priors.classify(pixels(1))[0][0] == ("1", pytest.approx(0.6))
     with pytest.raises(ValueError, match="no classification head"):
         tiny(num_classes=0).classify(pixels(1))
     model = trained(tiny())

@@ -12,9 +12,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, task_of
-from keras_vit.models import ImageModel
+from keras_vit.models import ImageModel, guards
 
 UNKNOWN = "outputs"
 _INERT = (keras.layers.InputLayer, keras.layers.Identity, keras.layers.Dropout)
@@ -147,7 +146,7 @@ def _names(outputs: Any) -> Any:
 
 
 def is_blank(meaning: OutputKind) -> bool:
-    """Whether the outputs come from a head of ours that was never trained."""
+    """Whether the outputs come from a head of ours that was never trained, even in part."""
     if meaning.owner is None or not meaning.owner.num_classes:
         return False
-    return not replicas.to_host(meaning.owner.get_layer("head").kernel).any()
+    return bool(guards.untrained_outputs(meaning.owner).any())

@@ -26,6 +26,7 @@ def data_dir(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow_to_compile
 def test_fit_learns_a_tfds_data_set(data_dir):
     colours = data.load("colour_patches", data_dir=data_dir)
     assert colours.class_names == list(COLOURS)

@@ -38,6 +38,7 @@ def test_each_plot_draws_on_the_users_axes(settings):
     assert inspection.plot_passage(model, image)._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow_to_compile
 def test_the_callback_draws_chosen_stages_and_changes_nothing(tmp_path):
     results = []
     for callbacks in ([inspection.PassageCallback(photo(9, 9), tmp_path, epochs=[0, 2])], []):

@@ -96,6 +96,7 @@ def test_rematerialisation_gives_the_same_update_with_stochastic_depth():
         close(again, plain)
 
 
+@pytest.mark.slow_to_compile
 def test_a_quantised_model_saves_and_reloads(tmp_path, capsys):
     model = trained(tiny(class_names=["a", "b", "c"]))
     exact = reference.logits(pixels(), arrays(model), model.config)

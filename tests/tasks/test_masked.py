@@ -73,6 +73,7 @@ def test_loss_matches_numpy(target):
 
 
 @pytest.mark.filterwarnings("error:Gradients do not exist")
+@pytest.mark.slow_to_compile
 def test_fit_trains_the_vit_in_place_and_saves(tmp_path):
     vit = trained(tiny())
     before, task = arrays(vit), MaskedPatchModel(vit)

@@ -142,7 +142,7 @@ def two_tensorflow_devices(folder):
     found["left"] = replicas.strategy()
     found["data"] = {"said": str(training.setup_devices(verbose=False)), **fit()}
 
-    model = new_model(dtype="mixed_float16")
+    model = new_model(float_range=(0, 255), dtype="mixed_float16")
     model.compile()
     before, images = flat(model), np.full((2, 8, 8, 3), 100.0, "float32")
     images[1] = np.inf  # Only the second replica overflows.

@@ -84,6 +84,7 @@ def same(run, expected):
         close(run.history[key], expected.history[key])
 
 
+@pytest.mark.slow_to_compile
 def test_a_killed_run_resumes_to_the_same_weights(photos, tmp_path, capsys):
     killed = python(KILLED_WHILE_WRITING, photos, tmp_path, json.dumps(EVERYTHING), check=False)
     assert killed.returncode == -signal.SIGKILL, killed.stderr

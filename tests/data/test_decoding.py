@@ -64,7 +64,7 @@ def test_bands_in_folders_and_in_classify(tmp_path):
     close(whole(split, model.config)[0], bands / 257, 1e-4)
     close(model.embed(split.paths), model.embed(bands / 257), 1e-4)
     with pytest.raises(ValueError, match="has 5"):
-        data.prepare(split, CONFIG)
+        whole(split)
     files.put(tmp_path, "b/2.png")
     with pytest.raises(ValueError, match="(?s)number of bands.*has 5.*2.png has 3"):
         data.load(tmp_path)

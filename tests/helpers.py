@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from PIL import Image
 
-from keras_vit import ViT
+from keras_vit import ViT, data
 from keras_vit.models.weights import named_weights
 
 ROOT = Path(__file__).parent.parent
@@ -80,3 +80,10 @@ def close(actual, expected, tolerance=1e-5):
     actual = numpy(actual) if keras.ops.is_tensor(actual) else np.asarray(actual)
     assert actual.shape == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def array_split(images, labels=None, names=(), weights=None, task="classification"):
+    targets = data.Targets() if labels is None else data.TARGETS[task](labels, names)
+    if task == "classification" and data.is_multi_hot(labels):
+        targets = data.Tags(labels, names)
+    return data.Split(data.ImageArray(images), targets, weights)

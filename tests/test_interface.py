@@ -21,6 +21,8 @@ pytestmark = pytest.mark.any_backend
 RECORD = ROOT / "tests" / "interface.txt"
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").iterdir()]
 MANUAL = "".join(x.read_text() for x in PAGES if x.is_file() and x.name != "development.md")
+# Only `data.load` makes a split. The manual has these words, but as members of other classes.
+INTERNAL = re.compile(r"keras_vit\.data\.Split(\(|\.(examples|groups|images|read)\b)")
 
 
 def public(module=keras_vit):
@@ -87,7 +89,7 @@ def interface():
     lines |= {f"variable {name}" for name in re.findall(r"KERAS_VIT_[A-Z_]+", source)}
     for name, value in public():
         lines.update((members if inspect.isclass(value) else parameters)(name, value))
-    return lines
+    return {line for line in lines if not INTERNAL.match(line)}
 
 
 def recorded():

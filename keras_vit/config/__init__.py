@@ -21,6 +21,7 @@ from keras_vit.config.messages import as_table, listed, note, noting, say, some,
 from keras_vit.config.mirroring import has_sides
 from keras_vit.config.outer_models import config_of, for_new_head, inner_model
 from keras_vit.config.records import (
+    CLASSIFIERS,
     ModelConfig,
     Record,
     check_field,

@@ -13,7 +13,7 @@ from keras_vit.config.variants import TASKS
 if TYPE_CHECKING:
     from keras_vit.tasks import Task
 
-_OF_CLASSES = ("classification", "multi_label")  # The flag `multi_label` tells them apart.
+CLASSIFIERS = ("classification", "multi_label")  # The flag `multi_label` tells them apart.
 _MOST_PADDED = 8  # The largest `crop_fraction`.
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
@@ -159,9 +159,9 @@ class ModelConfig(Record):
     def _check_task(self) -> None:
         task = self.task or "classification"
         if not isinstance(self.multi_label, _Unsaid):
-            if checks.flag("multi_label", self.multi_label) and task not in _OF_CLASSES:
+            if checks.flag("multi_label", self.multi_label) and task not in CLASSIFIERS:
                 raise ValueError(f"`multi_label=True` contradicts `task={task!r}`.")
-            task = _OF_CLASSES[self.multi_label] if task in _OF_CLASSES else task
+            task = CLASSIFIERS[self.multi_label] if task in CLASSIFIERS else task
         object.__setattr__(self, "task", task)
         checks.choice("task", self.task, [name for name, task in TASKS.items() if task.has_labels])
         object.__setattr__(self, "multi_label", self.task == "multi_label")
@@ -175,7 +175,7 @@ class ModelConfig(Record):
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values, without a `task` that `multi_label` already says."""
         fields = super().to_dict()
-        if self.task in _OF_CLASSES:
+        if self.task in CLASSIFIERS:
             del fields["task"]
         return fields
 
@@ -215,7 +215,7 @@ def keeps_shape(config: ModelConfig) -> bool:
 def headless(config: Kind) -> Kind:
     """Returns the record of the same model without its head."""
     head = {"num_classes": 0, "class_names": None, "pre_logits_dim": None, "cosine_head": False}
-    if getattr(config, "task", None) not in _OF_CLASSES:
+    if getattr(config, "task", None) not in CLASSIFIERS:
         head["task"] = None
     return config.replace(**{key: value for key, value in head.items() if hasattr(config, key)})
 

@@ -15,7 +15,6 @@ from keras_vit.data.batch_checks import is_watched as is_watched
 from keras_vit.data.batch_checks import only_output as only_output
 from keras_vit.data.batch_checks import plain_errors as plain_errors
 from keras_vit.data.batch_checks import watched as watched
-from keras_vit.data.streams import StreamSplit
 from keras_vit.images import as_array, resize
 
 _MOST_HELD = 256
@@ -47,7 +46,7 @@ def class_names(source: Any) -> list[str]:
 def has_labels_for(source: Any, config: ModelConfig) -> bool:
     """Whether `prepare` made these batches, from labels that it could check beforehand."""
     split = getattr(source, "prepared_from", None)
-    if split is None or isinstance(split, StreamSplit):
+    if split is None or split.targets.store.is_streamed:
         return False
     in_order = class_names(source) in ([], list(config.class_names or ()))
     return isinstance(source.element_spec, tuple) and (in_order or not config.class_names)

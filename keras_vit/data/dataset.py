@@ -2,12 +2,11 @@
 
 import dataclasses
 
-import numpy as np
-
-from keras_vit.config import as_table, checks, some
+from keras_vit.config import as_table, checks
 from keras_vit.data.holdout import fold_numbers
-from keras_vit.data.mask_splits import MaskSplit, survey
-from keras_vit.data.splits import FileSplit, Split, compact_labels, stated_task
+from keras_vit.data.sources.files import ImageFiles
+from keras_vit.data.splits import Split
+from keras_vit.data.targets import Targets
 from keras_vit.images import ranges
 
 SPLITS = ("train", "validation", "test")
@@ -45,12 +44,24 @@ class Dataset:
     def __post_init__(self) -> None:
         # Files have been scanned, so all the splits can share one range at no cost.
         splits = (self.train, self.validation, self.test, self.full_train)
-        files = [split for split in splits if isinstance(split, FileSplit)]
-        shared = next(filter(None, (split.shared_range for split in files)), None)
-        extremes = filter(None, (split.extremes(of_floats=False) for split in files))
+        sources = [split.images for split in splits if split is not None]
+        files = [images for images in sources if isinstance(images, ImageFiles)]
+        shared = next(filter(None, (images.shared_range for images in files)), None)
+        extremes = filter(None, (images.extremes(of_floats=False) for images in files))
         shared = shared or ranges.range_for(extremes)
-        for split in files:
-            split.shared_range = shared
+        for images in files:
+            images.shared_range = shared
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those of the three splits that it has, by name."""
+        return {name: split for name in SPLITS if (split := getattr(self, name)) is not None}
+
+    @property
+    def targets(self) -> Targets:
+        """The targets of its first split that has any, which tell the kind of them all."""
+        labelled = (split.targets for split in self.splits.values() if split.task)
+        return next(labelled, Targets())
 
     @property
     def num_classes(self) -> int:
@@ -60,15 +71,12 @@ class Dataset:
     @property
     def multi_label(self) -> bool:
         """Whether an image may have any number of the classes."""
-        splits = (self.train, self.validation, self.test)
-        return any(split is not None and split.multi_label for split in splits)
+        return self.task == "multi_label"
 
     @property
     def task(self) -> str | None:
         """What the labels are for, as a model's `task=` spells it, or `None` without labels."""
-        splits = (self.train, self.validation, self.test)
-        tasks = (split.task for split in splits if split is not None)
-        return "multi_label" if self.multi_label else next(filter(None, tasks), None)
+        return self.targets.task
 
     def folds(self, count: int, seed: int = 0) -> list["Dataset"]:
         """Returns a data set for each fold of a cross-validation.
@@ -96,16 +104,10 @@ class Dataset:
         ]
 
     def __str__(self) -> str:
-        kind = f"{self.num_classes:,} classes" if self.num_classes != 1 else "1 class"
-        kind += ", several for an image" if self.multi_label else ""
-        kind = {
-            "regression": f"regression of {some(self.class_names)}, shown as mean ± deviation",
-            "segmentation": f"masks of {kind}, shown as shares of the pixels",
-        }.get(self.task or "", kind)
-        lines = [f"{self.name}: {kind if self.class_names else 'no labels'}", self._counts()]
+        lines = [f"{self.name}: {self.targets}", self._counts()]
         if self.full_train is not None and self.validation is not None:
             lines.append("The validation split is held out of the training images.")
-        if pixel_range := getattr(self.train, "shared_range", None):
+        if self.train is not None and (pixel_range := self.train.images.shared_range):
             lines.append(
                 "In images of over 8 bits, {:g} is black and {:g} white.".format(*pixel_range)
             )
@@ -114,30 +116,14 @@ class Dataset:
         return "\n".join(lines).encode(errors="backslashreplace").decode()  # Names are any bytes.
 
     def _counts(self) -> str:
-        splits = {name: split for name in SPLITS if (split := getattr(self, name)) is not None}
+        splits = self.splits
         rows = [["all images", *(f"{len(split):,}" for split in splits.values())]]
-        cells = [_by_class(split, self.num_classes) for split in splits.values()]
+        cells = [split.targets.statistics() for split in splits.values()]
         for index, name in enumerate(self.class_names[:_SHOWN]):
             rows.append([f"  {name}", *(x[index] if x else "" for x in cells)])
         if self.num_classes > _SHOWN:
             rows.append([f"  and {self.num_classes - _SHOWN:,} more", *[" "] * len(splits)])
-        groups = [getattr(split, "groups", None) for split in splits.values()]
+        groups = [split.groups for split in splits.values()]
         if any(numbers is not None for numbers in groups):
             rows.append(["groups", *("" if x is None else f"{len(set(x)):,}" for x in groups)])
         return as_table(["", *splits], rows)
-
-
-def _by_class(split: Split, classes: int) -> list[str]:
-    """A stream would have to be read through, so it has figures only once that has been done."""
-    if isinstance(split, MaskSplit):
-        pixels = survey(split).pixels
-        return [f"{pixels[index] / pixels.total():.1%}" for index in range(classes)]
-    if "labels" not in vars(split) and not hasattr(split, "stored_labels"):
-        return []
-    if (labels := compact_labels(split)) is None or labels.ndim > 2:
-        return []
-    if stated_task(split):
-        return [f"{column.mean():.6g} ± {column.std():.3g}" for column in labels.T]
-    if labels.ndim == 1:
-        return [f"{count:,}" for count in np.bincount(labels.astype(int), minlength=classes)]
-    return [f"{count:,}" for count in labels.sum(axis=0).round().astype(int)]

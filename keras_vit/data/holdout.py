@@ -1,21 +1,18 @@
 """Divides a split so that each part has its share of every class, and no group is in two."""
 
-import weakref
 from collections import Counter, defaultdict
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
 from keras_vit.config import note, warn
-from keras_vit.data.splits import FileSplit, Split, compact_labels, stated_task
+from keras_vit.data.sources.files import ImageFiles
+from keras_vit.data.splits import Split
 
 _ALL_COPIES = (
     "The images are copies of so few others that the validation split shares some with training."
 )
-# The fraction and the seed with which `data.load` divided each split.
-drawn_by: weakref.WeakKeyDictionary[Split, tuple[float, int]] = weakref.WeakKeyDictionary()
 
 
 def even_spread(count: int, most: int) -> np.ndarray:
@@ -37,7 +34,7 @@ def hold_out(
         note(_ALL_COPIES)
     if held.any():
         return split.subset(~held), split.subset(held)
-    if getattr(split, "groups", None) is not None:
+    if split.groups is not None:
         warn("There are too few groups to hold one out, so there is no validation split.")
     return split, None
 
@@ -56,8 +53,10 @@ def _held(split: Split, fraction: float, seed: int, by_content: bool) -> np.ndar
     else:
         held = _deal_groups(split, groups, np.array([1 - fraction, fraction]), seed) == 1
 
-    if (split.multi_label or groups is not None) and _class_labels(split) is not None:
-        present, units = _classes_present(split).tocsc(), copies if groups is None else groups
+    # Strata alone do not keep every class in training, where images or groups have several.
+    present = split.targets.classes_present() if split.multi_label or groups is not None else None
+    if present is not None:
+        present, units = present.tocsc(), copies if groups is None else groups
         for label in np.flatnonzero((present.sum(axis=0) > 0) & (~held @ present == 0)):
             first = present.indices[present.indptr[label]]
             held[first if units is None else units == units[first]] = False
@@ -66,16 +65,16 @@ def _held(split: Split, fraction: float, seed: int, by_content: bool) -> np.ndar
 
 def copy_numbers(split: Split) -> np.ndarray | None:
     """Returns a number for each file that only its exact copies share, if any file has one."""
-    if not isinstance(split, FileSplit):
+    if not isinstance(split.images, ImageFiles):
         return None
-    digests = np.array([found.digest for found in split.found], "uint64")
+    digests = np.array(split.images.digests(), "uint64")
     distinct, numbers = np.unique(digests, return_inverse=True)
     return numbers if len(distinct) < len(split) else None
 
 
 def _groups(split: Split, by_content: bool) -> np.ndarray | None:
     """Returns the split's groups, of which any two that share a file's content count as one."""
-    groups = getattr(split, "groups", None)
+    groups = split.groups
     if groups is None or not by_content or (copies := copy_numbers(split)) is None:
         return groups
     size = groups.max() + copies.max() + 2
@@ -150,28 +149,6 @@ def _deal_groups(split: Split, groups: np.ndarray, shares: np.ndarray, seed: int
     return parts[groups]
 
 
-def _class_labels(split: Split) -> Any:
-    """Numbers and masks put an image in no class."""
-    return None if stated_task(split) else compact_labels(split)
-
-
-def _classes_present(split: Split) -> sparse.csr_array:
-    """Returns `(images, classes)`, with a 1 where an image has the class."""
-    labels = compact_labels(split)
-    if labels.ndim == 2:
-        return sparse.csr_array(labels).astype(bool).astype(int)
-    return sparse.csr_array((np.ones(len(labels), int), (np.arange(len(labels)), labels)))
-
-
 def _strata(split: Split) -> np.ndarray:
-    """Returns the class that each image is drawn from: of several labels, the rarest."""
-    labels = _class_labels(split)
-    if labels is None or labels.ndim == 1:
-        return np.zeros(len(split), int) if labels is None else labels
-    if not split.multi_label:
-        return labels.argmax(axis=1)
-    present = _classes_present(split)
-    ranks = np.argsort(np.argsort(present.sum(axis=0), kind="stable"))
-    strata, has_some = np.full(len(split), -1), np.diff(present.indptr) > 0
-    strata[has_some] = np.minimum.reduceat(ranks[present.indices], present.indptr[:-1][has_some])
-    return strata
+    strata = split.targets.strata()
+    return np.zeros(len(split), int) if strata is None else strata

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from keras_vit.config import checks, noting
+from keras_vit.config import CLASSIFIERS, checks, noting
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.holdout import drawn_by, hold_out
+from keras_vit.data.holdout import hold_out
 from keras_vit.data.readers import archives, folders, legend, mask_folders, tfds
 from keras_vit.data.readers.legend import Legend
 from keras_vit.data.readers.tables import discovery, label_tables, sheets
 from keras_vit.data.readers.tables.headings import Layout
-from keras_vit.data.splits import ArraySplit, FileSplit, ReadableSplit
+from keras_vit.data.sources.arrays import ImageArray
+from keras_vit.data.splits import Holdout, Split
+from keras_vit.data.targets import TARGETS, Classes
 from keras_vit.images import may_be_image
 
 
@@ -28,7 +29,6 @@ class _Default(str):
 
 
 SAMPLE = _Default("sample")
-_OF_CLASSES = ("classification", "multi_label")
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.=,+-]+)?(:[\d.*]+)?")
 _FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
 
@@ -89,23 +89,23 @@ def load(
     checks.integer("seed", seed, 0)
     checks.flag("skip_corrupt", skip_corrupt)
     if task is not None:
-        checks.choice("task", task, (*_OF_CLASSES, "regression", "segmentation"))
+        checks.choice("task", task, TARGETS)
     if class_names is not None and task != "segmentation":
         raise ValueError(
             '`class_names` names the classes of masks, so it needs `task="segmentation"`.'
         )
     columns = (file_column, label_column, split_column, label_separator, group_column)
-    layout = Layout(*columns, task=None if task in _OF_CLASSES else task)
+    layout = Layout(*columns, task=None if task in CLASSIFIERS else task)
     if layout.task and (label_separator or label_column == ""):
         raise ValueError(f"For {task}, each image has one cell in each column of labels.")
     with noting() as notes:
         named = None if class_names is None else legend.given(class_names)
         dataset = _open(source, images, layout, skip_corrupt, data_dir, named)
-        if task in _OF_CLASSES:
+        if task in CLASSIFIERS:
             _settle_labels(dataset, several=task == "multi_label")
         if dataset.train is not None and dataset.validation is None:
             train, validation = hold_out(dataset.train, validation_fraction, seed, by_content=True)
-            drawn_by[dataset.train] = validation_fraction, seed
+            dataset.train.holdout = Holdout(validation_fraction, seed)
             dataset = dataclasses.replace(
                 dataset, train=train, validation=validation, full_train=dataset.train
             )
@@ -118,14 +118,9 @@ def _settle_labels(dataset: Dataset, several: bool) -> None:
         raise ValueError(
             f'{dataset.name} has several labels for an image. Use `task="multi_label"`.'
         )
-    if dataset.multi_label or not several or not dataset.class_names:
-        return
-    for split in (dataset.train, dataset.validation, dataset.test):
-        if isinstance(split, FileSplit | ArraySplit):
-            identity = sparse.csr_array(sparse.eye(dataset.num_classes, dtype="float32"))
-            split.stored_labels = identity[split.labels]
-        if isinstance(split, ReadableSplit):
-            split.has_several_labels = True
+    for split in dataset.splits.values():
+        if several and isinstance(split.targets, Classes):
+            split.targets = split.targets.as_tags()
 
 
 def _open(
@@ -217,7 +212,7 @@ def as_folder(given: str | os.PathLike[str]) -> Path:
 
 def is_sample(dataset: Dataset) -> bool:
     """Whether this is the built-in sample, and not a folder of the same name."""
-    return dataset.name == SAMPLE and isinstance(dataset.train, ArraySplit)
+    return dataset.name == SAMPLE and isinstance(dataset.train and dataset.train.images, ImageArray)
 
 
 def _sample() -> Dataset:
@@ -225,8 +220,9 @@ def _sample() -> Dataset:
     with file.open("rb") as stream, np.load(stream) as arrays:
         classes = arrays["class_names"].tolist()
         train, validation, test = (
-            ArraySplit(
-                arrays[f"{split}_images"], arrays[f"{split}_labels"].astype("int64"), classes
+            Split(
+                ImageArray(arrays[f"{split}_images"]),
+                Classes(arrays[f"{split}_labels"].astype("int64"), classes),
             )
             for split in ("train", "validation", "test")
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, fold, graph_function, replicas, tf, untuned
 from keras_vit.config import (
-    TASKS,
+    CLASSIFIERS,
     ModelConfig,
     bounds,
     checks,
@@ -20,15 +20,16 @@ from keras_vit.config import (
     for_new_head,
     inner_model,
     keeps_shape,
-    task_of,
 )
-from keras_vit.data import decoding, streams
-from keras_vit.data.augmentation.augmenter import Augmenter
+from keras_vit.data import decoding
+from keras_vit.data.augmentation.augmenter import DEFAULT, Augmenter
 from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.mask_splits import moved, read_pair
 from keras_vit.data.readers import in_memory
-from keras_vit.data.splits import ReadableSplit, Split, stated_task, with_range_of
+from keras_vit.data.sources.base import Record
+from keras_vit.data.splits import Split, with_range_of
+from keras_vit.data.targets import TARGETS
+from keras_vit.data.targets.base import has_foreign_head
 from keras_vit.images import MOST_ELONGATED, least_side
 from keras_vit.optimization import losses
 
@@ -134,20 +135,18 @@ def _for_own_head(model: Any, split: Split, config: ModelConfig) -> tuple[ModelC
 
 def _default_augment(split: Split, config: ModelConfig) -> tuple[Any, ...]:
     names = [*(config.class_names or ()), *split.class_names]
-    task = TASKS[stated_task(split) or config.task]
-    has_own_head = type(config) is ModelConfig or not config.num_classes
+    task = split.task or config.task
     # For a head of the user's own, any labels but class indices may be angles or coordinates.
-    if task.classifies and has_own_head and not names:
+    if task in CLASSIFIERS and has_foreign_head(config) and not names:
         is_regression = type(config) is ModelConfig and not config.num_classes
         if is_regression or not _has_indices(split):
             return ()
-    return task.augment_for(names)
+    return TARGETS[task].safe_steps(DEFAULT, names)
 
 
-def _has_indices(split: Any) -> bool:
+def _has_indices(split: Split) -> bool:
     """Whether each label is one whole number, or there are no labels."""
-    read = graph_function(lambda record: split.read(record, decoding.Window()))
-    _, spec = split.one_pass(None).map(read).element_spec
+    spec = split.examples().element_spec.get("label")
     return not isinstance(spec, tf.TensorSpec) or (spec.dtype.is_integer and spec.shape.rank == 0)
 
 
@@ -174,7 +173,7 @@ def as_split(source: Any, config: ModelConfig | None = None) -> Split:
     if isinstance(source, Dataset):
         raise ValueError("Pass one split, such as `dataset.train`, not a whole data set.")
     if isinstance(source, tf.data.Dataset):
-        source = streams.from_tf_data(source)
+        source = in_memory.from_tf_data(config, source)
     elif not isinstance(source, Split):
         parts = source if isinstance(source, tuple) else (source,)
         if not 1 <= len(parts) <= 3:
@@ -182,7 +181,7 @@ def as_split(source: Any, config: ModelConfig | None = None) -> Split:
                 "A tuple must be (images, labels) or (images, labels, sample weights). Received "
                 f"one of {len(parts)} parts."
             )
-        source = in_memory.as_split(config, *parts)
+        source = in_memory.from_arrays(config, *parts)
     if not len(source):
         raise ValueError("The split is empty: it has no images.")
     return source
@@ -213,11 +212,10 @@ def batches(
             weights then make the last update's loss the mean over that pass's images in it.
         one_hot: Whether class indices become rows, even without mixing.
     """
-    read_labels = task_of(config).label_reader(split, config, one_hot or augmenter.mixes)
-    assert isinstance(split, ReadableSplit)
-    split, has_masks = split.for_model(config), split.stated_task == "segmentation"
-    if has_masks:
-        augmenter.check_moves_masks(can_ignore=task_of(config).has_masks)
+    targets = split.targets
+    encode = targets.encoder(config, one_hot or augmenter.mixes)
+    split = split.for_model(config)
+    targets.check_augmenter(augmenter, config)
 
     keras_shards = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
     share, shares = (0, 1) if steps is None or keras_shards else replicas.share()
@@ -231,9 +229,9 @@ def batches(
 
     def one_pass(seed: Tensor) -> TFDataset:
         if steps is None:
-            records = split.one_pass(None if seeds is None else fold(seed, -1))
+            records = split.images.records(None if seeds is None else fold(seed, -1))
         else:
-            shuffled = graph_function(lambda number: split.one_pass(fold(seed, -1 - number)))
+            shuffled = graph_function(lambda number: split.images.records(fold(seed, -1 - number)))
             records = tf.data.Dataset.counter().flat_map(shuffled).take(steps.stop * batch_size)
         numbered = tf.data.Dataset.zip(
             tf.data.Dataset.from_tensors(seed).repeat(), tf.data.Dataset.counter(), records
@@ -242,37 +240,40 @@ def batches(
         is_own = graph_function(lambda _, place, __: place % batch_size // own_size == share)
         return numbered.filter(is_own) if shares > 1 else numbered
 
-    def example(seed: Tensor, position: Tensor, record: Tensor) -> dict[str, Tensor]:
+    def load_example(seed: Tensor, position: Tensor, record: Record) -> dict[str, Tensor]:
         seed, crop = fold(seed, position), augmenter.crop
         box = None if crop is None else functools.partial(window_of, crop, seed=seed)
         window = decoding.Window(box, least_side(config, least_share(crop)))
-        if has_masks:
-            image, mask = read_pair(split, record)
-            label = moved(read_labels(mask[None])[0], image, window, config, augmenter, seed)
+        if targets.is_spatial:  # The label is placed in the whole image, so that is decoded.
+            example = split.read(record, decoding.Window())
+            label, image = encode(example["label"][None])[0], example["image"]
+            example["label"] = targets.moved(label, image, window, config, augmenter, seed)
             image = decoding.crop(image, window)
         else:
-            image, label = split.read(record, window)
+            example = split.read(record, window)
+            image = example["image"]
         is_integer = image.dtype == tf.uint8
-        stretch = crop is not None or has_masks
+        stretch = crop is not None or targets.is_spatial
         image = _resize(image, config, stretch, antialias=not crop or crop.antialias)
         image = augmenter.on_image(image, seed)
         if is_integer:  # A quarter of the bytes to batch, and to send to the device.
             image = tf.saturate_cast(image + 0.5, tf.uint8)
-        parts = {"images": image, "seeds": seed, "positions": position}
-        parts |= {"labels": label, "weights": split.weight(record)}
-        return {name: part for name, part in parts.items() if part is not None}
+        return example | {"image": image, "seed": seed, "position": position}
 
     def finish(batch: dict[str, Tensor]) -> Any:
-        images, labels, weights = batch["images"], batch.get("labels"), batch.get("weights")
-        labels = labels if labels is None or has_masks else read_labels(labels)
-        if augmenter.mixes and not has_masks:
+        images, labels, weights = batch["image"], batch.get("label"), batch.get("weight")
+        if labels is not None and not targets.is_spatial:
+            labels = encode(labels)
+        if augmenter.mixes and not targets.is_spatial:
             if labels is None or weights is not None:
                 raise ValueError("MixUp and CutMix need labels, and take no sample weights.")
             labels = tf.cast(labels, tf.float32)
         if augmenter.mixes or augmenter.layers:
-            images, labels = augmenter.on_batch(images, labels, batch["seeds"][0], has_masks)
+            images, labels = augmenter.on_batch(
+                images, labels, batch["seed"][0], targets.is_spatial
+            )
         if update_size and left_over:
-            place = batch["positions"]
+            place = batch["position"]
             counts = tf.where(place < len(split) - left_over, 1.0, update_size / left_over)
             counts = tf.where(place < len(split), counts, 0.0)
             weights = counts if weights is None else counts * weights
@@ -283,7 +284,7 @@ def batches(
     first = tf.data.Dataset.from_tensors(tf.zeros([2], tf.int64)) if seeds is None else seeds
     dataset = first.flat_map(graph_function(one_pass))
     cores = os.cpu_count() or 1
-    dataset = dataset.map(graph_function(example), cores, deterministic=True)
+    dataset = dataset.map(graph_function(load_example), cores, deterministic=True)
     dataset = dataset.batch(largest, drop_remainder=steps is not None)
     # Keras layers draw from one random state, so they must see the batches in order.
     dataset = dataset.map(graph_function(finish), None if augmenter.layers else min(cores, 8))
@@ -293,9 +294,9 @@ def batches(
     dataset = untuned(dataset.prefetch(tf.data.AUTOTUNE))  # This buffer still grows as needed.
     dataset.pixels_checked = True  # Where they were found. `fit` need not warn of them again.
     dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
-    if split.extremes(of_floats=False):
-        dataset.pixel_range = config.pixel_range or split.pixel_range
-    if task_of(config).classifies and not split.stated_task:  # As Keras's own readers have.
+    if split.images.extremes(of_floats=False):
+        dataset.pixel_range = config.pixel_range or split.images.pixel_range
+    if config.task in CLASSIFIERS and split.task in (None, *CLASSIFIERS):  # As Keras's readers do.
         dataset.class_names = list(config.class_names or split.class_names)
     return dataset
 

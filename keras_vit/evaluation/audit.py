@@ -12,7 +12,7 @@ from scipy.sparse import csgraph
 from keras_vit import data, outputs
 from keras_vit.checkpoints import PresetName
 from keras_vit.config import listed
-from keras_vit.data import SPLITS, FileSplit, image_sources
+from keras_vit.data import SPLITS, ImageFiles, image_sources
 from keras_vit.evaluation import audit_files, duplicates, embedding_cache, label_errors
 from keras_vit.evaluation.search import encoder_of
 from keras_vit.models import ImageModel
@@ -86,9 +86,9 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
         for x in split.paths or (f"{name}/{i}" for i in range(len(split)))
     ]
     labels = label_errors.labels_of(dataset, list(splits.values()))
-    files = [split for split in splits.values() if isinstance(split, FileSplit)]
+    files = [x.images for x in splits.values() if isinstance(x.images, ImageFiles)]
     digests = (
-        np.array([x.digest for split in files for x in split.found], "uint64") if files else None
+        np.array([x for images in files for x in images.digests()], "uint64") if files else None
     )
 
     groups = duplicates.copy_groups(sketches, digests)
@@ -152,7 +152,7 @@ def _units(splits: list[data.Split], groups: list[list[int]]) -> np.ndarray:
     """Returns a number for each image that its copies share, and so does its `group_column`."""
     pairs, start = [(group[0], index) for group in groups for index in group], 0
     for split in splits:
-        if (numbers := getattr(split, "groups", None)) is not None:
+        if (numbers := split.groups) is not None:
             _, firsts, which = np.unique(numbers, True, True)
             pairs += zip(start + firsts[which], range(start, start + len(split)), strict=True)
         start += len(split)

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import checks, config_of
-from keras_vit.data import ArraySplit, batched, pipeline, stated_task
+from keras_vit.config import CLASSIFIERS, checks, config_of
+from keras_vit.data import TARGETS, Classes, ImageArray, Split, batched, pipeline
 from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
 from keras_vit.models import PredictionMethods, guards
 from keras_vit.tasks import (
@@ -58,7 +58,9 @@ def evaluate(
     if class_names is not None:
         config = config.replace(class_names=class_names)
     if is_batched:
-        split = ArraySplit(np.empty(0), None, batched.class_names(source))
+        names = batched.class_names(source)
+        kind = Classes if names else TARGETS[config.task]
+        split = Split(ImageArray(np.empty(0)), kind(None, names))  # The batches' names alone.
     else:
         guards.check_takes_pixels(model)
         split = pipeline.as_split(source, config)
@@ -67,14 +69,14 @@ def evaluate(
     if not isinstance(model, PredictionMethods):
         guards.check_trained(model)
     if is_batched:
-        batches = batched.each_batch(source, config, task.label_reader(split, config))
+        batches = batched.each_batch(source, config, split.targets.encoder(config))
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
         if task.has_masks and len(keras.tree.flatten(batches.element_spec)) == 3:
             # The report reads whole images from the split, and not these batches.
             check_equal_weights(np.concatenate([weights for *_, weights in batches]))
     if views != 1 and not isinstance(model, PredictionMethods):  # The data says what its task is.
-        if stated_task(split):
+        if task.name not in CLASSIFIERS:
             raise ValueError("`views` needs one of this package's models, or else a classifier.")
         config = config.replace(task=task.name)
     run = with_views(model, config, views, batch_size, alone=False)

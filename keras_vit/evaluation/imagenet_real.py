@@ -9,10 +9,19 @@ import numpy as np
 
 from keras_vit.backend import graph_function, tf
 from keras_vit.config import config_of, some
-from keras_vit.data import Location, Split, StreamSplit, from_files, pipeline, tfds
+from keras_vit.data import (
+    Classes,
+    ImageStream,
+    Location,
+    Split,
+    StreamLabels,
+    class_labels,
+    from_files,
+    pipeline,
+    tfds,
+)
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import guards
-from keras_vit.tasks import has_imagenet_order
 
 
 def imagenet_real(
@@ -46,7 +55,7 @@ def imagenet_real(
         raise ValueError(
             f"ReaL needs ImageNet's 1,000 classes. The model has {config.num_classes}."
         )
-    if not has_imagenet_order(config):
+    if not class_labels.has_imagenet_order(config):
         raise ValueError(
             'ReaL needs ImageNet\'s classes in their usual order, which starts with "tench". The '
             f"model's are {some(config.class_names or ())}."
@@ -83,7 +92,8 @@ def _from_files(folder: Path, file: Path) -> tuple[Split, list[Any]]:
             f"ILSVRC2012_val_{missing[0][-8:]}.JPEG."
         )
     firsts = np.array([entry[0] for entry in wanted.values()])
-    return from_files([paths[name] for name in wanted], firsts), list(wanted.values())
+    files = from_files([paths[name] for name in wanted])
+    return Split(files, Classes(firsts)), list(wanted.values())
 
 
 def _from_tfds(data_dir: Location) -> tuple[Split, list[Any]]:
@@ -93,4 +103,5 @@ def _from_tfds(data_dir: Location) -> tuple[Split, list[Any]]:
     records = records.filter(graph_function(lambda x: tf.size(x["real_label"]) > 0))
     answers = list(records.map(graph_function(lambda x: x["real_label"])).as_numpy_iterator())
     first = graph_function(lambda x: {"image": x["image"], "label": x["real_label"][0]})
-    return StreamSplit(records.map(first), len(answers), []), answers
+    records, count = records.map(first), len(answers)
+    return Split(ImageStream(records, count), Classes(StreamLabels(records, count))), answers

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from keras_vit.data import Dataset, Split, compact_labels, stated_task
+from keras_vit.config import CLASSIFIERS
+from keras_vit.data import Dataset, Split
 from keras_vit.evaluation.out_of_fold import predictions
 
 _SHARE, _FEWEST = 0.1, 50  # So many suspects are listed in any case.
@@ -94,10 +95,10 @@ class _Numbers(Labels):
 
 def labels_of(dataset: Dataset, splits: list[Split]) -> Labels:
     """Returns the labels of the splits, one after another."""
-    parts, names = list(map(compact_labels, splits)), dataset.class_names
+    parts, names = [split.targets.store.values for split in splits], dataset.class_names
     if dataset.task == "regression":
         return _Numbers(names, np.concatenate(parts))
-    if stated_task(dataset) or len(names) < 2 or any(part is None for part in parts):
+    if dataset.task not in CLASSIFIERS or len(names) < 2 or any(part is None for part in parts):
         return Labels(names)
     identity = sparse.eye(len(names), format="csr")
     rows = [identity[part] if part.ndim == 1 else sparse.csr_array(part) for part in parts]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from keras_vit.backend import Tensor, graph_function, tf
-from keras_vit.data import Dataset, FixedCrop, Flip, Split, StreamSplit, tfds
+from keras_vit.data import Classes, Dataset, FixedCrop, Flip, ImageStream, Split, StreamLabels, tfds
 
 # A part of a TFDS split: its name, and the percentages at which the part starts and ends.
 Portion = tuple[str, int, int]
@@ -73,7 +73,9 @@ class VTABTask:
                 ranges.append(f"{source}[{start}:{stop}]")
                 total += stop - start
             records = tfds.read(builder, "+".join(ranges), "image", [self.key])
-            return StreamSplit(records.map(graph_function(self._record)), total, class_names)
+            records = records.map(graph_function(self._record))
+            targets = Classes(StreamLabels(records, total), class_names)
+            return Split(ImageStream(records, total), targets)
 
         train, validation, test = self.parts
         return Dataset(

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_vit.backend import graph_function, is_tf_dataset, replicas, skip_frozen_gradients, tf
 from keras_vit.config import headless, task_of
-from keras_vit.data import Split, batched, pipeline, without_labels
+from keras_vit.data import TARGETS, Split, batched, pipeline
 from keras_vit.images import as_array
 from keras_vit.models import guards, hdf5
 from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale, annealing
@@ -186,7 +186,7 @@ class FitMethods(_Model):
                 return x, y
             if has_labels:
                 self._check_compiled()
-                x, y = self._task.checked_labels(self, x, batched.only_output(y))
+                x, y = TARGETS[self.config.task].check_fit_data(self, x, batched.only_output(y))
             pixel_checks.append(batched.PixelCheck(self.config))
             return guards.checked_images(x, pixel_checks[-1]), y
 
@@ -267,7 +267,7 @@ class FitMethods(_Model):
     ) -> Any:
         """As Keras's `predict`, but checks the images. It also takes a split, of any classes."""
         if isinstance(x, Split):
-            x = pipeline.prepare(without_labels(x), headless(self.config), batch_size or 32)
+            x = pipeline.prepare(x.without_labels(), headless(self.config), batch_size or 32)
         with self._checking(has_labels=False) as checked:
             x, _ = checked(x)
             if not replicas.is_spread(self):

@@ -1,7 +1,6 @@
 """A folder for each thing that a model can learn. Importing its task puts that in `TASKS`."""
 
 from keras_vit.tasks.base import ModelOutputs, Task, choose_task
-from keras_vit.tasks.classification.labels import has_imagenet_order, head_indices
 from keras_vit.tasks.classification.report import Report
 from keras_vit.tasks.multi_label import task as multi_label_task
 from keras_vit.tasks.multi_label.report import MultiLabelReport

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import Function, Tensor
+from keras_vit.backend import Tensor
 from keras_vit.checkpoints import fine_tuning_rates
-from keras_vit.config import TASKS, ModelConfig, ViTConfig, has_sides, task_of
-from keras_vit.data import Dataset, Flip, Split, augmenter, stated_task
+from keras_vit.config import TASKS, ModelConfig, ViTConfig, task_of
+from keras_vit.data import TARGETS, Dataset, Split, augmenter
 from keras_vit.html import Document
 from keras_vit.optimization import AnnealedAdamW
 from keras_vit.plotting import Figure
@@ -44,10 +44,6 @@ class Task:
 
     # The labels
 
-    def claims(self, data: Dataset | Split) -> bool:
-        """Whether data with such labels is for this task, where the model does not say."""
-        return stated_task(data) == self.name
-
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
         """Returns the arguments that give a new model a head for the data, or refuses the data."""
         return {"task": self.name, "class_names": tuple(dataset.class_names)}
@@ -64,20 +60,7 @@ class Task:
         self, class_names: Sequence[str], steps: tuple[Any, ...] = augmenter.DEFAULT
     ) -> tuple[Any, ...]:
         """Returns those of some default steps of augmentation that leave the labels true."""
-        if has_sides(class_names):
-            return tuple(step for step in steps if not isinstance(step, Flip))
-        return steps
-
-    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
-        """Returns a TensorFlow function from a batch of the split's labels to the model's.
-
-        With `one_hot`, class indices become rows, as MixUp and some of Keras's losses need.
-        """
-        return lambda labels: labels
-
-    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
-        """Checks the labels that `fit` or `evaluate` got. The `x` it returns may check itself."""
-        return x, y
+        return TARGETS.get(self.name, TARGETS["classification"]).safe_steps(steps, class_names)
 
     def adapt(self, model: keras.Model, split: Split) -> None:
         """Lets a new head take what it needs from the training split, before any training."""
@@ -224,24 +207,4 @@ def choose_task(config: ModelConfig | None, data: Dataset | Split) -> Task:
     usual = TASKS["classification"]
     if config is not None and task_of(config) is not usual:
         return task_of(config)
-    return next((task for task in TASKS.values() if task.claims(data)), usual)
-
-
-def check_task(task: Task, data: Dataset | Split) -> None:
-    """Refuses data whose labels are of another kind than the task's."""
-    if stated_task(data) not in (None, task.name):
-        raise ValueError(
-            f'The labels are for {data.task}, but the model\'s task is "{task.name}". Build it '
-            f'with `task="{data.task}"` and the data\'s `class_names=`.'
-        )
-    if stated_task(data) is None and data.class_names and not task.classifies:
-        raise ValueError(
-            f'The model\'s task is "{task.name}", but the labels were read as classes. Load the '
-            f'data with `task="{task.name}"` (--task).'
-        )
-
-
-def check_own_task(task: Task, config: ModelConfig, data: Dataset | Split) -> None:
-    """Refuses a model of another task than the one that was chosen for it and the data."""
-    check_task(task_of(config), data)
-    check_task(task, data)
+    return TASKS[data.task] if data.task else usual

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from keras_vit.backend import TFDataset, replicas, tf
-from keras_vit.config import ModelConfig, warn
-from keras_vit.data import Augmenter, Split, pipeline, stated_task, without_labels
+from keras_vit.config import CLASSIFIERS, ModelConfig, warn
+from keras_vit.data import Augmenter, Split, pipeline
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
@@ -41,8 +41,8 @@ class Loop:
         options: Options,
     ) -> None:
         # Masks that are not learned from would only limit the augmentation.
-        if stated_task(train) and not options.task.has_labels:
-            train, validation = without_labels(train), validation and without_labels(validation)
+        if train.task not in (None, *CLASSIFIERS) and not options.task.has_labels:
+            train, validation = train.without_labels(), validation and validation.without_labels()
         self.model, self.train, self.recipe = model, train, recipe
         self.folder, self.options = folder, options
         self.updates_per_epoch = math.ceil(len(train) / recipe.batch_size)

@@ -15,22 +15,10 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from keras_vit import outputs
 from keras_vit.config import listed, warn
-from keras_vit.data import (
-    SPLITS,
-    Dataset,
-    FileSplit,
-    Split,
-    StreamSplit,
-    compact_labels,
-    each_label,
-    names,
-    stated_task,
-    unreadable_files,
-)
+from keras_vit.data import SPLITS, Dataset, ImageFiles, Split, names, unreadable_files
 from keras_vit.training.run_folder import SKIPPED, RunFolder
 
 _FILE = f"{outputs.OWN}/roster.npz"
@@ -98,7 +86,7 @@ def _refuse_if_begun(folder: RunFolder, change: str) -> None:
         )
 
 
-def _places(begun: Arrays, whole: FileSplit, bad: Mapping[str, str]) -> Arrays:
+def _places(begun: Arrays, whole: Split, bad: Mapping[str, str]) -> Arrays:
     """Returns where in `whole` each split's images are now, with -1 for a bad one.
 
     It is empty unless some are lost, all of those are bad, and no image is new.
@@ -123,7 +111,7 @@ def _places(begun: Arrays, whole: FileSplit, bad: Mapping[str, str]) -> Arrays:
 
 
 def _correction(
-    begun: Arrays, places: Arrays, whole: FileSplit, parts: Mapping[str, FileSplit]
+    begun: Arrays, places: Arrays, whole: Split, parts: Mapping[str, Split]
 ) -> str | None:
     """Names an image that is the same file as when the run began, but is described otherwise."""
     targets, groups = _targets(whole), _groups(whole)
@@ -137,7 +125,7 @@ def _correction(
         for place, (target, number) in zip(found.tolist(), recorded, strict=True):
             if place < 0:
                 continue
-            path, old, new = whole.paths[place], (name, number), int(groups[place])
+            path, old, new = _files(whole).paths[place], (name, number), int(groups[place])
             if targets[place] != target:
                 return f"{path} has another label or sample weight"
             if split_of[place] != name and not {name, split_of[place]} <= redrawn:
@@ -148,7 +136,7 @@ def _correction(
 
 
 def _restored(
-    dataset: Dataset, begun: Arrays, places: Arrays, whole: FileSplit, bad: dict[str, str]
+    dataset: Dataset, begun: Arrays, places: Arrays, whole: Split, bad: dict[str, str]
 ) -> Dataset:
     if whole.groups is not None and "train_groups" in begun:  # A sweep divides by their numbers.
         for name, found in places.items():
@@ -166,7 +154,11 @@ def _restored(
 def without_unreadable(dataset: Dataset) -> Dataset | None:
     """Returns the data without the files that have gone bad since it was loaded, if any have."""
     splits = _of_files(dataset)
-    bad = {path: why for split in splits.values() for path, why in unreadable_files(split).items()}
+    bad = {
+        path: why
+        for split in splits.values()
+        for path, why in unreadable_files(_files(split)).items()
+    }
     if not bad:
         return None
     lines = listed(f"{path}: {why}" for path, why in list(bad.items())[:50])
@@ -180,14 +172,12 @@ def without_unreadable(dataset: Dataset) -> Dataset | None:
     warn(f"{len(bad):,} of the images can no longer be read, and the run goes on without:{lines}")
     changes: dict = {}
     for name, split in splits.items():
-        found = np.array([-1 if path in bad else i for i, path in enumerate(split.paths)])
+        found = np.array([-1 if path in bad else i for i, path in enumerate(_files(split).paths)])
         changes[name] = _mended(name, split, found, _keys(split)[:, 2])
     return dataclasses.replace(dataset, **changes, skipped=dataset.skipped | bad)
 
 
-def _mended(
-    name: str, source: FileSplit, found: np.ndarray, labels: np.ndarray
-) -> FileSplit | None:
+def _mended(name: str, source: Split, found: np.ndarray, labels: np.ndarray) -> Split | None:
     """Returns the images at `found`, where -1 marks a lost one.
 
     In training, the nearest image of its class stands in, so that the steps stay as they were.
@@ -217,15 +207,23 @@ def _splits(dataset: Dataset) -> dict[str, Any]:
     return {name: split for name, split in splits.items() if split is not None}
 
 
-def _of_files(dataset: Dataset) -> Mapping[str, FileSplit]:
+def _of_files(dataset: Dataset) -> Mapping[str, Split]:
     splits = _splits(dataset)
-    return splits if all(isinstance(split, FileSplit) for split in splits.values()) else {}
+    return splits if all(isinstance(x.images, ImageFiles) for x in splits.values()) else {}
 
 
-def _joined(parts: Mapping[str, FileSplit]) -> tuple[FileSplit, dict[str, int]]:
+def _files(split: Split) -> ImageFiles:
+    assert isinstance(split.images, ImageFiles)
+    return split.images
+
+
+def _joined(parts: Mapping[str, Split]) -> tuple[Split, dict[str, int]]:
     """Returns the splits as one, with their groups and weights, and where each starts in it."""
     splits = list(parts.values())
-    whole = splits[0].joined(splits)
+    paths = [path for split in splits for path in _files(split).paths]
+    infos = [info for split in splits for info in _files(split).infos]
+    targets = splits[0].targets.followed_by([split.targets for split in splits[1:]])
+    whole = Split(ImageFiles(paths, infos), targets)
     if any(split.weights is not None for split in splits):
         whole.weights = np.concatenate([_weights(split) for split in splits])
     if any(split.groups is not None for split in splits):  # No group is in two splits.
@@ -235,50 +233,26 @@ def _joined(parts: Mapping[str, FileSplit]) -> tuple[FileSplit, dict[str, int]]:
     return whole, dict(zip(parts, starts, strict=False))
 
 
-def _groups(split: FileSplit) -> np.ndarray:
+def _groups(split: Split) -> np.ndarray:
     return np.arange(len(split)) if split.groups is None else split.groups
 
 
-def _weights(split: Any) -> np.ndarray:
+def _weights(split: Split) -> np.ndarray:
     return np.ones(len(split)) if split.weights is None else split.weights.astype("float64")
 
 
 def _targets(split: Split) -> np.ndarray:
     """Returns a hash of each image's exact label and its sample weight."""
-    if isinstance(split, StreamSplit):  # Only the first few, as with its images.
-        records = split.records.take(16).as_numpy_iterator()
-        table = sorted((split.mask_table or {}).items())
-        described = [(_digest(x.get("label")), _digest(x.get("weight")), table) for x in records]
-        return np.array([_hash(x) for x in described], "<u8")
-    labels: Any = compact_labels(split)
-    if (masks := getattr(split, "masks", None)) is not None:
-        labels = ((mask.digest, mask.turn, sorted(mask.table.items())) for mask in masks)
-    elif labels is None:
-        labels = [None] * len(split)
-    elif labels.ndim == 2:  # Several labels may be stored dense at one time, and sparse at another.
-        rows = sparse.csr_array(labels.astype("float64"))
-        spans = itertools.starmap(slice, itertools.pairwise(rows.indptr))
-        labels = ((rows.indices[span].tolist(), rows.data[span].tolist()) for span in spans)
-    else:
-        labels = map(_digest, labels)
-    return np.array([_hash(x) for x in zip(labels, _weights(split).tolist(), strict=True)], "<u8")
+    signatures = split.targets.store.signatures(_weights(split).tolist())
+    return np.array([_hash(signature) for signature in signatures], "<u8")
 
 
-def _digest(value: Any) -> bytes | None:
-    """Returns a label's digest, whichever type of number holds it."""
-    if value is not None and not isinstance(value, bytes):
-        value = np.asarray(value, "<f8").tobytes()
-    return value and hashlib.sha256(value).digest()
-
-
-def _keys(split: FileSplit) -> np.ndarray:
+def _keys(split: Split) -> np.ndarray:
     """Returns a row for each image, with hashes of its name, of all about it, and of its label."""
-    labels = compact_labels(split)
-    each = [None] * len(split) if labels is None or stated_task(split) else each_label(labels)
-    rows = [
-        (_hash(stem), _hash((stem, found.digest, label)), _hash(label))
-        for stem, found, label in zip(map(_stem, split.paths), split.found, each, strict=True)
-    ]
+    files, labels, rows = _files(split), split.targets.keys() or [None] * len(split), []
+    for path, info, label in zip(files.paths, files.infos, labels, strict=True):
+        stem = _stem(path)
+        rows.append((_hash(stem), _hash((stem, info.digest, label)), _hash(label)))
     return np.array(rows, "<u8")
 
 

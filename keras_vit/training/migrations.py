@@ -9,11 +9,11 @@ from keras_vit.checkpoints import USUAL_RATES
 from keras_vit.config import versions
 from keras_vit.data import (
     SPLITS,
+    Classes,
     Dataset,
-    FileSplit,
-    ReadableSplit,
+    ImageFiles,
+    Split,
     copy_numbers,
-    drawn_by,
     hold_out,
 )
 from keras_vit.models import ImageModel
@@ -26,11 +26,11 @@ _RESIZING = ("interpolation", "crop_fraction", "stretch_before_crop")
 def with_earlier_split(dataset: Dataset, saved: dict[str, Any]) -> Dataset:
     """Release 0.1.0 held images out with no regard to their copies. Its runs keep that split."""
     whole = dataset.full_train
-    if not saved or "pictures" in saved or whole is None or whole not in drawn_by:
+    if not saved or "pictures" in saved or whole is None or whole.holdout is None:
         return dataset
     if copy_numbers(whole) is None:
         return dataset
-    train, validation = hold_out(whole, *drawn_by[whole])
+    train, validation = hold_out(whole, *whole.holdout)
     return dataclasses.replace(dataset, train=train, validation=validation)
 
 
@@ -44,8 +44,8 @@ def with_earlier_class_order(dataset: Dataset, model: ImageModel, saved: dict[st
     new_label = np.array([begun.index(name) for name in given])
     changes: dict[str, Any] = {}
     for name in (*SPLITS, "full_train"):
-        if isinstance(split := getattr(dataset, name), FileSplit):
-            changes[name] = FileSplit(split.paths, split.found, new_label[split.labels], begun)
+        if (split := getattr(dataset, name)) and isinstance(split.images, ImageFiles):
+            changes[name] = Split(split.images, Classes(new_label[split.labels], begun))
     return dataclasses.replace(dataset, class_names=begun, **changes)
 
 
@@ -64,7 +64,7 @@ def with_earlier_defaults(
         return recipe
     rules = {name: model[name] for name in _RESIZING if name in model}
     rules["pixel_range"] = versions.FULL_16_BITS
-    if isinstance(dataset.train, ReadableSplit) and dataset.train.extremes(of_floats=True):
+    if dataset.train is not None and dataset.train.images.extremes(of_floats=True):
         rules["float_range"] = (0, 255)
     if isinstance(start, ImageModel):
         start.config = start.config.replace(**rules)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_vit.backend import replicas
-from keras_vit.data import ArraySplit, Split, prepare, stated_task
+from keras_vit.data import ImageArray, Split, prepare
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, Wrapped, head_of, without_head
 from keras_vit.training.callbacks import Progress
@@ -31,13 +31,17 @@ def train(
         return _with_the_rest_frozen(model, split, validation, recipe, folder, options)
     options.say(f"Computing the features of {len(split) + len(validation or ()):,} images.")
     placed = options.plan.place(model)
-    found = [_features(placed, part, options) for part in (split, validation) if part is not None]
+    parts = [part for part in (split, validation) if part is not None]
+    embedded = [_embed(placed, part, options) for part in parts]
     # On standardised features, one learning rate suits every model.
-    mean, std = found[0].images.mean((0, 1, 2)), found[0].images.std((0, 1, 2)) + 1e-6
-    for part in found:
-        part.images = (part.images - mean) / std
+    train_features = embedded[0].features
+    mean, std = train_features.mean(axis=0), train_features.std(axis=0) + 1e-6
 
     # To a run, a feature vector is an image of one pixel.
+    kind, splits = type(split.targets), []
+    for features, labels, weights in embedded:
+        images = ImageArray(((features - mean) / std)[:, None, None])
+        splits.append(Split(images, kind(labels, model.class_names or []), weights))
     config = model.config
     classes = {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
     pixel = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
@@ -48,7 +52,7 @@ def train(
     exact = dataclasses.replace(options, plan=options.plan.in_float32())
     with folder.part("probe") as inner:
         progress = Loop(
-            head, found[0], found[1] if validation else None, recipe, inner, exact
+            head, splits[0], splits[1] if validation else None, recipe, inner, exact
         ).run()
         saved = inner.file(MODEL)
         with replicas.on_host():
@@ -83,7 +87,13 @@ def _with_the_rest_frozen(
     return progress
 
 
-def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
+class _Embedded(NamedTuple):
+    features: np.ndarray
+    labels: np.ndarray  # In the order of the model's outputs.
+    weights: np.ndarray | None
+
+
+def _embed(model: ImageModel, split: Split, options: Options) -> _Embedded:
     batches, weights = prepare(split, model), []
 
     def unweighted() -> Iterator[tuple[Any, Any]]:
@@ -96,6 +106,4 @@ def _features(model: ImageModel, split: Split, options: Options) -> ArraySplit:
         without_head(model), unweighted() if has_weights else batches, options.verbose == 1
     )
     labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
-    kept = np.concatenate(weights) if has_weights else None
-    embedded = ArraySplit(features[:, None, None], labels, model.class_names or [], kept)
-    return embedded.for_task(stated_task(split))
+    return _Embedded(features, labels, np.concatenate(weights) if has_weights else None)

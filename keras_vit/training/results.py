@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_vit import plotting
 from keras_vit.config import TASKS, headless, task_of
-from keras_vit.data import Dataset, Split, even_spread, prepare, without_labels
+from keras_vit.data import Dataset, Split, even_spread, prepare
 from keras_vit.html import as_png
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measuring
@@ -109,7 +109,7 @@ def predictions(model: ImageModel, split: Any) -> Figure:
 
 
 def _some_images(model: ImageModel, split: Any) -> np.ndarray:
-    batches = prepare(without_labels(_spread(split)), headless(model.config), 18)
+    batches = prepare(_spread(split).without_labels(), headless(model.config), 18)
     return next(batches.as_numpy_iterator())[0]
 
 

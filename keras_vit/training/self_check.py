@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_vit import data
 from keras_vit.backend import Plan
-from keras_vit.data import ArraySplit, tfds
+from keras_vit.data import tfds
 from keras_vit.models import ViT
 from keras_vit.training.train import train
 
@@ -53,7 +53,9 @@ def _small_run(devices: int) -> str:
         "rematerialize": True,
     }
     with tempfile.TemporaryDirectory() as folder:
-        dataset = data.Dataset("a check", names, ArraySplit(images, labels, names))
+        dataset = data.Dataset(
+            "a check", names, data.Split(data.ImageArray(images), data.Classes(labels, names))
+        )
         model = ViT(class_names=names, **size)
         train(model, dataset, output=folder, epochs=3, learning_rate=1e-3, verbose=0, **batches)
         reloaded = ViT.from_preset(folder)

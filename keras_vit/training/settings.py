@@ -9,9 +9,7 @@ from keras_vit.config import ModelConfig, checks, create, fields_of, versions
 from keras_vit.data import (
     SPLITS,
     Dataset,
-    fingerprint,
     is_sample,
-    pictures_digest,
     pipeline,
 )
 from keras_vit.models import ImageModel, saved_precision, weights
@@ -93,8 +91,13 @@ def claim_run_folder(
     dataset = own or dataset
     splits = {name: getattr(dataset, name) for name in SPLITS}
     of_data = {
-        "data": {name: fingerprint(split) for name, split in splits.items()},
-        "pictures": {name: pictures_digest(split) for name, split in splits.items()},
+        "data": {
+            name: None if split is None else split.fingerprint() for name, split in splits.items()
+        },
+        "pictures": {
+            name: None if split is None else split.content_digest()
+            for name, split in splits.items()
+        },
     }
     if own and dataset.skipped:  # The roster has vouched for it, image by image.
         of_data |= {key: earlier[key] for key in of_data if key in earlier}

@@ -35,7 +35,9 @@ def test_every_form_reaches_the_model_as_classify_sees_it(tmp_path):
     for name, (content, *_) in FORMS.items():
         files.put(tmp_path, f"{name}/image", content=content)
     split = data.load(tmp_path, validation_fraction=0).train
-    assert [name for name, form in zip(FORMS, split.forms, strict=True) if form.is_plain] == FAST
+    assert [
+        name for name, form in zip(FORMS, split.images.forms, strict=True) if form.is_plain
+    ] == FAST
     expected = np.array([data.read_image(path) for path in split.paths], float)
     close(whole(split)[0], expected, 0.5)
     cropped = data.FixedCrop(fraction=1)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_vit import data
+from keras_vit.data import Split
 from keras_vit.data.readers import scanning
-from keras_vit.data.splits import fingerprint
 from tests import files
 from tests.files import described, put
 
@@ -104,7 +104,9 @@ def test_a_second_scan_reads_only_what_has_changed(tmp_path, cache, monkeypatch)
     put(tmp_path, "a/1.png", "a/2.png", "b/1.png")
     first, read, examine = data.load(tmp_path), [], scanning._form
     monkeypatch.setattr(scanning, "_form", lambda path: read.append(path) or examine(path))
-    assert fingerprint(data.load(tmp_path).train) == fingerprint(first.train) and not read
+    assert (
+        Split.fingerprint(data.load(tmp_path).train) == Split.fingerprint(first.train) and not read
+    )
 
     put(tmp_path, "b/2.png")
     (tmp_path / "a/2.png").unlink()

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from keras_vit import data, evaluation
 from keras_vit.cli import main
-from keras_vit.data import ArraySplit, hold_out
+from keras_vit.data import hold_out
 from tests.files import described, put
-from tests.helpers import close, colour_folder, tiny, trained
+from tests.helpers import array_split, close, colour_folder, tiny, trained
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("error::UserWarning")]
 COLUMNS = {"file_column": "image_id", "label_column": "dx", "group_column": "patient"}
@@ -69,14 +69,14 @@ def test_no_patient_is_on_both_sides_and_each_image_is_held_out_once(frame, phot
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9)), min_size=8), st.integers(2, 4))
 def test_any_groups_divide_without_an_empty_fold_or_a_lost_class(rows, count):
     labels, groups = np.array(rows).T
-    split = ArraySplit(groups.reshape(-1, 1, 1, 1), labels, list("abcd"))
+    split = array_split(groups.reshape(-1, 1, 1, 1), labels, list("abcd"))
     for fold in data.Dataset("any", list("abcd"), split).folds(count):
         counts = np.bincount(fold.validation.labels, minlength=4)
         assert np.abs(counts - np.bincount(labels, minlength=4) / count).max() < 1
     split.groups = groups
     if len(set(groups)) >= count:
         for fold in data.Dataset("any", list("abcd"), split).folds(count):
-            sides = [set(side.images.ravel()) for side in (fold.train, fold.validation)]
+            sides = [set(side.images.pixels.ravel()) for side in (fold.train, fold.validation)]
             assert all(sides) and not sides[0] & sides[1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("keras_vit.data.holdout.warn", str)

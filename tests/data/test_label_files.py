@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_vit import data
-from keras_vit.data.splits import fingerprint
+from keras_vit.data import Split
 from tests.files import described, put
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("error::UserWarning")]
@@ -151,7 +151,7 @@ def test_the_order_of_rows_does_not_change_what_is_held_out(tmp_path):
     rows, found = [f"{n},{n % 2}" for n in range(20)], set()
     for order in (rows, rows[::-1]):
         put(tmp_path, "labels.csv", content="\n".join(["id,label", *order]).encode())
-        found.add(fingerprint(data.load(tmp_path / "labels.csv").validation))
+        found.add(Split.fingerprint(data.load(tmp_path / "labels.csv").validation))
     assert len(found) == 1 and found.pop().startswith("2 images")
 
 

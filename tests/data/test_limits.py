@@ -43,7 +43,7 @@ for path in (root / "bombs").iterdir():
 cap(3000, 60)
 warnings.simplefilter("error")
 pixels = data.read_image(root / "phone/1.jpg")
-(form,) = data.load(root / "phone").train.forms
+(form,) = data.load(root / "phone").train.images.forms
 found["photo"] = [pixels.shape, pixels[-1, -1].tolist(), form.is_plain]
 print(json.dumps(found))
 """
@@ -135,7 +135,7 @@ def test_many_tags_are_never_held_as_a_full_matrix(tmp_path):
     model = tiny(num_layers=1, class_names=dataset.class_names, multi_label=True)
     _, labels = next(data.prepare(dataset.train, model, 3).as_numpy_iterator())
     assert str(dataset) and dataset.train.class_weights() and dataset.folds(2)
-    assert dataset.train.stored_labels.data.nbytes == 40 * len(dataset.train)
+    assert dataset.train.targets.store.values.data.nbytes == 40 * len(dataset.train)
     first = int(dataset.train.paths[0].rpartition("/")[2][:-4])
     assert np.flatnonzero(labels[0]).tolist() == list(range(5 * first, 5 * first + 10))
     assert np.array_equal(labels, dataset.train.labels[:3])

@@ -21,7 +21,7 @@ def load(source, **options):
 
 
 def read(dataset, split="train"):
-    return np.stack([mask.read() for mask in getattr(dataset, split).masks])
+    return np.stack([mask.read() for mask in getattr(dataset, split).targets.store.files])
 
 
 def model(size=(16, 24), names=NAMES):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from keras_vit import ViTConfig, data
 from keras_vit.backend.tf_data import tf
-from keras_vit.data import streams
+from keras_vit.data.sources import streams
 from keras_vit.images.resizing import resize
 from tests import reference
 from tests.helpers import arrays, close, colour_folder, photo, pixels, tiny, trained

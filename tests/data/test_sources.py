@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from keras_vit import data, training
 from keras_vit.cli import main
 from keras_vit.data.holdout import hold_out
-from keras_vit.data.splits import ArraySplit
 from tests.files import put
-from tests.helpers import colour_folder
+from tests.helpers import array_split, colour_folder
 
 pytestmark = pytest.mark.any_backend
 
@@ -21,7 +20,9 @@ def test_the_sample_is_the_default_and_is_balanced():
     sample = data.load()
     for split, count in ((sample.train, 100), (sample.validation, 10), (sample.test, 50)):
         assert np.bincount(split.labels).tolist() == [count] * 10
-    images = np.concatenate([sample.train.images, sample.validation.images, sample.test.images])
+    images = np.concatenate(
+        [sample.train.images.pixels, sample.validation.images.pixels, sample.test.images.pixels]
+    )
     assert len(np.unique(images, axis=0)) == 1600
 
 
@@ -53,11 +54,13 @@ def test_class_folders_get_a_seeded_validation_split(tmp_path):
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=60), st.floats(0.01, 0.99))
 def test_holding_out_loses_no_image_and_no_class(labels, fraction):
-    whole = ArraySplit(np.arange(len(labels)), np.array(labels), list("abcdef"))
+    whole = array_split(np.arange(len(labels)), np.array(labels), list("abcdef"))
     parts = [part for part in hold_out(whole, fraction, 0) if part is not None]
-    assert sorted(np.concatenate([part.images for part in parts])) == list(range(len(labels)))
+    assert sorted(np.concatenate([part.images.pixels for part in parts])) == list(
+        range(len(labels))
+    )
     assert set(parts[0].labels) == set(labels)
-    assert all((whole.labels[part.images] == part.labels).all() for part in parts)
+    assert all((whole.labels[part.images.pixels] == part.labels).all() for part in parts)
 
 
 def test_split_folders_share_their_labels(tmp_path):

@@ -9,8 +9,8 @@ import pytest
 import tensorflow_datasets as tfds
 
 from keras_vit import data, evaluation, training
-from keras_vit.data import streams
 from keras_vit.data.readers import tfds_labels
+from keras_vit.data.sources import streams
 from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
 from tests.colour_patches import ColourPatches, Trimaps
 from tests.helpers import COLOURS, tiny

@@ -90,7 +90,7 @@ def test_audit_of_numbers_and_of_arrays(tmp_path):
     assert 2.7e5 < float(found.suspects[0]["suggested"]) < 3.3e5 and not found.duplicates
 
     clothes = data.load("sample").test.subset(range(200))
-    clothes.images[9] = clothes.images[5]
+    clothes.images.pixels[9] = clothes.images.pixels[5]
     dataset = data.Dataset("clothes", clothes.class_names, clothes)
     found = evaluation.audit(dataset, trained(tiny(num_layers=1, image_size=28)), tmp_path / "out")
     assert found.duplicates == [["train/5", "train/9"]]
@@ -171,7 +171,7 @@ def test_embed_and_classify_take_a_folder_or_a_split(photos, monkeypatch, capsys
     close(model.embed(photos / "test"), model.embed(sorted((photos / "test").rglob("*.png"))))
     assert model.classify(dataset.test) == model.classify(dataset.test.paths)
     clothes = data.load("sample").validation
-    close(model.embed(clothes), model.embed(clothes.images))
+    close(model.embed(clothes), model.embed(clothes.images.pixels))
     assert not capsys.readouterr().err
     monkeypatch.setattr("keras_vit.inference.progress._PATIENCE", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
@@ -194,7 +194,7 @@ def test_exact_copies_stay_on_one_side(tmp_path, groups):
         dataset = data.load(frame, images=tmp_path, **options)
         assert 14 <= len(dataset.validation) <= 22
         for fold in (dataset, *dataset.folds(3, seed)):
-            sides = ({x.digest for x in split.found} for split in (fold.train, fold.validation))
+            sides = (set(split.images.digests()) for split in (fold.train, fold.validation))
             assert not set.intersection(*sides)
 
 

@@ -10,8 +10,7 @@ from scipy import special, stats
 from sklearn import calibration, metrics
 
 from keras_vit import data, evaluation, training
-from keras_vit.data import ArraySplit
-from tests.helpers import close, colour_folder, pixels, tiny, trained
+from tests.helpers import array_split, close, colour_folder, pixels, tiny, trained
 from tests.scenes import save, scene_folder, shade_table
 from tests.test_cli import call
 
@@ -57,7 +56,7 @@ def test_evaluate_writes_each_files_probabilities(tmp_path, capsys):
 
 
 def test_the_monitor_picks_the_epoch(blank_pictures):
-    parts = (ArraySplit(pixels(24, seed=n), np.arange(24) % 4 // 3, ["a", "b"]) for n in (1, 2))
+    parts = (array_split(pixels(24, seed=n), np.arange(24) % 4 // 3, ["a", "b"]) for n in (1, 2))
     dataset, best = data.Dataset("noise", ["a", "b"], *parts), set()
     for monitor, pick in (("val_AUC", np.argmax), ("calibration_error", np.argmin)):
         with pytest.warns(UserWarning, match="near chance"):

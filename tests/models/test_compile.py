@@ -7,7 +7,7 @@ from keras_vit import data, training
 from keras_vit.backend.tf_data import tf
 from keras_vit.training import CrossEntropy
 from tests import reference
-from tests.helpers import arrays, close, numpy, pixels, tiny, trained
+from tests.helpers import array_split, arrays, close, numpy, pixels, tiny, trained
 
 LABELS = np.array([0, 2, 1, 2])
 ONE_HOT = np.eye(3, dtype="float32")[LABELS]
@@ -209,7 +209,7 @@ def test_a_new_model_brings_no_warning_of_retracing(job, monkeypatch, caplog, bl
     if job == "classify":
         model.classify(pixels())
     else:
-        split = data.ArraySplit(pixels(2), np.arange(2), ["a", "b"])
+        split = array_split(pixels(2), np.arange(2), ["a", "b"])
         training.train(model, data.Dataset("two", ["a", "b"], split, split), epochs=1, verbose=0)
     assert "retracing" not in caplog.text
     model.make_predict_function(force=True)

@@ -9,21 +9,22 @@ import pytest
 
 from keras_vit import ViT, data, evaluation, plotting, training
 from keras_vit.config.variants import TASKS
-from keras_vit.data.splits import ArraySplit
 from keras_vit.tasks.base import Task
-from tests.helpers import TINY, close, tiny
+from tests.helpers import TINY, array_split, close, tiny
+
+
+class Differences(data.Targets):
+    task = "lopsidedness"
+
+    @classmethod
+    def safe_steps(cls, steps, names):
+        return ()
 
 
 class Lopsidedness(Task):
     """By how much each patch's left half is brighter than its right. A mirror negates it."""
 
     name = "lopsidedness"
-
-    def augment_for(self, class_names, steps=()):
-        return ()
-
-    def claims(self, data):
-        return getattr(data, "train", data).labels.dtype.kind == "f"
 
     def settings_for(self, dataset):
         return {"task": self.name, "num_classes": 1}
@@ -46,12 +47,13 @@ def split(count, seed):
     labels = np.random.default_rng(seed).uniform(-1, 1, count).astype("float32")
     row = 128 + 100 * labels[:, None] * np.tile([1, 1, -1, -1], 4)
     images = np.broadcast_to(row[:, None, :, None], (count, 16, 16, 3)).astype("uint8")
-    return ArraySplit(images, labels, [])
+    return array_split(images, labels, task="lopsidedness")
 
 
 @pytest.fixture(autouse=True)
 def entered(monkeypatch):
     monkeypatch.setitem(TASKS, Lopsidedness.name, Lopsidedness())
+    monkeypatch.setitem(data.TARGETS, Lopsidedness.name, Differences)
 
 
 @pytest.mark.any_backend
@@ -70,7 +72,7 @@ def test_a_run_trains_saves_and_reports_it(tmp_path):
         run.metrics["test_mae"], 1e-3
     )
     with pytest.raises(ValueError, match='"lopsidedness" has no classes'):
-        model.classify(dataset.test.images)
+        model.classify(dataset.test)
 
 
 @pytest.mark.any_backend

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from keras_vit import Ensemble, data, evaluation, inspection
-from keras_vit.data.splits import ArraySplit
-from keras_vit.tasks.classification.labels import places_by_name
-from tests.helpers import close, colour_folder, numpy, pixels, tiny, trained
+from keras_vit.data.targets.class_labels import places_by_name
+from tests.helpers import array_split, close, colour_folder, numpy, pixels, tiny, trained
 
 pytestmark = pytest.mark.any_backend
 IMAGES = pixels(12)
@@ -19,7 +18,7 @@ def small(**settings):
 
 
 def named(names):
-    return ArraySplit(IMAGES, np.arange(12) % len(names), names)
+    return array_split(IMAGES, np.arange(12) % len(names), names)
 
 
 class TestClasses:
@@ -74,7 +73,7 @@ class TestClasses:
 
 class TestTargets:
     def test_another_target_is_refused(self):
-        split = ArraySplit(IMAGES, np.arange(12.0)[:, None], ["Weight"]).for_task("regression")
+        split = array_split(IMAGES, np.arange(12.0)[:, None], ["Weight"], task="regression")
         model = trained(small(task="regression", class_names=["height"]))
         with pytest.raises(ValueError, match="predicts 'height'.*'Weight'"):
             evaluation.evaluate(model, split)

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from keras_vit import ViTConfig, data
 from keras_vit.backend.tf_data import tf
+from keras_vit.data import Split
 from keras_vit.data.holdout import hold_out
 from keras_vit.data.pipeline import as_split
-from keras_vit.data.splits import ArraySplit, fingerprint
-from tests.helpers import pixels
+from tests.helpers import array_split, pixels
 
 pytestmark = pytest.mark.any_backend
 
@@ -18,7 +18,7 @@ HOT = np.array([[1, 1, 0], [1, 0, 0], [1, 0, 0], [0, 0, 0]], "float32")
 
 
 def split(labels):
-    return ArraySplit(pixels(len(labels)), np.array(labels), list("abc"))
+    return array_split(pixels(len(labels)), np.array(labels), list("abc"))
 
 
 def test_class_weights():
@@ -35,7 +35,7 @@ def test_several_labels_are_told_from_one_hot_and_soft_ones():
         assert as_split(arrays).multi_label == expected
         assert as_split(tf.data.Dataset.from_tensor_slices(arrays)).multi_label == expected
     assert split(HOT).subset([1, 2]).multi_label and not data.load().multi_label
-    assert fingerprint(split(HOT)) != fingerprint(split(HOT[:, ::-1]))
+    assert Split.fingerprint(split(HOT)) != Split.fingerprint(split(HOT[:, ::-1]))
 
 
 @given(
@@ -43,11 +43,15 @@ def test_several_labels_are_told_from_one_hot_and_soft_ones():
 )
 def test_holding_out_loses_no_image_and_no_class(rows, fraction):
     labels = np.array([*rows, [0] * 5], "float32")
-    whole = ArraySplit(np.arange(len(labels)), labels, list("abcde"))
+    whole = array_split(np.arange(len(labels)), labels, list("abcde"))
     parts = [part for part in hold_out(whole, fraction, 0) if part is not None]
-    assert sorted(np.concatenate([part.images for part in parts])) == list(range(len(labels)))
+    assert sorted(np.concatenate([part.images.pixels for part in parts])) == list(
+        range(len(labels))
+    )
     assert (parts[0].labels.any(axis=0) == labels.any(axis=0)).all()
-    assert all(part.multi_label and (labels[part.images] == part.labels).all() for part in parts)
+    assert all(
+        part.multi_label and (labels[part.images.pixels] == part.labels).all() for part in parts
+    )
 
 
 def test_a_rare_label_is_held_out_in_proportion():

@@ -13,8 +13,7 @@ import pytest
 
 from keras_vit import data, training
 from keras_vit.backend import replicas
-from keras_vit.data.splits import ArraySplit
-from tests.helpers import pixels, tiny, trained
+from tests.helpers import array_split, pixels, tiny, trained
 from tests.scenes import scenes
 from tests.training.shared_disk import cache_absence
 
@@ -24,7 +23,7 @@ NAMES = ["a", "b", "c"]
 def split(count):
     images = pixels(count, (8, 8), seed=count)
     images[:, 0, 0, 0] = np.arange(count) % 256  # Names each image.
-    return ArraySplit(images, np.arange(count) % 3, NAMES)
+    return array_split(images, np.arange(count) % 3, NAMES)
 
 
 def new_model(**settings):
@@ -72,8 +71,11 @@ def other_tasks(_folder=None):
     images, masks = scenes(16, (8, 8))
     found = {}
     for task, labels in (("regression", images[:, 0, 0] / 255), ("segmentation", masks)):
-        parts = (ArraySplit(images[cut], labels[cut], NAMES) for cut in (slice(11), slice(11, 16)))
-        dataset = data.Dataset("made up", NAMES, *(part.for_task(task) for part in parts))
+        parts = (
+            array_split(images[cut], labels[cut], NAMES, task=task)
+            for cut in (slice(11), slice(11, 16))
+        )
+        dataset = data.Dataset("made up", NAMES, *parts)
         settings = {"epochs": 1, "batch_size": 8, "optimizer": "sgd", "learning_rate": 0.01}
         with warnings.catch_warnings(action="ignore"):
             done = training.train(new_model(task=task), dataset, verbose=0, **settings)

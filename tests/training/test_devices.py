@@ -234,7 +234,7 @@ def test_out_of_memory_names_the_options_and_the_run_resumes_with_them(tmp_path,
 @pytest.mark.any_backend
 def test_an_epoch_of_a_run_is_the_mean_over_each_image_once():
     model, train = on_devices.new_model(), on_devices.split(5)
-    logits = reference.logits(train.images, arrays(model), model.config)
+    logits = reference.logits(train.images.pixels, arrays(model), model.config)
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(5), train.labels]
     dataset = on_devices.data.Dataset("made up", on_devices.NAMES, train)
     run = training.train(model, dataset, epochs=1, batch_size=8, augment=[], verbose=0)

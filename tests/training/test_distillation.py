@@ -12,13 +12,23 @@ from PIL import Image
 from scipy import special
 
 from keras_vit import Ensemble, ViT, data, evaluation, training
-from keras_vit.data import ArraySplit, ConcatenatedSplit, pipeline
+from keras_vit.data import ConcatenatedImages, pipeline
 from keras_vit.optimization import Divergence
 from keras_vit.training.distillation.inputs import distillation_inputs
 from keras_vit.training.distillation.loop import DistillationLoop
 from keras_vit.training.distillation.teacher import Teacher
 from keras_vit.training.settings import resolve
-from tests.helpers import COLOURS, TINY, close, colour_folder, photo, pixels, tiny, trained
+from tests.helpers import (
+    COLOURS,
+    TINY,
+    array_split,
+    close,
+    colour_folder,
+    photo,
+    pixels,
+    tiny,
+    trained,
+)
 from tests.models.test_zero_shot import with_words
 from tests.test_cli import call
 from tests.training.test_survival import at, copying, interrupt, same
@@ -113,7 +123,7 @@ class TestOnOneBackend:
         corner = keras.layers.Cropping2D(((0, 24), (0, 24)))
         teacher = keras.Sequential([keras.Input((48, 48, 3)), corner, by_colour()])
         images = np.stack([photo(64, 80, seed) for seed in range(16)])
-        dataset = data.Dataset("smooth", [], ArraySplit(images[:8], None, []))
+        dataset = data.Dataset("smooth", [], array_split(images[:8], None, []))
         recipe = SHORT | ({"augment": [keras.layers.RandomFlip(seed=1)]} if by_keras else {})
         training.train(student(), dataset, teacher=teacher, unlabelled=images[8:], **recipe)
         seen, targets = (np.concatenate([batch[part] for batch in shown]) for part in (0, 1))
@@ -139,7 +149,7 @@ class TestOnOneBackend:
     def test_a_teacher_that_is_interrupted_goes_on_where_it_was(
         self, tmp_path, asked, monkeypatch, blank_pictures
     ):
-        dataset = data.Dataset("noise", [], ArraySplit(pixels(70), None, []))
+        dataset = data.Dataset("noise", [], array_split(pixels(70), None, []))
         options = SHORT | {"epochs": 1, "batch_size": 70, "checkpoint_minutes": 0}
         job, answer = (dataset, "distill_once", tmp_path), Teacher.__call__
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -220,7 +230,7 @@ class TestOnOneBackend:
     def test_several_labels_for_an_image(self, shown, blank_pictures):
         teacher, images = trained(student(multi_label=True)), pixels(8)
         labels = np.random.default_rng(0).integers(0, 2, (8, 3)).astype("float32")
-        dataset = data.Dataset("noise", NAMES, *[ArraySplit(images, labels, NAMES)] * 2)
+        dataset = data.Dataset("noise", NAMES, *[array_split(images, labels, NAMES)] * 2)
         run = training.train(None, dataset, teacher=teacher, augment=[], **FROM_SCRATCH)
         seen, targets = shown[0][:2]
         close(targets, special.expit(teacher.predict_on_batch(seen) / 2))
@@ -235,7 +245,8 @@ class TestOnOneBackend:
         encoded = [tf.io.encode_png(image).numpy() for image in flat]
         sources = [flat, *map(tf.data.Dataset.from_tensor_slices, (flat, encoded))]
         for second in map(pipeline.as_split, sources):
-            pool = ConcatenatedSplit(files, second).relabelled(np.arange(8.0)[:, None].repeat(3, 1))
+            both = data.Split(ConcatenatedImages(files.images, second.images))
+            pool = both.relabelled(np.arange(8.0)[:, None].repeat(3, 1))
             [(images, rows)] = data.prepare(pool, student(), 8, training=True, augment=[], seed=0)
             order = rows.numpy()[:, 0].tolist()
             assert sorted(order) == list(range(8)) != order
@@ -262,7 +273,7 @@ class TestOnOneBackend:
         close(found[0].numpy(), images[[0, 1, 5, 6, 7, 8]])
 
     def test_answers_for_other_classes_are_not_used(self, tmp_path, shown, blank_pictures):
-        dataset = data.Dataset("noise", [], ArraySplit(pixels(8), None, []))
+        dataset = data.Dataset("noise", [], array_split(pixels(8), None, []))
         for names in (list("abcde"), list("abcdef")):
             teacher = trained(student(class_names=names))
             options = FROM_SCRATCH | {"teacher": teacher, "callbacks": at(0, 0, interrupt)}

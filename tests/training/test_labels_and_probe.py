@@ -7,10 +7,9 @@ import torch
 
 from keras_vit import ViT, data, training
 from keras_vit.backend import replicas
-from keras_vit.data.splits import ArraySplit
 from keras_vit.models.weights import named_weights
 from tests import reference
-from tests.helpers import arrays, close, colour_folder, pixels, tiny, trained
+from tests.helpers import array_split, arrays, close, colour_folder, pixels, tiny, trained
 
 
 def test_class_weights_match_pytorchs_losses():
@@ -43,7 +42,7 @@ def test_a_run_learns_several_labels_matched_by_name(tmp_path):
     labels = np.array([[i & 1, i >> 1 & 1, i >> 2 & 1] for i in range(32)], "float32")
     images = np.tile(255 * labels[:, None, None], (1, 16, 16, 1)).astype("uint8")
     names = ["red", "green", "blue"]
-    split = ArraySplit(images, labels, names)
+    split = array_split(images, labels, names)
     dataset = data.Dataset("mixtures", names, split, test=split)
     options = {"epochs": 25, "learning_rate": 0.01, "balance_classes": True, "verbose": 0}
     model = tiny(class_names=sorted(names), num_layers=1)
@@ -55,7 +54,7 @@ def test_a_run_learns_several_labels_matched_by_name(tmp_path):
 @pytest.mark.any_backend
 def test_a_run_weighs_rare_classes_up():
     model, images = trained(tiny(class_names=["b", "a"])), pixels(4)
-    split = ArraySplit(images, np.array([0, 0, 0, 1]), ["a", "b"])
+    split = array_split(images, np.array([0, 0, 0, 1]), ["a", "b"])
     logits = reference.logits(images, arrays(model), model.config)
     losses = np.log(np.exp(logits).sum(1)) - logits[range(4), [1, 1, 1, 0]]
     options = {"epochs": 1, "balance_classes": True, "augment": [], "verbose": 0}
@@ -109,7 +108,7 @@ def test_a_run_tells_cheap_fine_tunes_of_one_model_apart(changed, tmp_path, blan
 
 
 def test_training_accuracy_counts_each_image_once(blank_pictures):
-    split = ArraySplit(pixels(5), np.array([0, 0, 0, 1, 1]), ["a", "b"])
+    split = array_split(pixels(5), np.array([0, 0, 0, 1, 1]), ["a", "b"])
     model = tiny(num_layers=1, class_names=["a", "b"])
     model.get_layer("head").bias.assign([1.0, 0.0])
     options = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-9, "verbose": 0}

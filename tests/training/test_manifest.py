@@ -11,10 +11,9 @@ import pytest
 from keras_vit import data, training
 from keras_vit.backend import tf
 from keras_vit.cli import main
-from keras_vit.data.splits import ArraySplit
 from keras_vit.training import RunFolder, manifest
 from tests.files import put
-from tests.helpers import close, colour_folder, pixels, tiny
+from tests.helpers import array_split, close, colour_folder, pixels, tiny
 from tests.scenes import save, scenes
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
@@ -243,7 +242,7 @@ def test_a_skipped_file_hides_no_new_tag_and_no_move_to_the_test_split(tmp_path)
 def test_soft_labels_and_weights_of_arrays_count(tmp_path):
     def dataset(first=0.75, weight=1):
         labels = np.array([[first, 1 - first], [0.5, 0.5]])
-        return data.Dataset("a", ["x", "y"], ArraySplit(pixels(), labels, [], np.full(2, weight)))
+        return data.Dataset("a", ["x", "y"], array_split(pixels(), labels, [], np.full(2, weight)))
 
     folder = with_work(tmp_path, dataset())
     assert manifest.as_begun(folder, dataset()) is None

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from keras_vit.config import note, some, warn
-from keras_vit.data import names
+from keras_vit.data import names, targets
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers import layout_checks
 from keras_vit.data.readers.scanning import Scan, scan
-from keras_vit.data.splits import FileSplit
+from keras_vit.data.splits import Split
 from keras_vit.images import may_be_image
 
 _LAYOUT = "Put each class's images in a folder of its name, such as photos/cat/1.jpg."
@@ -184,10 +184,10 @@ def _drop_foreign_splits(root: Path, found: dict[str, Classes]) -> None:
                 del found[split]
 
 
-def _split(classes: Classes, class_names: list[str], scanned: Scan) -> FileSplit:
+def _split(classes: Classes, class_names: list[str], scanned: Scan) -> Split:
     paths = [path for paths in classes.values() for path in paths]
     index = {name: label for label, name in enumerate(class_names)}
-    labels = None
-    if class_names:
-        labels = np.repeat([index[name] for name in classes], [len(v) for v in classes.values()])
-    return FileSplit(paths, [scanned.images[path] for path in paths], labels, class_names)
+    if not class_names:
+        return Split(scanned.files(paths))
+    labels = np.repeat([index[name] for name in classes], [len(v) for v in classes.values()])
+    return Split(scanned.files(paths), targets.Classes(labels, class_names))

@@ -1,31 +1,34 @@
-"""Splits that a user holds in memory: images or their files, with labels and weights."""
+"""Splits that a user holds in memory: arrays, lists of files, and tf.data sets."""
 
-import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_vit.backend import graph_function, untuned
-from keras_vit.config import ModelConfig, listed, output_names, some, task_of
+from keras_vit.backend import Tensor, TFDataset, graph_function, tf
+from keras_vit.config import ModelConfig, listed, output_names, some
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.mask_splits import MaskSplit
 from keras_vit.data.readers import legend, mask_folders
 from keras_vit.data.readers.scanning import scan
-from keras_vit.data.splits import ArraySplit, FileSplit, is_multi_hot
-from keras_vit.data.streams import StreamSplit
-from keras_vit.images import as_array, each_source, may_be_image
+from keras_vit.data.sources.arrays import ImageArray
+from keras_vit.data.sources.files import ImageFiles
+from keras_vit.data.sources.streams import ImageStream
+from keras_vit.data.splits import Split
+from keras_vit.data.targets import TARGETS, Classes, Masks, Targets
+from keras_vit.data.targets.mask_stores import MaskFiles, StreamMasks
+from keras_vit.data.targets.stores import ArrayLabels, StreamLabels
+from keras_vit.images import as_array, as_pixels, each_source, may_be_image
 
 
-def as_split(
+def from_arrays(
     config: ModelConfig | None, images: Any, labels: Any = None, weights: Any = None
-) -> ArraySplit | FileSplit:
+) -> Split:
     """Returns the split. Labels that are text must be a model's class names, or masks' files."""
     given, class_names = as_array(images), config.class_names if config else None
-    takes_masks = config is not None and task_of(config).has_masks
+    kind = _kind_for(config)
     is_files = given.ndim == 1 and all(isinstance(x, str | os.PathLike) for x in given)
     if not is_files and (given.ndim not in (3, 4) or given.dtype.kind not in "uif"):
         raise ValueError(
@@ -37,7 +40,7 @@ def as_split(
         labels = _column(labels)
         if labels.shape[:1] != given.shape[:1]:
             raise ValueError(f"There are {len(given)} images, but labels of shape {labels.shape}.")
-        if not (takes_masks and is_files):
+        if not (kind is Masks and is_files):
             labels = _as_numbers(labels, class_names)
     if weights is not None:
         weights = _column(weights)
@@ -46,28 +49,79 @@ def as_split(
                 f"Sample weights must be one number for each of the {len(given)} images. "
                 f"Received {weights.dtype} of shape {weights.shape}."
             )
-    if is_files:
-        split = from_files(_absolute(given), None if takes_masks else labels)
-        if config is not None and takes_masks and labels is not None:
-            split = _with_masks(split, labels, config)
-        split.weights = weights
-        return split
-    has_masks = labels is not None and labels.shape[1:3] == given.shape[1:3]
-    arrays = ArraySplit(given if given.ndim == 4 else given[..., None], labels, [], weights)
-    return arrays.for_task("segmentation" if has_masks else None)
+    source = from_files(_absolute(given)) if is_files else ImageArray(_with_channel_axis(given))
+    if labels is None:
+        targets = Targets()
+    elif config is not None and kind is Masks and isinstance(source, ImageFiles):
+        targets = _mask_files(source.paths, labels, config)
+    elif not is_files and labels.shape[1:3] == given.shape[1:3]:
+        targets = Masks(labels)
+    else:
+        targets = kind.from_raw(ArrayLabels(labels))
+    return Split(source, targets, weights)
+
+
+def from_tf_data(config: ModelConfig | None, dataset: TFDataset) -> Split:
+    """Wraps single examples: `(image, label)`, a dict with those keys, or images alone."""
+
+    def as_record(*parts: Any) -> dict[str, Tensor]:
+        if not isinstance(parts[0], dict):
+            return dict(zip(("image", "label", "weight"), parts, strict=False))
+        return {key: parts[0][key] for key in ("image", "label") if key in parts[0]}
+
+    spec = dataset.element_spec
+    parts = spec if isinstance(spec, tuple) else (spec,)
+    image = as_record(*parts).get("image")
+    if len(parts) > 3 or not isinstance(image, tf.TensorSpec):
+        raise ValueError(
+            "Each element must be `(image, label)`, a dict with those keys, or an image. With "
+            f"`tfds.load`, pass `as_supervised=True`. Received {spec}."
+        )
+    if image.shape.rank not in ((None, 0) if image.dtype == tf.string else (None, 2, 3)):
+        raise ValueError(
+            f"Each element must hold one image, but its shape is {image.shape}. If the data set "
+            "is batched, call `.unbatch()`: `prepare` does the batching."
+        )
+    count = int(dataset.cardinality())
+    if count == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("The data set has no end. Remove `.repeat()`: `fit` repeats it itself.")
+    if count == tf.data.UNKNOWN_CARDINALITY:
+        count = int(dataset.reduce(0, graph_function(lambda total, _: total + 1)))
+
+    records = dataset.map(graph_function(as_record))
+    if "label" not in records.element_spec or not count:
+        targets = Targets(StreamLabels(records, count))
+    elif _has_masks(records):
+        targets = Masks(StreamMasks(records, count))
+    else:
+        targets = _kind_for(config).from_raw(StreamLabels(records, count))
+    return Split(ImageStream(records, count), targets)
+
+
+def _kind_for(config: ModelConfig | None) -> type[Targets]:
+    """Raw labels do not say what they mean, so the model's task does."""
+    return Classes if config is None else TARGETS[config.task]
+
+
+def _has_masks(records: TFDataset) -> bool:
+    """Whether the first label has a value for each pixel of its image."""
+    spec = records.element_spec["label"]
+    if not isinstance(spec, tf.TensorSpec) or spec.shape.rank not in (2, 3):
+        return False
+    record = next(records.take(1).as_numpy_iterator())
+    return sorted(as_pixels(record["image"]).shape[:2]) == sorted(record["label"].shape[:2])
+
+
+def _with_channel_axis(images: np.ndarray) -> np.ndarray:
+    return images if images.ndim == 4 else images[..., None]
 
 
 def image_sources(images: Any) -> Iterable[Any]:
     """Returns the images of a folder or of a split, or else those that were given."""
     if isinstance(images, Dataset):
         raise ValueError("Pass one split, such as `dataset.train`, not a whole data set.")
-    if isinstance(images, FileSplit):
-        return images.paths
-    if isinstance(images, ArraySplit):
-        return images.images
-    if isinstance(images, StreamSplit):
-        stored = images.records.map(graph_function(lambda record: record["image"]))
-        return _Counted(untuned(stored).as_numpy_iterator(), len(images))
+    if isinstance(images, Split):
+        return images.images.undecoded()
     if isinstance(images, str | os.PathLike) and os.path.isdir(os.path.expanduser(images)):
         if found := list(filter(may_be_image, names.files(os.path.expanduser(images)))):
             return found
@@ -75,35 +129,21 @@ def image_sources(images: Any) -> Iterable[Any]:
     return each_source(images)
 
 
-@dataclasses.dataclass
-class _Counted:
-    """A stream that knows its length, as a progress bar needs."""
-
-    items: Iterator[Any]
-    count: int
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.items
-
-    def __len__(self) -> int:
-        return self.count
-
-
 def _absolute(paths: Any) -> list[str]:
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
 
-def _with_masks(split: FileSplit, masks: np.ndarray, config: ModelConfig) -> FileSplit:
+def _mask_files(paths: list[str], masks: np.ndarray, config: ModelConfig) -> Masks:
     if masks.ndim != 1 or not all(isinstance(x, str | os.PathLike) for x in masks):
         raise ValueError("Where the images are files, their masks must be a list of files too.")
     named = legend.given(output_names(config))
-    listed_pairs = list(zip(split.paths, _absolute(masks), strict=True))
+    listed_pairs = list(zip(paths, _absolute(masks), strict=True))
     found, class_names, _ = mask_folders.read_masks(listed_pairs, named, skip_corrupt=False)
-    return MaskSplit(split.paths, split.found, [found[pair] for pair in listed_pairs], class_names)
+    return Masks(MaskFiles([found[pair] for pair in listed_pairs]), class_names)
 
 
-def from_files(paths: list[str], labels: np.ndarray | None) -> FileSplit:
-    """Returns these files as a split, having checked that each decodes."""
+def from_files(paths: list[str]) -> ImageFiles:
+    """Returns these files as a split's images, having checked that each decodes."""
     if not paths:
         raise ValueError("The split is empty: it has no images.")
     root = Path(os.path.commonpath(paths))
@@ -112,9 +152,7 @@ def from_files(paths: list[str], labels: np.ndarray | None) -> FileSplit:
         lines = listed(f"{path}: {why}" for path, why in faults.items())
         raise ValueError(f"{len(faults):,} of the images in {root} cannot be read:{lines}")
     scanned.report(root, skip_corrupt=False)
-    split = FileSplit(paths, [scanned.images[path] for path in paths], labels, [])
-    split.has_several_labels = is_multi_hot(labels)
-    return split
+    return scanned.files(paths)
 
 
 def _column(values: Any) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from keras_vit.config import listed, note, some, warn
 from keras_vit.data.readers.legend import Legend
+from keras_vit.data.targets.mask_values import UNNAMED_PAIR
 from keras_vit.images import IGNORED
 from keras_vit.images.label_maps import GREY, LabelMap, count_values
 
-UNNAMED_PAIR = ["background", "foreground"]
 _WAY_OUT = (
     "List the classes in a classes.txt beside the masks' folder, one to a line, each with its "
     "value or its colour, as in 'road 128 64 128'. Or pass `class_names=` (--class-file)"

@@ -14,10 +14,12 @@ import numpy as np
 from keras_vit.config import listed, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.mask_splits import Mask, MaskSplit
 from keras_vit.data.readers import layout_checks, legend, mask_classes
 from keras_vit.data.readers.legend import Legend
 from keras_vit.data.readers.scanning import scan
+from keras_vit.data.splits import Split
+from keras_vit.data.targets import Masks
+from keras_vit.data.targets.mask_stores import MaskFile, MaskFiles
 from keras_vit.images import is_named_as_image, label_maps, may_be_image, reading
 
 _SPLIT = r"(?P<split>train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?)?(?:set|data)?"
@@ -165,14 +167,12 @@ def load(
     pairs = [(path, examples[path].mask) for path in scanned.images]
     masks, class_names, unfit = read_masks(pairs, named, skip_corrupt)
 
-    def split(name: str) -> MaskSplit | None:
+    def split(name: str) -> Split | None:
         own = {path: mask for (path, _), mask in masks.items() if examples[path].split == name}
         groups = [examples[path].group for path in own]
         numbers = np.unique(list(map(str, groups)), return_inverse=True)[1] if any(groups) else None
-        found = [scanned.images[path] for path in own]
-        return (
-            MaskSplit(list(own), found, list(own.values()), class_names, numbers) if own else None
-        )
+        targets = Masks(MaskFiles(list(own.values())), class_names)
+        return Split(scanned.files(list(own)), targets, groups=numbers) if own else None
 
     train, validation, test = map(split, SPLITS)
     return Dataset(
@@ -205,7 +205,7 @@ def _examine(pair: Pair) -> _Examined | str:
 
 def read_masks(
     pairs: Sequence[Pair], named: Legend | None, skip_corrupt: bool
-) -> tuple[dict[Pair, Mask], list[str], dict[str, str]]:
+) -> tuple[dict[Pair, MaskFile], list[str], dict[str, str]]:
     """Returns the masks, their class names, and why each image that is left out is."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         results = dict(zip(pairs, pool.map(_examine, pairs), strict=True))
@@ -228,5 +228,7 @@ def read_masks(
         pixels = Counter[int]()
         for value, count in found.marks.pixels.items():
             pixels[tables[path][value]] += count
-        masks[photo, path] = Mask(path, found.digest, found.size, found.turn, tables[path], pixels)
+        masks[photo, path] = MaskFile(
+            path, found.digest, found.size, found.turn, tables[path], pixels
+        )
     return masks, class_names, {photo: f"{mask}: {why}" for (photo, mask), why in unfit.items()}

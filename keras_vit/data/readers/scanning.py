@@ -20,7 +20,7 @@ from rich.progress import track
 
 from keras_vit.config import listed, some, warn
 from keras_vit.data.readers import cache
-from keras_vit.data.splits import FileForm, FileInfo, FileSplit
+from keras_vit.data.sources.files import FileForm, FileInfo, ImageFiles
 from keras_vit.images import Range, jpeg, limits, pictures, ranges, reading, signatures
 
 _VERSION = 3  # Raise it when a file's form would come out differently.
@@ -40,6 +40,10 @@ class Scan:
     images: dict[str, FileInfo] = dataclasses.field(default_factory=dict)
     unreadable: dict[str, str] = dataclasses.field(default_factory=dict)
     others: list[str] = dataclasses.field(default_factory=list)
+
+    def files(self, paths: list[str]) -> ImageFiles:
+        """Returns some of the images, for a split."""
+        return ImageFiles(paths, [self.images[path] for path in paths])
 
     def report(self, root: Path, skip_corrupt: bool) -> None:
         """Raises for damaged images unless they are to be skipped, and warns of what is odd."""
@@ -118,10 +122,10 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     return result
 
 
-def unreadable_files(split: FileSplit) -> dict[str, str]:
+def unreadable_files(files: ImageFiles) -> dict[str, str]:
     """Returns why each of a split's files that has changed since its scan cannot be read now."""
     faults = {}
-    for path, found in zip(split.paths, split.found, strict=True):
+    for path, found in zip(files.paths, files.infos, strict=True):
         if stamp_of(path) != found.stamp:
             try:
                 _form(path)

@@ -13,8 +13,11 @@ from keras_vit.config import checks
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds_labels
 from keras_vit.data.readers.legend import Legend
+from keras_vit.data.sources.streams import ImageStream
 from keras_vit.data.splits import Split
-from keras_vit.data.streams import StreamSplit
+from keras_vit.data.targets import TARGETS, Classes, Masks, Targets
+from keras_vit.data.targets.mask_stores import StreamMasks
+from keras_vit.data.targets.stores import StreamLabels
 
 _SPLITS = {"train": ("train",), "validation": ("validation", "val", "valid"), "test": ("test",)}
 _NEED_OPENCV = re.compile(
@@ -131,9 +134,13 @@ def load(
         whole, info = records(found), builder.info.splits[found]
         if label and not task and int(next(iter(whole))["label"]) < 0:  # Secret labels.
             return None
-        split = StreamSplit(whole, info.num_examples, class_names, _in_parts(records, found, info))
-        split.mask_table = mask_table
-        return split.for_task(task)
+        count = info.num_examples
+        kind = TARGETS[task] if task else Classes if label else Targets
+        store = (
+            StreamMasks(whole, count, mask_table) if kind is Masks else StreamLabels(whole, count)
+        )
+        images = ImageStream(whole, count, _in_parts(records, found, info))
+        return Split(images, kind(store, class_names))
 
     splits = {ours: open_split(names) for ours, names in _SPLITS.items()}
     if not any(splits.values()):

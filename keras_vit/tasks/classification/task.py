@@ -8,35 +8,16 @@ import keras
 import numpy as np
 
 from keras_vit import plotting
-from keras_vit.backend import Function, Tensor, tf
-from keras_vit.config import TASKS, ModelConfig, task_of, warn
-from keras_vit.data import (
-    Dataset,
-    Split,
-    batched,
-    compact_labels,
-    each_label,
-    is_multi_hot,
-    stated_task,
-)
+from keras_vit.config import TASKS, ModelConfig, warn
+from keras_vit.data import Classes, Dataset, Split, class_labels, is_multi_hot
 from keras_vit.html import Document
-from keras_vit.images import as_array
 from keras_vit.inference import MOST_VIEWS, gives_probabilities, probabilities
 from keras_vit.models import PredictionMethods, guards
 from keras_vit.optimization import Unweighted, losses
 from keras_vit.optimization import metrics as logit_metrics
 from keras_vit.plotting import Figure
-from keras_vit.tasks.base import Outputs, Task, check_task
+from keras_vit.tasks.base import Outputs, Task
 from keras_vit.tasks.classification import report as classification_report
-from keras_vit.tasks.classification.labels import (
-    SEVERAL_LABELS,
-    assert_in_range,
-    batch_reader,
-    check_numbered_order,
-    check_range,
-    check_shares,
-    head_indices,
-)
 from keras_vit.tasks.classification.report import Report
 from keras_vit.tasks.report_files import title_of
 from keras_vit.tasks.report_metrics import WorstImages
@@ -57,7 +38,7 @@ class Classification(Task):
     # The labels
 
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        check_task(self, dataset)
+        dataset.targets.check_task(self.name)
         if len(dataset.class_names) < 2:
             raise ValueError(
                 f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
@@ -74,58 +55,10 @@ class Classification(Task):
                 f"The model's head has {config.num_classes} classes, but {dataset.name} has "
                 f"{dataset.num_classes}. Build it with `class_names=dataset.class_names`."
             )
-        assert dataset.train is not None
-        head_indices(dataset.train, config)
+        assert isinstance(dataset.targets, Classes)
+        dataset.targets.head_indices(config)
         names = config.class_names or settings["class_names"]
         return config.replace(task=self.name, class_names=names)
-
-    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
-        # A bare `ModelConfig` stands for some other Keras model, whose loss is its owner's affair.
-        is_ours = config.num_classes and type(config) is not ModelConfig
-        if stated_task(split) and not is_ours:
-            return lambda labels: labels
-        check_task(self, split)
-        if is_ours and split.multi_label and not self.judges_each_class:
-            raise ValueError(SEVERAL_LABELS)
-        outputs, classes = head_indices(split, config), config.num_classes
-
-        def read_indices(labels: Tensor) -> Tensor:
-            if one_hot and classes < 2:
-                raise ValueError("MixUp and CutMix need a head of two classes or more.")
-            if outputs is not None:
-                labels = tf.gather(outputs, tf.cast(labels, tf.int64))
-            if classes:
-                labels = assert_in_range(labels, classes if is_ours or classes > 2 else 1)
-            return tf.one_hot(tf.cast(labels, tf.int32), classes) if one_hot else labels
-
-        def read(labels: Tensor) -> Tensor:
-            if labels.shape.rank == 1:
-                return read_indices(labels)
-            if outputs is None:
-                return labels
-            # Each column moves to its output.
-            columns = tf.transpose(tf.cast(labels, tf.float32))
-            moved = tf.math.unsorted_segment_sum(columns, outputs, max(classes, 2))
-            return tf.transpose(moved[-classes:])  # A single output is the second class's.
-
-        return read
-
-    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
-        """JAX and GPUs would otherwise train in silence on labels that the head does not have."""
-        config = model.config
-        if not config.num_classes:
-            return x, y
-        read = batch_reader(batched.class_names(x), config, model.loss)
-        if y is not None:
-            read(as_array(y))
-        elif not batched.has_labels_for(x, config):
-            x = batched.watched(x, read_labels=read)
-        else:  # The labels fit the head, but their form may not fit the loss.
-            check_numbered_order(x.prepared_from.class_names, config)
-            self.label_reader(x.prepared_from, config)
-            if x.element_spec[1].shape.rank == 1:
-                losses.check_takes_indices(model.loss, config.num_classes)
-        return x, y
 
     # The head, and training
 
@@ -151,7 +84,8 @@ class Classification(Task):
     def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
         by_output = None
         if recipe.balance_classes:
-            outputs, by_label = head_indices(split, config), split.class_weights()
+            assert isinstance(split.targets, Classes)
+            outputs, by_label = split.targets.head_indices(config), split.class_weights()
             by_output = {int(c if outputs is None else outputs[c]): w for c, w in by_label.items()}
         right = logit_metrics.accuracy(config.num_classes, self.judges_each_class)
         return {"loss": recipe.make_loss(by_output), "weighted_metrics": [Unweighted(right)]}
@@ -159,12 +93,12 @@ class Classification(Task):
     # The results
 
     def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
-        check_task(self, split)
+        split.targets.check_task(self.name)
         if isinstance(model, PredictionMethods):
             guards.check_head(model)
         elif not config.num_classes:
             raise ValueError(f"A classifier returns (batch, classes), not {model.output_shape}.")
-        task_of(config).label_reader(split, config)
+        split.targets.encoder(config)
         classes = max(config.num_classes, 2)
         if not config.class_names and len(split.class_names) not in (0, classes):
             raise ValueError(
@@ -172,7 +106,7 @@ class Classification(Task):
                 f"{len(split.class_names)}, so they cannot be matched. Pass the model's "
                 "`class_names=`."
             )
-        check_numbered_order(split.class_names, config)
+        class_labels.check_numbered_order(split.class_names, config)
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
         classes, parts, mistakes = max(config.num_classes, 2), [], WorstImages(KEPT_MISTAKES)
@@ -258,13 +192,13 @@ class Classification(Task):
             (history.get("accuracy", [None])[-1], dataset.train),
         ]
         accuracy, split = next((pair for pair in measured if pair[0] is not None), (None, None))
-        if accuracy is None or split is None or (labels := compact_labels(split)) is None:
+        if accuracy is None or split is None or (keys := split.targets.keys()) is None:
             return
         # With uneven classes, a model may rightly give up accuracy for the rare ones.
         balanced = metrics.get(
             "test_balanced_accuracy", metrics.get("validation_balanced_accuracy")
         )
-        counts = Counter(each_label(labels))
+        counts = Counter(keys)
         if balanced is not None and balanced > 1 / len(counts) + 0.15:
             return
         chance = max(counts.values()) / len(split)
@@ -284,13 +218,13 @@ TASKS[Classification.name] = Classification()
 
 def _as_indices(labels: np.ndarray, classes: int) -> np.ndarray:
     if labels.ndim == 1:
-        check_range(labels, classes)
+        class_labels.check_range(labels, classes)
         return labels.astype(int)
     if labels.shape[1:] != (classes,):
         raise ValueError(
             f"The labels are one-hot over {labels.shape[-1]} classes, but the model has {classes}."
         )
-    check_shares(labels)
+    class_labels.check_shares(labels)
     if is_multi_hot(labels):
-        raise ValueError(SEVERAL_LABELS)
+        raise ValueError(class_labels.SEVERAL_LABELS)
     return labels.argmax(axis=1)

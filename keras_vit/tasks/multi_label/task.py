@@ -8,10 +8,9 @@ import numpy as np
 
 from keras_vit import plotting
 from keras_vit.config import TASKS, ModelConfig, as_table
-from keras_vit.data import Dataset, Split
+from keras_vit.data import Dataset, Split, class_labels
 from keras_vit.html import Document
 from keras_vit.tasks.base import Outputs
-from keras_vit.tasks.classification.labels import check_shares
 from keras_vit.tasks.classification.task import KEPT_MISTAKES, Classification
 from keras_vit.tasks.multi_label.report import MultiLabelReport, prediction_rows
 from keras_vit.tasks.report_files import name_of
@@ -28,9 +27,6 @@ class MultiLabel(Classification):
         "log_loss": -1,
     }
 
-    def claims(self, data: Dataset | Split) -> bool:
-        return data.multi_label
-
     def check_class_weights(self) -> None:
         raise ValueError(
             "Keras's `class_weight` reads one label for each image. For several, compile with "
@@ -45,7 +41,7 @@ class MultiLabel(Classification):
         truths, probs, mistakes = [], [], WorstImages(KEPT_MISTAKES)
         for images, labels, scores in found:
             if labels.ndim > 1:
-                check_shares(labels)
+                class_labels.check_shares(labels)
             truth = labels[:, None] == np.arange(len(names)) if labels.ndim == 1 else labels > 0.5
             if truth.shape != scores.shape:
                 raise ValueError(

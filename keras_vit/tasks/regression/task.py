@@ -1,6 +1,5 @@
 """Regression: each image has one number, or several."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,25 +7,22 @@ import keras
 import numpy as np
 
 from keras_vit import plotting
-from keras_vit.backend import Function, Tensor, replicas, tf
-from keras_vit.config import TASKS, ModelConfig, as_table, some, warn
-from keras_vit.data import Dataset, Split, batched
+from keras_vit.backend import replicas
+from keras_vit.config import TASKS, ModelConfig, as_table, warn
+from keras_vit.data import Dataset, Split, batched, numbers
 from keras_vit.html import Document
-from keras_vit.images import as_array
 from keras_vit.layers import TargetScale
 from keras_vit.models import guards
 from keras_vit.optimization import ScaledError, Unweighted, losses
 from keras_vit.optimization import metrics as logit_metrics
 from keras_vit.plotting import Figure
-from keras_vit.tasks.base import Outputs, Task, check_own_task, check_task
-from keras_vit.tasks.classification.labels import places_by_name
+from keras_vit.tasks.base import Outputs, Task
 from keras_vit.tasks.regression import report as regression_report
 from keras_vit.tasks.regression.report import RegressionReport, caption
 from keras_vit.tasks.report_metrics import WorstImages
 
 _SCALE = "target_scale"
 _SAMPLE = 10_000  # The labels that give the scale, where they come only with their images.
-_FEW = 8  # So few labels may lie close together by chance.
 _KEPT = 24  # The worst images.
 
 
@@ -43,52 +39,17 @@ class Regression(Task):
     # The labels
 
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        check_task(self, dataset)
+        dataset.targets.check_task(self.name)
         return super().settings_for(dataset)
 
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
-        check_own_task(self, config, dataset)
-        assert dataset.train is not None
-        self.label_reader(dataset.train, config)
+        dataset.targets.check_task(config.task)
+        dataset.targets.encoder(config)
         return config.replace(class_names=config.class_names or dataset.class_names or None)
-
-    def augment_for(
-        self, class_names: Sequence[str], steps: tuple[Any, ...] = ()
-    ) -> tuple[Any, ...]:
-        """A mirror reverses an angle, a crop changes a count, and light is a quantity too."""
-        return ()
-
-    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
-        columns = _columns(split, config)
-        if config.task != self.name:  # Some other Keras model.
-            return lambda labels: labels if columns is None else tf.gather(labels, columns, axis=1)
-        check_task(self, split)
-        if (labels := split.labels) is not None and labels.dtype.kind in "iuf":
-            labels = labels.reshape(len(labels), -1)
-            _check_precision(labels if columns is None else labels[:, columns])
-
-        def read(labels: Tensor) -> Tensor:
-            labels = tf.cast(labels[:, None] if labels.shape.rank == 1 else labels, tf.float32)
-            labels = labels if columns is None else tf.gather(labels, columns, axis=1)
-            _check_shape(labels.shape, config)
-            return tf.debugging.check_numerics(labels, "A label is not a finite number")
-
-        return read
-
-    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
-        if y is not None:
-            _check_precision(y := _checked(as_array(y), model.config))
-            return x, y
-        if isinstance(spec := getattr(x, "element_spec", None), tuple) and spec[1].shape.rank:
-            _check_shape(spec[1].shape, model.config)
-        if hasattr(x, "prepared_from"):  # Perhaps for another model.
-            _columns(x.prepared_from, model.config)
-            return x, y
-        return batched.watched(x, read_labels=functools.partial(_unchanged, model.config)), y
 
     def adapt(self, model: keras.Model, split: Split) -> None:
         if _lacks_scale(model).any() and (labels := split.labels) is not None:
-            columns = _columns(split, model.config)
+            columns = numbers.target_columns(split.class_names, model.config)
             labels = labels if columns is None else labels[:, columns]
             _take_scale(model, labels)
 
@@ -159,7 +120,7 @@ class Regression(Task):
 
     def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
         if hasattr(model, "config"):
-            check_own_task(self, config, split)
+            split.targets.check_task(config.task)
             guards.check_head(model)
 
     def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
@@ -235,60 +196,13 @@ def _lacks_scale(model: keras.Model) -> np.ndarray:
 
 
 def _take_scale(model: keras.Model, labels: np.ndarray) -> None:
-    model.get_layer(_SCALE).adapt(_checked(labels, model.config), _lacks_scale(model))
-
-
-def _columns(split: Split, config: ModelConfig) -> list[int] | None:
-    """Returns the split's column for each of the model's targets, where both have names."""
-    ours, theirs = list(config.class_names or ()), split.class_names
-    if not ours or not theirs or ours == theirs:
-        return None
-    places = places_by_name(ours, theirs)
-    if None in places:
-        raise ValueError(
-            f"The model predicts {some(ours)}, but the data's labels are {some(theirs)}. Choose "
-            "the columns with `label_column=` (--label-column). If only the names differ, use "
-            '`model.reconfigure(rename_classes={"old": "new"})`.'
-        )
-    return [place for place in places if place is not None]
+    model.get_layer(_SCALE).adapt(numbers.as_rows(labels, model.config), _lacks_scale(model))
 
 
 def _spread(split: Split, config: ModelConfig) -> Any:
     """Returns each target's deviation, so that no target's units decide which images are worst."""
     if split.labels is None or split.labels.ndim == 1:
         return 1.0
-    columns = _columns(split, config)
+    columns = numbers.target_columns(split.class_names, config)
     spread = split.labels.std(axis=0)[slice(None) if columns is None else columns]
     return np.where(spread > 0, spread, 1)
-
-
-def _check_shape(shape: Any, config: ModelConfig) -> None:
-    each = tuple(shape)[1:] or (1,)
-    if each not in ((config.num_classes,), (None,)):
-        raise ValueError(
-            f"The model predicts {config.num_classes} numbers for an image, but each label has the "
-            f"shape {each}. Build it with a name for each target in `class_names=`."
-        )
-
-
-def _check_precision(labels: np.ndarray) -> None:
-    if len(labels) > _FEW:
-        TargetScale.check_precision(labels)
-
-
-def _unchanged(config: ModelConfig, labels: np.ndarray) -> np.ndarray:
-    _checked(labels, config)
-    return labels
-
-
-def _checked(labels: np.ndarray, config: ModelConfig) -> np.ndarray:
-    if labels.dtype.kind not in "biuf":
-        raise ValueError(f"The labels must be numbers. Received values of type {labels.dtype}.")
-    _check_shape(labels.shape, config)
-    labels = labels.reshape(len(labels), -1)
-    if (odd := np.argwhere(~np.isfinite(labels))).size:
-        raise ValueError(
-            f"The label at index {odd[0, 0]} is {labels[tuple(odd[0])]}. Fill it in, or remove "
-            "that image."
-        )
-    return labels

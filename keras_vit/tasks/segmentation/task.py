@@ -1,7 +1,6 @@
 """Semantic segmentation: each pixel has one of the classes, or none."""
 
 import collections
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.backend import Function, Tensor
+from keras_vit.backend import Tensor, untuned
 from keras_vit.config import (
     POSITIONS,
     TASKS,
@@ -21,7 +20,7 @@ from keras_vit.config import (
     resnet_of,
     warn,
 )
-from keras_vit.data import Dataset, Flip, Split, augmenter, batched, mask_splits
+from keras_vit.data import Dataset, Masks, Split, mask_values
 from keras_vit.html import Document
 from keras_vit.images import IGNORED, as_array
 from keras_vit.inference import Segmenter
@@ -29,8 +28,7 @@ from keras_vit.layers import MaskHead
 from keras_vit.models import PredictionMethods, guards, source_size
 from keras_vit.optimization import MaskLoss, MeanOverlap, PixelAccuracy, Unweighted, segmentation
 from keras_vit.plotting import Figure
-from keras_vit.tasks.base import ModelOutputs, Outputs, Task, check_own_task, check_task
-from keras_vit.tasks.segmentation import labels as segmentation_labels
+from keras_vit.tasks.base import ModelOutputs, Outputs, Task
 from keras_vit.tasks.segmentation import report as segmentation_report
 from keras_vit.tasks.segmentation.report import ConfusionCounter, SegmentationReport, side_by_side
 
@@ -52,7 +50,7 @@ class Segmentation(Task):
     # The labels
 
     def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        check_task(self, dataset)
+        dataset.targets.check_task(self.name)
         return super().settings_for(dataset)
 
     def size_for(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
@@ -63,50 +61,24 @@ class Segmentation(Task):
             step = _stride(config)
             if POSITIONS[config.positions].why_one_size:
                 return config.image_size
-        splits = filter(None, (dataset.train, dataset.validation))  # Then all folds agree.
-        usual = np.array(mask_splits.survey(*splits).size)
+        others = [_masks(dataset.validation)] if dataset.validation else []  # So that folds agree.
+        usual = np.array(_masks(dataset.train).survey(*others).size)
         shape = np.minimum(usual / usual.min(), _MOST_ELONGATED)
         height, width = np.maximum(np.round(shape * min(config.image_size) / step), 1) * step
         return int(height), int(width)
 
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
-        check_own_task(self, config, dataset)
-        assert dataset.train is not None
-        self.label_reader(dataset.train, config)
+        dataset.targets.check_task(config.task)
+        dataset.targets.encoder(config)
         fits = len(dataset.class_names) == config.num_classes
         return config.replace(
             class_names=config.class_names or (dataset.class_names if fits else None)
         )
 
-    def augment_for(
-        self, class_names: Sequence[str], steps: tuple[Any, ...] = augmenter.DEFAULT
-    ) -> tuple[Any, ...]:
-        """A classifier's other steps would change the scale that tiles are cut at, or blend."""
-        return super().augment_for(class_names, tuple(x for x in steps if isinstance(x, Flip)))
-
-    def label_reader(self, split: Split, config: ModelConfig, one_hot: bool = False) -> Function:
-        if config.task != self.name:  # Some other Keras model.
-            return lambda labels: labels
-        check_task(self, split)
-        return segmentation_labels.reader(split, config)
-
-    def checked_labels(self, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
-        if y is not None:
-            return x, segmentation_labels.as_indices(
-                as_array(y), model.num_classes, np.shape(x)[1:3]
-            )
-        if hasattr(x, "prepared_from"):  # Perhaps for another model.
-            self.label_reader(x.prepared_from, model.config)
-            return x, y
-        x, masks = batched.first_labels(x, y, 32)
-        segmentation_labels.check_ready(masks, model.num_classes)
-        check = functools.partial(segmentation_labels.checked_batch, model.num_classes)
-        return batched.watched(x, read_labels=check), y
-
     def adapt(self, model: keras.Model, split: Split) -> None:
         """Tiles are cut at the scale that the model last learned from."""
         if split.task == self.name:
-            size = np.array(mask_splits.survey(split).size, "float32")
+            size = np.array(_masks(split).survey().size, "float32")
             model.get_layer("head").source_size.assign(size)
 
     def begin_fit(self, model: keras.Model, x: Any, y: Any) -> Any:
@@ -170,7 +142,7 @@ class Segmentation(Task):
 
     def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
         if hasattr(model, "config"):
-            check_own_task(self, config, split)
+            split.targets.check_task(config.task)
             guards.check_head(model)
         elif len(model.output_shape) != 4 or model.output_shape[-1] < 2:
             raise ValueError(
@@ -186,7 +158,7 @@ class Segmentation(Task):
         fits = len(split.class_names) == config.num_classes
         names = config.class_names or (split.class_names if fits else None)
         tally = ConfusionCounter(self.output_names(names, config.num_classes))
-        if split.task == self.name:
+        if len(split):  # Otherwise the data came in batches.
             run = found.run if isinstance(found, ModelOutputs) else model
             segmenter = Segmenter(
                 run, config, size or config.image_size, 4, None if size else False
@@ -195,9 +167,7 @@ class Segmentation(Task):
                 tally.add(image, truth, predicted)
         else:
             for images, masks, logits in found:
-                truths = segmentation_labels.as_indices(
-                    masks, config.num_classes, logits.shape[1:3]
-                )
+                truths = mask_values.as_indices(masks, config.num_classes, logits.shape[1:3])
                 for image, truth, predicted in zip(
                     images, truths, logits.argmax(axis=-1), strict=True
                 ):
@@ -236,7 +206,7 @@ class Segmentation(Task):
         accuracy = metrics.get("validation_pixel_accuracy", history["pixel_accuracy"][-1])
         split = dataset.validation or dataset.train
         assert split is not None
-        pixels = mask_splits.survey(split).pixels
+        pixels = _masks(split).survey().pixels
         counts = [count for value, count in pixels.items() if value != IGNORED or len(pixels) == 2]
         guessing = max(counts, default=0) / max(sum(counts), 1)
         if guessing < 1 and accuracy < guessing + 0.1 * (1 - guessing):
@@ -248,6 +218,11 @@ class Segmentation(Task):
 
 
 TASKS[Segmentation.name] = Segmentation()
+
+
+def _masks(split: Split) -> Masks:
+    assert isinstance(split.targets, Masks)
+    return split.targets
 
 
 def _metrics(config: ModelConfig) -> list[keras.Metric]:
@@ -263,8 +238,8 @@ def _stride(config: Any) -> int:
 
 def _balancing(split: Split, config: ModelConfig) -> list[float]:
     """Weighs a class by the root of its rarity. In full, specks would outweigh everything."""
-    table, counts = segmentation_labels.table_for(split, config), np.zeros(IGNORED + 1)
-    for value, count in mask_splits.survey(split).pixels.items():
+    table, counts = _masks(split).table(config), np.zeros(IGNORED + 1)
+    for value, count in _masks(split).survey().pixels.items():
         counts[table[value]] += count
     counts = counts[: config.num_classes]
     return np.sqrt(counts.max() / np.where(counts > 0, counts, counts.max())).tolist()
@@ -272,12 +247,13 @@ def _balancing(split: Split, config: ModelConfig) -> list[float]:
 
 def _at_own_size(segmenter: Segmenter, split: Any, config: ModelConfig) -> Iterator[tuple]:
     """Yields each image at the model's size, with its true mask and the model's at their own."""
-    read, truths = segmentation_labels.reader(split, config), collections.deque[np.ndarray]()
+    read, truths = split.targets.encoder(config), collections.deque[np.ndarray]()
 
     def images() -> Iterator[np.ndarray]:
-        for image, mask in mask_splits.whole_pairs(split.for_model(config)):
-            truths.append(as_array(read(mask[None]))[0])
-            yield image
+        examples = untuned(split.for_model(config).examples().prefetch(2))
+        for example in examples.as_numpy_iterator():
+            truths.append(as_array(read(example["label"][None]))[0])
+            yield example["image"]
 
     for image, predicted in segmenter.each(images()):
         yield image, truths.popleft(), predicted

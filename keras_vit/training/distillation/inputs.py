@@ -8,17 +8,13 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data, outputs
+from keras_vit.config import CLASSIFIERS
 from keras_vit.data import (
-    SPLITS,
-    ConcatenatedSplit,
+    ConcatenatedImages,
     Dataset,
-    ReadableSplit,
+    ImageStream,
     Split,
-    StreamSplit,
-    first_images,
-    pictures_digest,
     pipeline,
-    stated_task,
 )
 from keras_vit.tasks import Task
 from keras_vit.training import manifest
@@ -48,14 +44,14 @@ class DistillationInputs:
         else:
             split = None if unlabelled is None else pipeline.as_split(unlabelled)
             self.extra = Dataset("unlabelled", [], split)
-        if isinstance(split, StreamSplit) and not split.repeats_itself():
+        if split and isinstance(split.images, ImageStream) and not split.images.repeats_itself():
             raise ValueError(
                 "`unlabelled` gives other images each time that it is read, so the teacher's "
                 "answers could not be matched to them. Remove its `shuffle` and any random `map`, "
                 "and call `list_files` with `shuffle=False`. The run shuffles and augments itself."
             )
         self._known: set[int] = set()
-        self._chosen: ReadableSplit | None = None
+        self._chosen: Split | None = None
 
     def for_student(
         self, start: Start, dataset: Dataset, recipe: Recipe, task: Task
@@ -79,7 +75,7 @@ class DistillationInputs:
         earlier = folder.settings() if folder.has(SETTINGS) else {}
         answers = self.teacher.sign(earlier.get("teacher", {}).get("test_answers"))
         split = self.extra.train
-        described = None if split is None else f"{len(split)} images, {pictures_digest(split)}"
+        described = None if split is None else f"{len(split)} images, {split.content_digest()}"
         if folder.has_work() and (own := manifest.as_begun(_place(folder), self.extra)):
             self.extra, described = own, earlier["unlabelled"]
         return {"teacher": {"test_answers": answers}, "unlabelled": described}
@@ -90,8 +86,8 @@ class DistillationInputs:
             return
         if not folder.has_work():
             manifest.remember(_place(folder), self.extra)
-        splits = [x for name in SPLITS if (x := getattr(dataset, name)) is not None]
-        self._known = {digest for split in splits for digest in split.digests()}
+        splits = dataset.splits.values()
+        self._known = {digest for split in splits for digest in split.images.digests()}
         self._choose(folder)
         if copies := len(self.extra.train) - len(self._chosen or ()):
             say(f"{copies:,} unlabelled images are left out, since {dataset.name} has them too.")
@@ -109,14 +105,15 @@ class DistillationInputs:
         if self.extra.skipped:
             _place(folder).write_json(SKIPPED, self.extra.skipped)
         split = self.extra.train
-        assert isinstance(split, ReadableSplit)
-        is_new = np.array([digest not in self._known for digest in split.digests()])
+        assert split is not None
+        is_new = np.array([digest not in self._known for digest in split.images.digests()])
         self._chosen = split if is_new.all() else split.subset(is_new) if is_new.any() else None
 
-    def pool(self, train: Split) -> ReadableSplit:
+    def pool(self, train: Split) -> Split:
         """Returns all the images to learn from."""
-        assert isinstance(train, ReadableSplit)
-        return train if self._chosen is None else ConcatenatedSplit(train, self._chosen)
+        if self._chosen is None:
+            return train
+        return Split(ConcatenatedImages(train.images, self._chosen.images))
 
 
 def distillation_inputs(
@@ -130,7 +127,7 @@ def distillation_inputs(
         )
     if teacher is None:
         return None
-    if stated_task(dataset):
+    if dataset.task not in (None, *CLASSIFIERS):
         raise ValueError(f"Only classifiers can be distilled, and this data is for {dataset.task}.")
     return DistillationInputs(
         Teacher(teacher, dataset.class_names, dataset.multi_label), unlabelled
@@ -157,9 +154,9 @@ def distillation_recipe(
 
 def _side_of(dataset: Dataset) -> float:
     """Returns the usual shorter side of the first few training images."""
-    if not isinstance(split := dataset.train, ReadableSplit):
+    if dataset.train is None:
         return 0
-    return statistics.median(min(image.shape[:2]) for image in first_images(split, 9))
+    return statistics.median(min(x.shape[:2]) for x in dataset.train.images.decoded().take(9))
 
 
 def _place(folder: RunFolder) -> RunFolder:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_vit.backend import TFDataset, graph_function, replicas, tf
 from keras_vit.config import task_of
-from keras_vit.data import ReadableSplit, Split, pictures_digest, pipeline, without_labels
+from keras_vit.data import Split, pipeline
 from keras_vit.inference import probabilities
 from keras_vit.models import ImageModel
 from keras_vit.optimization import Accuracy, Divergence, ExactMatch, Unweighted
@@ -41,7 +41,7 @@ class DistillationLoop(Loop):
         self.activation = task_of(model.config).activation(model.config)
         self.temperature = recipe.temperature
         pool = options.distillation.pool(train)
-        super().__init__(model, without_labels(pool), validation, recipe, folder, options)
+        super().__init__(model, pool.without_labels(), validation, recipe, folder, options)
         rows = len(pool) if recipe.fixed_targets else self.updates_per_epoch * recipe.batch_size
         TARGETS.check(rows * model.num_classes, f"An epoch of {rows:,} images")
         self._say_if_long(len(pool))
@@ -66,8 +66,7 @@ class DistillationLoop(Loop):
             self._taught(split, "validation"), self.training_model, self.device_batch
         )
 
-    def _taught(self, split: Split, what: str) -> ReadableSplit:
-        assert isinstance(split, ReadableSplit)
+    def _taught(self, split: Split, what: str) -> Split:
         return split.relabelled(self._softened(self.targets.of_whole_images(split, what)))
 
     def _softened(self, logits: np.ndarray) -> np.ndarray:
@@ -78,7 +77,7 @@ class DistillationLoop(Loop):
             return super()._batches()
         steps, epoch = self._steps(), self.progress.epoch
         view = self.targets.view(self.model.config)
-        data = (len(self.train), pictures_digest(self.train))
+        data = (len(self.train), self.train.content_digest())
         key = (deciding_fields(self.recipe), view.to_dict(), data, self.options.seed, epoch)
         shown = self._read(view, range(steps.stop))
         logits = self.targets.of_batches(shown, self.device_batch, key, "augmented")

@@ -12,10 +12,9 @@ from scipy import special
 from keras_vit.backend import Plan
 from keras_vit.checkpoints import WITH_TEXT
 from keras_vit.config import ModelConfig, config_of, some, task_of
-from keras_vit.data import ArraySplit
+from keras_vit.data import class_labels
 from keras_vit.inference import forward, gives_probabilities
 from keras_vit.models import ImageModel, PredictionMethods, guards, zero_shot
-from keras_vit.tasks import head_indices
 from keras_vit.training.any_model import open_model
 
 _SIGNED = 32  # The most outputs in a signature.
@@ -117,7 +116,7 @@ def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
     if teacher.num_classes == 1 and student.num_classes == 2 and not teacher.multi_label:
         return _columns_of_one_output(teacher.class_names, names)
     try:
-        columns = head_indices(ArraySplit(np.empty(0), None, names), teacher)
+        columns = class_labels.outputs_by_name(names, teacher) if teacher.class_names else None
     except ValueError:
         unknown = [name for name in names if name not in (teacher.class_names or ())]
         raise ValueError(

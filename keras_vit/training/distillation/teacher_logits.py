@@ -13,7 +13,7 @@ import numpy as np
 from keras_vit import outputs
 from keras_vit.backend import TFDataset, replicas
 from keras_vit.config import Limit, ModelConfig
-from keras_vit.data import Augmenter, Split, pictures_digest, pipeline, without_labels
+from keras_vit.data import Augmenter, Split, pipeline
 from keras_vit.training.distillation.teacher import Teacher
 from keras_vit.training.options import Options
 from keras_vit.training.run_folder import RunFolder
@@ -34,8 +34,8 @@ class TeacherLogits:
     def of_whole_images(self, split: Split, what: str) -> np.ndarray:
         """Returns a row for each image, which the teacher resizes in its own way."""
         view, size = self.view(self.teacher.config), BATCH * replicas.count()
-        batches = pipeline.batches(without_labels(split), view, size, Augmenter([]))
-        return self._answers(batches, size, (len(split), pictures_digest(split)), what)
+        batches = pipeline.batches(split.without_labels(), view, size, Augmenter([]))
+        return self._answers(batches, size, (len(split), split.content_digest()), what)
 
     def of_batches(self, batches: TFDataset, size: int, key: Any, what: str) -> np.ndarray:
         """Returns `(batches, images, classes)` for this host's shares of whole batches.

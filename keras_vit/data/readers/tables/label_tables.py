@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +18,8 @@ from keras_vit.data.readers.tables.cells import Labels
 from keras_vit.data.readers.tables.columns import Table
 from keras_vit.data.readers.tables.headings import Layout, key, refuse
 from keras_vit.data.readers.tables.sheets import Sheet
-from keras_vit.data.splits import FileSplit
+from keras_vit.data.splits import Split
+from keras_vit.data.targets import TARGETS, Classes, Numbers, Tags, Targets
 from keras_vit.images import is_named_as_image
 
 
@@ -277,22 +278,29 @@ def _check_groups(name: str, examples: Examples) -> None:
 
 def _split(
     name: str, examples: Examples, scanned: Scan, class_names: list[str], task: str | None
-) -> FileSplit | None:
+) -> Split | None:
     paths = [path for path in scanned.images if examples[path].split == name]
     if not paths:
         return None
-    own, found = [examples[path] for path in paths], [scanned.images[path] for path in paths]
+    own = [examples[path] for path in paths]
     groups = None
     if own[0].group is not None:
         groups = np.unique([str(example.group) for example in own], return_inverse=True)[1]
-    if task == "regression":
-        targets = np.array([example.labels for example in own], "float64")
-        return FileSplit(paths, found, targets, class_names, groups).for_task(task)
+    targets = _targets([example.labels for example in own], class_names, task)
+    return Split(scanned.files(paths), targets, groups=groups)
+
+
+def _targets(cells: list[Any], class_names: list[str], task: str | None) -> Targets:
+    """Returns the targets of images whose rows have these labels."""
+    kind = TARGETS[task or "classification"]
+    if issubclass(kind, Numbers):
+        return kind(np.array(cells, "float64"), class_names)
+    if not class_names:
+        return Targets()
     index = {name: label for label, name in enumerate(class_names)}
-    classes = [sorted(index[label] for label in example.labels) for example in own]
-    labels = np.array([label for row in classes for label in row], int) if class_names else None
-    if labels is not None and task == "multi_label":
-        starts = np.cumsum([0, *map(len, classes)])
-        ones = np.ones(len(labels), "float32")
-        labels = sparse.csr_array((ones, labels, starts), (len(paths), len(index)))
-    return FileSplit(paths, found, labels, class_names, groups)
+    classes = [sorted(index[name] for name in names) for names in cells]
+    labels = np.array([label for row in classes for label in row], int)
+    if kind is Classes:
+        return Classes(labels, class_names)
+    starts, ones = np.cumsum([0, *map(len, classes)]), np.ones(len(labels), "float32")
+    return Tags(sparse.csr_array((ones, labels, starts), (len(cells), len(index))), class_names)

@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit.backend import Tensor, tf
 from keras_vit.checkpoints import imagenet_wordnet_ids
 from keras_vit.config import ModelConfig, some
-from keras_vit.data import Split, StreamSplit, compact_labels, names
+from keras_vit.data import names
 from keras_vit.optimization import losses
 
 SEVERAL_LABELS = (
@@ -92,28 +92,6 @@ def check_numbered_order(theirs: list[str], config: ModelConfig) -> None:
             "the model learned, as `class_names=` of `evaluation.evaluate`, or with "
             "`model.reconfigure(rename_classes=dict(enumerate(names)))`."
         )
-
-
-def head_indices(split: Split, config: ModelConfig) -> np.ndarray | None:
-    """As `outputs_by_name`, and checks the labels that a split holds."""
-    theirs = split.class_names
-    has_only_names = not len(split)  # As a student's, whose caller compares the counts itself.
-    if not config.num_classes or (has_only_names and not config.class_names):
-        return None
-    if (outputs := outputs_by_name(theirs, config)) is not None:
-        return outputs
-    if split.multi_label and len(theirs) not in (0, config.num_classes):
-        raise ValueError(
-            f"The model has {config.num_classes} classes and the data has {len(theirs)}. Build "
-            "it with `class_names=dataset.class_names`."
-        )
-    if isinstance(split, StreamSplit):  # Its labels are checked as they pass.
-        check_range(np.arange(len(theirs)), config.num_classes)
-    elif (labels := compact_labels(split)) is not None and labels.ndim == 1:
-        check_range(labels, config.num_classes)
-    elif isinstance(labels, np.ndarray) and type(config) is not ModelConfig:
-        check_shares(labels)
-    return None
 
 
 def batch_reader(theirs: list[str], config: ModelConfig, loss: Any) -> Callable[..., np.ndarray]:

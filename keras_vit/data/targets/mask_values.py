@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from keras_vit.backend import Function, Tensor, tf
+from keras_vit.backend import Tensor, tf
 from keras_vit.config import ModelConfig, some
-from keras_vit.data import UNNAMED_PAIR, ArraySplit, Split, mask_splits, stated_task
+from keras_vit.data.targets.class_labels import places_by_name
 from keras_vit.images import IGNORED, label_maps
-from keras_vit.tasks.classification.labels import places_by_name
 
+UNNAMED_PAIR = ["background", "foreground"]
 _UNKNOWN = -1
 _SHAPE = (
     "Each image needs a mask of class indices, (height, width), of its own size. One-hot masks "
@@ -24,7 +24,7 @@ def _explanation(classes: int) -> str:
     )
 
 
-def _table(values: Collection[int], classes: int) -> np.ndarray:
+def table_by_value(values: Collection[int], classes: int) -> np.ndarray:
     """Returns the class of each value from 0 to 255, in masks that have these values."""
     table = np.full(IGNORED + 1, _UNKNOWN)
     table[:classes] = np.arange(classes)
@@ -32,17 +32,10 @@ def _table(values: Collection[int], classes: int) -> np.ndarray:
     return table
 
 
-def table_for(split: Split, config: ModelConfig) -> np.ndarray:
-    """Returns the model's class for each of the values from 0 to 255 in a split's masks."""
-    ours, theirs, classes = config.class_names, split.class_names, config.num_classes
-    if not theirs:  # They are as the user holds them.
-        values = mask_splits.survey(split).pixels if stated_task(split) else [1]
-        if isinstance(split, ArraySplit) and split.stated_task and split.labels is not None:
-            _check_shape(split.labels)
-            _check_values(split.labels, values, classes)
-        return _table(values, classes)
-
-    table = _table([1], len(theirs))
+def table_by_name(theirs: list[str], config: ModelConfig) -> np.ndarray:
+    """Returns the model's class for each value from 0 to 255, in masks of these classes."""
+    ours, classes = config.class_names, config.num_classes
+    table = table_by_value([1], len(theirs))
     is_unnamed = theirs in (UNNAMED_PAIR, list(map(str, range(len(theirs)))))
     places = places_by_name(theirs, ours or ())
     unknown = [name for name, place in zip(theirs, places, strict=True) if place is None]
@@ -63,32 +56,34 @@ def table_for(split: Split, config: ModelConfig) -> np.ndarray:
     return table
 
 
-def reader(split: Split, config: ModelConfig) -> Function:
-    """Returns a TensorFlow function from a batch of a split's masks to the model's."""
-    table, classes = table_for(split, config), config.num_classes
-
-    def read(masks: Tensor) -> Tensor:
-        masks = tf.convert_to_tensor(masks)
-        masks = masks[..., 0] if masks.shape.rank == 4 and masks.shape[-1] in (1, None) else masks
-        if masks.shape.rank != 3 or (len(split) and not stated_task(split)):
-            raise ValueError(f"{_SHAPE} Received labels of shape {masks.shape[1:]}.")
-        values = tf.cast(masks, tf.int32)
-        found = tf.gather(tf.constant(table, tf.int32), tf.clip_by_value(values, 0, IGNORED))
-        is_exact = (tf.cast(values, masks.dtype) == masks) & (values >= 0) & (values <= IGNORED)
-        odd = tf.boolean_mask(masks, ~is_exact | (found == _UNKNOWN))
-        message = ["A mask has the value", odd[:1], _explanation(classes)]
-        with tf.control_dependencies([tf.debugging.Assert(tf.size(odd) == 0, message)]):
-            return tf.cast(found, tf.uint8)
-
-    return read
+def looked_up(table: np.ndarray, classes: int, masks: Tensor) -> Tensor:
+    """Returns a batch of masks as the model's classes, inside a `tf.data` function."""
+    masks = tf.convert_to_tensor(masks)
+    masks = masks[..., 0] if masks.shape.rank == 4 and masks.shape[-1] in (1, None) else masks
+    if masks.shape.rank != 3:
+        raise shape_error(masks.shape[1:])
+    values = tf.cast(masks, tf.int32)
+    indices = tf.gather(tf.constant(table, tf.int32), tf.clip_by_value(values, 0, IGNORED))
+    is_exact = (tf.cast(values, masks.dtype) == masks) & (values >= 0) & (values <= IGNORED)
+    odd = tf.boolean_mask(masks, ~is_exact | (indices == _UNKNOWN))
+    message = ["A mask has the value", odd[:1], _explanation(classes)]
+    with tf.control_dependencies([tf.debugging.Assert(tf.size(odd) == 0, message)]):
+        return tf.cast(indices, tf.uint8)
 
 
-def _check_shape(masks: np.ndarray) -> None:
+def shape_error(shape: object) -> ValueError:
+    """Returns the error for labels of a shape that no mask has."""
+    return ValueError(f"{_SHAPE} Received labels of shape {shape}.")
+
+
+def check_shape(masks: np.ndarray) -> None:
+    """Refuses an array that is no batch of masks."""
     if masks.ndim < 3 or masks.shape[3:] not in ((), (1,)):
-        raise ValueError(f"{_SHAPE} Received labels of shape {masks.shape[1:]}.")
+        raise shape_error(masks.shape[1:])
 
 
-def _check_values(masks: np.ndarray, values: Collection[int], classes: int) -> None:
+def check_values(masks: np.ndarray, values: Collection[int], classes: int) -> None:
+    """Refuses masks that have these `values`, if one of them is no class of the model."""
     if odd := [value for value in values if value not in (*range(classes), IGNORED)]:
         index = next(i for i, mask in enumerate(masks) if (mask == odd[0]).any())
         raise ValueError(
@@ -105,14 +100,14 @@ def as_indices(masks: np.ndarray, classes: int, size: Sequence[int]) -> np.ndarr
     masks = masks[..., 0] if masks.shape[3:] == (1,) else masks
     if masks.shape[1:] != tuple(size) or masks.dtype.kind not in "biuf":
         raise ValueError(f"{_SHAPE} For images of {tuple(size)}, received {masks.shape}.")
-    _check_values(masks, values := _values(masks), classes)
-    return _table(values, classes).astype("uint8")[masks.astype("uint8")]
+    check_values(masks, values := _values(masks), classes)
+    return table_by_value(values, classes).astype("uint8")[masks.astype("uint8")]
 
 
 def checked_batch(classes: int, masks: np.ndarray) -> np.ndarray:
     """Returns a batch of masks as it is, unless a value is no class of the model."""
-    _check_shape(masks)
-    _check_values(masks, _values(masks), classes)
+    check_shape(masks)
+    check_values(masks, _values(masks), classes)
     return masks
 
 

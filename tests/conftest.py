@@ -3,8 +3,8 @@ import os
 import pytest
 
 from keras_vit import plotting
-from keras_vit.config import TASKS
 from keras_vit.training import report_page, results
+from keras_vit.training.procedures.pretraining import Autoencoding
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
@@ -29,5 +29,5 @@ def blank_pictures(monkeypatch):
     """Drawing a run's pictures takes longer than a tiny run does."""
     for name in ("curves", "predictions"):
         monkeypatch.setattr(results, name, lambda *_: plotting.new_figure(1, 1))
-    monkeypatch.setattr(type(TASKS["autoencoder"]), "sketch", lambda *_: None)
+    monkeypatch.setattr(Autoencoding, "plot", lambda *_: None)
     monkeypatch.setattr(report_page, "page", lambda *_: "")

@@ -11,14 +11,13 @@ import numpy as np
 from keras_vit.checkpoints import classes
 from keras_vit.checkpoints.checkpoint import Checkpoint, LazyArray
 from keras_vit.config import (
+    CLASSIFIERS,
     POOLINGS,
     POSITIONS,
-    TASKS,
     ModelConfig,
     ViTConfig,
     checks,
     stored_grid,
-    task_of,
     versions,
     weight_channels,
 )
@@ -93,8 +92,8 @@ def is_head_new(old: ModelConfig, asked: Mapping[str, Any]) -> bool:
     """Whether these changes name new outputs, or a task whose outputs mean something else."""
     if asked.get("num_classes") is not None or asked.get("class_names") is not None:
         return True
-    task = TASKS.get(asked.get("task", old.task) or "classification", task_of(old))
-    return task.method != task_of(old).method
+    task = asked.get("task", old.task) or "classification"
+    return task != old.task and not (task in CLASSIFIERS and old.is_classifier)
 
 
 def _for_a_new_head(
@@ -103,7 +102,7 @@ def _for_a_new_head(
     """Returns the changes, with the old head's settings undone."""
     head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
     # New classes are plain ones. Numbers stay numbers, and masks stay masks.
-    is_plain = task_of(old).classifies or asked.get("num_classes") == 0
+    is_plain = old.is_classifier or asked.get("num_classes") == 0
     task = None if is_plain or "multi_label" in asked else old.task
     head |= {"head_bias": 0.0, "task": task, "cosine_head": False}
     changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes

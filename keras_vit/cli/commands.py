@@ -14,10 +14,10 @@ from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS
 from keras_vit.cli.predict import open_named
 from keras_vit.cli.predict import predict as predict
-from keras_vit.config import as_table, checks, fields_of, say, task_of, warn
+from keras_vit.config import as_table, checks, fields_of, say, warn
 from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, zero_shot
-from keras_vit.tasks import choose_task
+from keras_vit.tasks import task_of
 from keras_vit.training import folds, report_page, results, self_check
 from keras_vit.training.distillation import comparison
 
@@ -106,19 +106,18 @@ def evaluate(arguments: Namespace) -> None:
             "If the model trained on them, this overstates its accuracy."
         )
     images = f"{report.examples:,} {'' if name == 'train' else f'{name} '}images"
-    result, text = choose_task(model.config, split).summary(report, images)
-    say(json.dumps(result) if arguments.json else text)
+    say(json.dumps(report.as_json()) if arguments.json else report.as_text(images))
     if arguments.output:
         report.save(arguments.output)
 
 
 def _options_for(model: Any, arguments: Namespace) -> dict[str, Any]:
     """Returns how to read the labels that a model is to be measured against."""
-    if model is None or (task := task_of(model.config)).classifies:
+    if model is None or model.config.is_classifier:
         return {}
-    is_table = os.path.exists(arguments.data) and not task.has_masks
+    is_table = os.path.exists(arguments.data) and not task_of(model.config).is_dense
     columns = arguments.label_column or (model.class_names if is_table else None)
-    return {"task": task.name, "label_column": columns}
+    return {"task": model.config.task, "label_column": columns}
 
 
 def _few_shot(arguments: Namespace) -> None:

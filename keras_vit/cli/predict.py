@@ -9,9 +9,10 @@ from keras_vit import data as datasets
 from keras_vit import outputs, training
 from keras_vit.cli import predictors
 from keras_vit.cli.submission import Submission
-from keras_vit.config import checks, say, task_of, warn
+from keras_vit.config import checks, say, warn
 from keras_vit.inference import with_progress
 from keras_vit.models import guards, zero_shot
+from keras_vit.tasks import task_of
 
 
 class ReportedError(Exception):
@@ -90,7 +91,7 @@ def _hand_in(
 ) -> None:
     """Writes a row for each of a table's rows, or nothing: a part would only be rejected later."""
     config = predictor.model.config
-    if task_of(config).has_masks or not arguments.csv or arguments.json:
+    if task_of(config).is_dense or not arguments.csv or arguments.json:
         raise ValueError(
             "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
             "masks or for --json, pass the folder of the images."

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.cli.mask_folder import MaskFolder
-from keras_vit.config import output_names, task_of
+from keras_vit.config import output_names
 from keras_vit.data import names
 from keras_vit.images import as_pixels, label_maps, may_be_image, rescale_for
 from keras_vit.inference import (
@@ -25,6 +25,7 @@ from keras_vit.inference import (
     with_views,
 )
 from keras_vit.models import source_size
+from keras_vit.tasks import task_of
 
 OnError = Callable[[Exception], None]
 _BATCH = 16
@@ -58,9 +59,7 @@ class Predictor:
         self.model, self.arguments = model, arguments
         self.run = with_views(model, model.config, arguments.views, _BATCH, alone=True)
         self.names = output_names(model.config)
-        if not task_of(model.config).has_masks and (
-            arguments.output or arguments.tiles is not None
-        ):
+        if not task_of(model.config).is_dense and (arguments.output or arguments.tiles is not None):
             raise ValueError(
                 "--output and --tiles are for a segmentation model's masks. For a table of this "
                 "model's answers, use --csv FILE."

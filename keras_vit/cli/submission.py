@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit.config import ModelConfig, output_names, some, task_of
+from keras_vit.config import ModelConfig, output_names, some
 from keras_vit.data import Requests, Sheet, names, read_sheet
 from keras_vit.images import is_named_as_image
 from keras_vit.inference import probabilities
+from keras_vit.tasks import task_of
 
 _SAMPLE = re.compile(
     r"(.*(sample|example).*(submi|solution|sub(?![a-z]))|.*submi.*(sample|example|format))"

@@ -10,6 +10,7 @@ from keras_vit.config.architectures import (
     block_of,
     check_size,
     check_unmerged,
+    feature_stride,
     merge_counts,
     needs_grid,
     resnet_of,
@@ -31,10 +32,9 @@ from keras_vit.config.records import (
     headless,
     keeps_shape,
     output_names,
-    task_of,
     weight_channels,
 )
 from keras_vit.config.stems import ConvStemConfig, ResNetConfig, output_dim, round_channels, stages
-from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS, TASKS
+from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS
 from keras_vit.config.versions import register
 from keras_vit.config.weight_roles import Place, give_place, give_role, place_of

@@ -415,3 +415,11 @@ def _check_block(config: BlockConfig | ViTConfig) -> None:
             "`attention_dropout=0` (`stochastic_depth` works), or save memory with a smaller "
             "`device_batch_size` instead."
         )
+
+
+def feature_stride(config: ModelConfig) -> int:
+    """Returns the pixels from one feature to the next, in the maps that a dense head reads."""
+    if isinstance(config, ViTConfig):
+        return round(config.image_size[0] / config.grid[0])
+    assert isinstance(config, BiTConfig)
+    return resnet_of(config).stride

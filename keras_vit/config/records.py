@@ -2,20 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import keras
 import numpy as np
 
 from keras_vit.config import bounds, checks
-from keras_vit.config.variants import TASKS
 
-if TYPE_CHECKING:
-    from keras_vit.tasks import Task
-
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 CLASSIFIERS = ("classification", "multi_label")  # The flag `multi_label` tells them apart.
 _MOST_PADDED = 8  # The largest `crop_fraction`.
-INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
 
 class _Unsaid:
@@ -138,7 +134,7 @@ class ModelConfig(Record):
         self._check_task()
         if self.num_classes is None:
             names = self.class_names
-            count = task_of(self).usual_outputs if names is None else len(names)
+            count = len(names) if names is not None else 1000 if self.is_classifier else 1
             object.__setattr__(self, "num_classes", count)
         check_field(self, "num_classes", checks.integer, 0)
         if self.class_names is not None and len(self.class_names) != self.num_classes:
@@ -154,7 +150,6 @@ class ModelConfig(Record):
         check_field(self, "stretch_before_crop", checks.flag)
         check_field(self, "pixel_range", _range, optional=True)
         check_field(self, "float_range", _range, optional=True)
-        task_of(self).check_config(self)
 
     def _check_task(self) -> None:
         task = self.task or "classification"
@@ -163,7 +158,6 @@ class ModelConfig(Record):
                 raise ValueError(f"`multi_label=True` contradicts `task={task!r}`.")
             task = CLASSIFIERS[self.multi_label] if task in CLASSIFIERS else task
         object.__setattr__(self, "task", task)
-        checks.choice("task", self.task, [name for name, task in TASKS.items() if task.has_labels])
         object.__setattr__(self, "multi_label", self.task == "multi_label")
 
     def replace(self, **changes: Any) -> Self:
@@ -180,20 +174,22 @@ class ModelConfig(Record):
         return fields
 
     @property
+    def is_classifier(self) -> bool:
+        """Whether its task gives classes of the whole image."""
+        return self.task in CLASSIFIERS
+
+    @property
     def input_shape(self) -> tuple[int | None, int | None, int]:
         """The shape of one input image."""
         height, width = (None, None) if self.variable_size else self.image_size
         return height, width, self.channels
 
 
-def task_of(config: ModelConfig) -> "Task":
-    """Returns the object behind `config.task`."""
-    return TASKS[config.task]
-
-
 def output_names(config: ModelConfig) -> list[str]:
     """Returns the name of each output, whether or not the model was given any."""
-    return task_of(config).output_names(config.class_names, config.num_classes)
+    if not config.class_names and config.num_classes == 1 and not config.is_classifier:
+        return ["value"]
+    return list(config.class_names or map(str, range(config.num_classes)))
 
 
 def weight_channels(config: ModelConfig) -> int:

@@ -9,4 +9,3 @@ ACTIVATIONS: dict[str, Any] = {}  # layers/block.py
 MLPS: dict[str, Any] = {}  # layers/block.py, layers/gated.py and layers/locality.py
 POSITIONS: dict[str, Any] = {}  # layers/positions.py and layers/rotary.py
 POOLINGS: dict[str, Any] = {}  # layers/readout.py
-TASKS: dict[str, Any] = {}  # One folder each in tasks/

@@ -20,7 +20,7 @@ from keras_vit.data.readers.tables import discovery, label_tables, sheets
 from keras_vit.data.readers.tables.headings import Layout
 from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.splits import Holdout, Split
-from keras_vit.data.targets import TARGETS, Classes
+from keras_vit.data.targets import TARGETS, Classes, Masks
 from keras_vit.images import may_be_image
 
 
@@ -173,7 +173,7 @@ def _from_disk(
     is_wanted = images is not None or layout.is_given
     if path.is_dir() or archives.is_archive(path):
         root = as_folder(path)
-        is_paired = layout.task == "segmentation" and not is_wanted and mask_folders.has_masks(root)
+        is_paired = layout.holds(Masks) and not is_wanted and mask_folders.has_masks(root)
         tables = {} if is_paired else discovery.tables(root, layout, is_wanted)
     elif may_be_image(str(path)):
         is_array = path.suffix.lower() == ".npy"
@@ -191,7 +191,7 @@ def _from_disk(
         dataset = label_tables.load(read, root, layout, skip_corrupt, path in tables, named)
     elif is_wanted:
         raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
-    elif layout.task == "segmentation":
+    elif layout.holds(Masks):
         dataset = mask_folders.from_folder(root, named, skip_corrupt)
     elif layout.task:
         raise ValueError(f"{path} has no table with each image's file and its numbers.")

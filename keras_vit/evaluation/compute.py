@@ -16,11 +16,11 @@ from keras_vit.config import (
     output_dim,
     resnet_of,
     stages,
-    task_of,
     weight_channels,
 )
 from keras_vit.layers import without_memory
 from keras_vit.models import Encoder, ViT
+from keras_vit.tasks import task_of
 
 
 def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
@@ -40,7 +40,7 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
         1.25
     """
     config = getattr(model, "config", model)
-    if isinstance(config, ModelConfig) and task_of(config).has_masks:
+    if isinstance(config, ModelConfig) and task_of(config).is_dense:
         raise ValueError(
             "A head of masks is not counted. For the rest, pass `model.reconfigure(num_classes=0)`."
         )

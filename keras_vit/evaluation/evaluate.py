@@ -6,16 +6,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import CLASSIFIERS, checks, config_of
-from keras_vit.data import TARGETS, Classes, ImageArray, Split, batched, pipeline
+from keras_vit.config import CLASSIFIERS, ModelConfig, checks, config_of
+from keras_vit.data import TARGETS, Classes, ImageArray, Split, batched, class_labels, pipeline
 from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
-from keras_vit.models import PredictionMethods, guards
+from keras_vit.models import PredictionMethods, guards, measure
 from keras_vit.tasks import (
-    ModelOutputs,
     MultiLabelReport,
     RegressionReport,
     Report,
     SegmentationReport,
+    Task,
     choose_task,
 )
 
@@ -64,15 +64,13 @@ def evaluate(
     else:
         guards.check_takes_pixels(model)
         split = pipeline.as_split(source, config)
-    task = choose_task(config, split)
-    task.check_measurable(model, config, split)
-    if not isinstance(model, PredictionMethods):
-        guards.check_trained(model)
+    task = choose_task(config, split.task)
+    _check_measurable(model, config, split, task)
     if is_batched:
         batches = batched.each_batch(source, config, split.targets.encoder(config))
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
-        if task.has_masks and len(keras.tree.flatten(batches.element_spec)) == 3:
+        if task.is_dense and len(keras.tree.flatten(batches.element_spec)) == 3:
             # The report reads whole images from the split, and not these batches.
             check_equal_weights(np.concatenate([weights for *_, weights in batches]))
     if views != 1 and not isinstance(model, PredictionMethods):  # The data says what its task is.
@@ -80,6 +78,32 @@ def evaluate(
             raise ValueError("`views` needs one of this package's models, or else a classifier.")
         config = config.replace(task=task.name)
     run = with_views(model, config, views, batch_size, alone=False)
-    return task.report(
-        model, config, split, ModelOutputs(outputs_for_batches(run, batches, verbose), run)
-    )
+    report: Any = measure(model, config, split, outputs_for_batches(run, batches, verbose), run)
+    return report
+
+
+def _check_measurable(model: Any, config: ModelConfig, split: Split, task: Task) -> None:
+    """Refuses a model whose outputs cannot be matched to the split's labels."""
+    is_ours = isinstance(model, PredictionMethods)
+    split.targets.check_task(config.task if is_ours else task.name)
+    if is_ours:
+        guards.check_head(model)
+    elif task.is_dense and (len(model.output_shape) != 4 or model.output_shape[-1] < 2):
+        raise ValueError(
+            "A model of masks returns (batch, height, width, classes), with two classes or "
+            f"more, and not {model.output_shape}."
+        )
+    elif task.name in CLASSIFIERS and not config.num_classes:
+        raise ValueError(f"A classifier returns (batch, classes), not {model.output_shape}.")
+    if task.name in CLASSIFIERS:
+        split.targets.encoder(config)
+        classes = max(config.num_classes, 2)
+        if not config.class_names and len(split.class_names) not in (0, classes):
+            raise ValueError(
+                f"The model has {classes} unnamed classes and the data has "
+                f"{len(split.class_names)}, so they cannot be matched. Pass the model's "
+                "`class_names=`."
+            )
+        class_labels.check_numbered_order(split.class_names, config)
+    if not is_ours:
+        guards.check_trained(model)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_vit.config import CLASSIFIERS
-from keras_vit.data import Dataset, Split
+from keras_vit.data import Dataset, Numbers, Split
 from keras_vit.evaluation.out_of_fold import predictions
 
 _SHARE, _FEWEST = 0.1, 50  # So many suspects are listed in any case.
@@ -96,7 +96,7 @@ class _Numbers(Labels):
 def labels_of(dataset: Dataset, splits: list[Split]) -> Labels:
     """Returns the labels of the splits, one after another."""
     parts, names = [split.targets.store.values for split in splits], dataset.class_names
-    if dataset.task == "regression":
+    if isinstance(dataset.targets, Numbers):
         return _Numbers(names, np.concatenate(parts))
     if dataset.task not in CLASSIFIERS or len(names) < 2 or any(part is None for part in parts):
         return Labels(names)

@@ -15,7 +15,7 @@ from keras_vit.data import hold_out
 from keras_vit.evaluation.compute import multiply_adds
 from keras_vit.models import ImageModel
 from keras_vit.plotting import Figure
-from keras_vit.training import RunFolder, self_supervision
+from keras_vit.training import RunFolder, is_self_supervised
 
 Row = dict[str, Any]
 _COLOURS = {"ViT": "tab:blue", "hybrid": "tab:orange", "BiT": "tab:gray"}
@@ -59,7 +59,7 @@ def scaling_study(
     recipe = training.get_recipe(recipe, **overrides)
     fractions = sorted({checks.positive("fractions", fraction, 1) for fraction in fractions})
     named = _named(models)
-    if self_supervision(recipe) or not fractions:
+    if is_self_supervised(recipe) or not fractions:
         raise ValueError("A scaling study needs a supervised recipe, and at least one fraction.")
     starts = {name: _start(model) for name, model in named.items()}
     dataset = dataset if isinstance(dataset, data.Dataset) else data.load(dataset)

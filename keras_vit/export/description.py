@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from keras_vit import outputs
-from keras_vit.config import ModelConfig, covered_size, create, task_of, versions
+from keras_vit.config import ModelConfig, covered_size, create, versions
 from keras_vit.export import custom_models, libraries, output_kinds
 from keras_vit.layers import MergingBlock
 from keras_vit.models import source_size
+from keras_vit.tasks import task_of
 
 KEY = "keras_vit"  # In an ONNX file's metadata.
 _MEMBER = "keras_vit.json"  # In the zip archive that ends a LiteRT file.
@@ -53,7 +54,7 @@ def describe(
     }
     if meant.tensors != meant.name:
         described["output"]["tensors"] = meant.tensors
-    if task.has_masks:
+    if task.is_dense:
         described["output"]["shape"] = [None, height, width, config.num_classes]
         more["source_size"] = list(source_size(meant.owner))
     if output_kinds.is_blank(meant):

@@ -10,8 +10,9 @@ import safetensors.numpy
 
 from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, covered_size, keeps_shape, task_of, versions
+from keras_vit.config import ModelConfig, covered_size, keeps_shape, versions
 from keras_vit.models import ImageModel, named_weights, weights
+from keras_vit.tasks import task_of
 
 FORMATS = tuple(checkpoints.WRITERS)
 # By the method that answers: what a card calls the model, its pipeline, and what its outputs are.

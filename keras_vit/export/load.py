@@ -11,10 +11,11 @@ import numpy as np
 from scipy import special
 
 from keras_vit.backend import has_vnni
-from keras_vit.config import checks, task_of
+from keras_vit.config import checks
 from keras_vit.export import description, libraries, output_kinds, runtimes
 from keras_vit.images import as_array, check_range
 from keras_vit.models import PredictionMethods, outputs_of
+from keras_vit.tasks import task_of
 
 
 class ExportedModel(PredictionMethods):

@@ -12,8 +12,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import ModelConfig, task_of
+from keras_vit.config import ModelConfig
 from keras_vit.models import ImageModel, guards
+from keras_vit.tasks import task_of
 
 UNKNOWN = "outputs"
 _INERT = (keras.layers.InputLayer, keras.layers.Identity, keras.layers.Dropout)

@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, ViTConfig, checks, config_of, inner_model, task_of, warn
+from keras_vit.config import ModelConfig, ViTConfig, checks, config_of, inner_model, warn
 from keras_vit.export import (
     converters,
     custom_models,
@@ -280,7 +280,7 @@ def _quantize(draft: Path, meant: OutputKind, calibration: np.ndarray | None) ->
     with converters.quietly():
         if calibration is None:  # The same channels are outliers in any image.
             onnx.save(quantize.smoothed(draft, verification.pixels_of(None, meant.config)), draft)
-            classifies = meant.name == "logits" and task_of(meant.config).classifies
+            classifies = meant.name == "logits" and meant.config.is_classifier
             quantize.as_they_come(draft, keeps_head=has_head and not classifies)
         else:
             smoothed = quantize.smoothed(draft, calibration)

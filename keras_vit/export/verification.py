@@ -11,11 +11,13 @@ from PIL import Image
 
 from keras_vit import data
 from keras_vit.backend import precision, replicas
-from keras_vit.config import ModelConfig, task_of
+from keras_vit.config import ModelConfig
 from keras_vit.export.load import ExportedModel, as_logits, run_export
 from keras_vit.export.output_kinds import OutputKind
 from keras_vit.images import each_source
 from keras_vit.inference import prefetched
+from keras_vit.layers import TargetScale
+from keras_vit.tasks import task_of
 
 MOST_IMAGES = 256
 _MOST_OUTPUTS = 2**26  # Of all the images together, which only masks and feature maps come near.
@@ -99,7 +101,7 @@ def _distance(found: np.ndarray, expected: np.ndarray, meaning: OutputKind) -> f
     if expected.ndim == 1:
         found, expected = found[:, None], expected[:, None]
     if (owner := meaning.owner) is not None:
-        found, expected = (task_of(owner.config).comparable(owner, x) for x in (found, expected))
+        found, expected = (_standardised(owner, x) for x in (found, expected))
     # A length under 1 counts as 1, since logits near zero say nothing either way.
     lengths = np.maximum(np.linalg.norm(expected, axis=-1), 1)
     return float(np.mean(np.linalg.norm(found - expected, axis=-1) / lengths))
@@ -130,3 +132,13 @@ def agreement(found: Any, expected: Any, meaning: OutputKind) -> float | None:
             "tokens, or export it without int8."
         )
     return share
+
+
+def _standardised(model: Any, outputs: np.ndarray) -> np.ndarray:
+    """Returns outputs in the labels' units as z-scores. Beside a large mean, any error is small."""
+    scale = next((layer for layer in model.layers if isinstance(layer, TargetScale)), None)
+    if scale is None:
+        return outputs
+    mean, std = scale.get_weights()
+    # Where the mean dwarfs the deviation, float32 itself holds only a few digits of the latter.
+    return (outputs - mean) / np.maximum(std, 1e-3 * np.abs(mean))

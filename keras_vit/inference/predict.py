@@ -7,12 +7,13 @@ from typing import Any
 
 import keras
 import numpy as np
-from scipy import special
 
 from keras_vit.backend import replicas
-from keras_vit.config import ModelConfig, checks, task_of
+from keras_vit.config import ModelConfig, checks
 from keras_vit.images import as_array
 from keras_vit.inference.prefetch import prefetched
+from keras_vit.optimization import probabilities
+from keras_vit.tasks import task_of
 
 
 def outputs_for_images(
@@ -74,12 +75,6 @@ def _finite(outputs: np.ndarray) -> np.ndarray:
             "damaged, or its training diverged: use an earlier copy, or train at a lower rate."
         )
     return outputs
-
-
-def probabilities(logits: np.ndarray, activation: str | None) -> np.ndarray:
-    """Applies a "softmax" over the last axis, or a "sigmoid" to each logit."""
-    logits = logits.astype("float64")
-    return special.expit(logits) if activation == "sigmoid" else special.softmax(logits, axis=-1)
 
 
 def top_k_classes(logits: np.ndarray, config: ModelConfig, top_k: int) -> list[tuple[str, float]]:

@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from scipy import special
 
-from keras_vit.config import ModelConfig, checks, has_sides, task_of
+from keras_vit.config import ModelConfig, checks, has_sides
 from keras_vit.images import resize
 from keras_vit.inference.predict import forward
+from keras_vit.tasks import task_of
 
 _KEPT = 0.875  # Of each side, by a crop.
 # Where each crop lies, down and across. Each comes as it is and then mirrored.
@@ -26,7 +27,7 @@ def with_views(model: Any, config: ModelConfig, views: int, batch_size: int, alo
             "`views` mirrors each image, but this model's classes tell left from right. Use "
             "`views=1`."
         )
-    if views > (most := task_of(config).most_views(config)):
+    if views > (most := task_of(config).max_views):
         raise ValueError(
             f"`views` may be at most {most} for this model. Classes allow {MOST_VIEWS}. A mask can "
             "only be mirrored. Any other view may change a number."

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import gradient
-from keras_vit.config import POOLINGS, ViTConfig, checks, output_names, task_of
+from keras_vit.config import POOLINGS, ViTConfig, checks, output_names
 from keras_vit.inspection.tracing import (
     NotApplicableError,
     model_inputs,
@@ -17,6 +17,7 @@ from keras_vit.inspection.tracing import (
     vit_config,
 )
 from keras_vit.models import ViT, guards
+from keras_vit.tasks import task_of
 
 
 def _each_map(model: ViT, images: Any) -> Any:
@@ -122,7 +123,7 @@ def class_map(model: ViT, images: Any, label: int | str | None = None) -> np.nda
         (1, 4, 4)
     """
     config = vit_config(model)
-    if not config.num_classes or not task_of(config).classifies:
+    if not config.num_classes or not config.is_classifier:
         raise NotApplicableError(
             "A class map needs a classification head, and this model has none."
         )

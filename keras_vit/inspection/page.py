@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from keras_vit import outputs
-from keras_vit.config import task_of
 from keras_vit.html import Document
 from keras_vit.images import as_pixels, each_source, rescale_for
 from keras_vit.inspection import image_plots, model_plots
@@ -63,7 +62,7 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         else:
             page.figure(path.name, path.stem.replace("_", " "), _CAPTIONS[kind])
 
-    has_classes = model.num_classes and task_of(model.config).classifies
+    has_classes = model.num_classes and model.config.is_classifier
     classifies = has_classes and not guards.untrained_outputs(model).any()
     for number, image in enumerate(inputs, 1):
         is_file = isinstance(image, str | os.PathLike)

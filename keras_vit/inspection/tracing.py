@@ -8,10 +8,11 @@ import keras
 import numpy as np
 
 from keras_vit.backend import Tensor
-from keras_vit.config import ViTConfig, check_unmerged, task_of
+from keras_vit.config import ViTConfig, check_unmerged
 from keras_vit.images import each_image, rescale_for, resize, to_uint8
 from keras_vit.layers import watching_attention
 from keras_vit.models import Encoder, ViT, head_of
+from keras_vit.tasks import task_of
 
 
 class NotApplicableError(ValueError):
@@ -72,7 +73,7 @@ def trace(model: ViT, pixels: np.ndarray, nudges: Sequence[Tensor] = ()) -> Trac
     with watching_attention(watch):
         encoded = Encoder.of(model)(keras.ops.convert_to_tensor(pixels[None]))
     outputs = encoded.features
-    for layer in () if task_of(model.config).has_masks else head_of(model):
+    for layer in () if task_of(model.config).is_dense else head_of(model):
         outputs = layer(outputs)
     return Trace(encoded.embeddings, encoded.blocks, attention, outputs)
 

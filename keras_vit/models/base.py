@@ -1,6 +1,7 @@
 """What `ViT` and `BiT` share: loading, adapting, answering, compiling and saving."""
 
 import copy
+import math
 import os
 import weakref
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import guards, outer_model_checks, quantization, weights
 from keras_vit.models.fit import FitMethods
 from keras_vit.models.prediction_methods import PredictionMethods, outputs_of
+from keras_vit.tasks import TASKS
 
 # Kept outside the models, where Keras would take them for layers and save them.
 _feature_models: weakref.WeakKeyDictionary[keras.Model, keras.Model] = weakref.WeakKeyDictionary()
@@ -46,7 +48,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         trainable: bool,
         **spatial: Any,
     ) -> None:
-        """`spatial` is what the head reads beside the features, from `Task.head_inputs`."""
+        """`spatial` is what the head reads beside the features, from `dense_inputs`."""
         outputs = features
         for layer in head:
             outputs = layer(outputs, **spatial)
@@ -101,6 +103,9 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
                 return saved
             return saved._derive(overrides, load_weights)
 
+        checks.choice(
+            "task", overrides.get("task") or "classification", TASKS
+        )  # Before a download.
         options = {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.read(preset, load_weights, overrides, cls._config_class, outline)
         model = cls._class_for(checkpoint.config, preset)._from_checkpoint(checkpoint, options)
@@ -262,3 +267,12 @@ def outline(config: ModelConfig) -> dict[str, Outline]:
         return {name: Outline(tuple(w.shape), place_of(w).role) for name, w in named}
 
     return without_memory(build)
+
+
+def dense_inputs(pixels: Tensor, maps: Sequence[Tensor], grid: Any) -> dict[str, Any]:
+    """Returns what a dense head reads beside the pooled features, as its keyword arguments.
+
+    Of the blocks' `maps` it gets the last of each quarter. The early ones know the edges.
+    """
+    quarters = sorted({math.ceil(len(maps) * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
+    return {"pixels": pixels, "maps": [maps[index] for index in quarters], "grid": grid}

@@ -4,10 +4,11 @@ from typing import Any
 
 import keras
 
-from keras_vit.config import BiTConfig, create, register, resnet_of, task_of
+from keras_vit.config import BiTConfig, create, register, resnet_of
 from keras_vit.layers import Pooling, ResNet
-from keras_vit.models.base import ImageModel, policy_for
+from keras_vit.models.base import ImageModel, dense_inputs, policy_for
 from keras_vit.models.parts import normalization_layer
+from keras_vit.tasks import task_of
 
 
 @register
@@ -40,5 +41,6 @@ class BiT(ImageModel):
         maps = ResNet(resnet_of(config), preactivation=True, name="resnet", dtype=policy)(pixels)
         features = Pooling("average", name="pooling", dtype="float32")(maps)
         task = task_of(config)
-        head, spatial = task.head(config, policy), task.head_inputs(pixels, [maps], None)
+        head = task.head(config, policy)
+        spatial = dense_inputs(pixels, [maps], None) if task.is_dense else {}
         super().__init__(config, images, features, head, name, dtype, trainable, **spatial)

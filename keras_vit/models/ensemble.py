@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_vit.config import covered_size, keeps_shape, task_of
+from keras_vit.config import covered_size, keeps_shape
 from keras_vit.inference import averaged, forward
 from keras_vit.models.base import ImageModel, is_run_of_folds
 from keras_vit.models.prediction_methods import PredictionMethods, source_size
+from keras_vit.tasks import task_of
 
 _SHARED = (
     *("task", "num_classes", "class_names"),
@@ -52,7 +53,7 @@ class Ensemble(PredictionMethods):
             if len(pixel_ranges) > 1:
                 raise ValueError("The models of an ensemble must not differ in `pixel_range`.")
             self.config = self.config.replace(pixel_range=pixel_ranges.pop())
-        if task_of(self.config).has_masks:
+        if task_of(self.config).is_dense:
             self.source_size = source_size(self.models[0])
 
     @classmethod

@@ -12,19 +12,19 @@ import keras
 import numpy as np
 
 from keras_vit.backend import graph_function, is_tf_dataset, replicas, skip_frozen_gradients, tf
-from keras_vit.config import headless, task_of
+from keras_vit.checkpoints import fine_tuning_rates
+from keras_vit.config import headless
 from keras_vit.data import TARGETS, Split, batched, pipeline
 from keras_vit.images import as_array
 from keras_vit.models import guards, hdf5
-from keras_vit.optimization import Accuracy, ExactMatch, SharedLossScale, annealing
+from keras_vit.optimization import Accuracy, AnnealedAdamW, ExactMatch, SharedLossScale, annealing
+from keras_vit.tasks import Objectives, Task, task_of
 
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "OOM when", "can't allocate memory")
 
 
 # Keras rewrites the bases of a functional model, so a shared subclass would make all functional.
 if TYPE_CHECKING:
-    from keras_vit.tasks import Task
-
     _Model: TypeAlias = Any
 else:
     _Model = object
@@ -42,11 +42,18 @@ class FitMethods(_Model):
     train_function: Any
     test_function: Any
     predict_function: Any
+    _has_own_loss = False  # As a model for pre-training has, which needs no labels.
     _refusal: str | None = None  # Why the way that a loaded model was compiled cannot be used.
 
     @property
-    def _task(self) -> "Task":
+    def _task(self) -> Task:
         return task_of(self.config)
+
+    def _objectives(self, given: Objectives) -> Objectives:
+        return self._task.objectives(self, given)
+
+    def _default_optimizer(self) -> keras.Optimizer:
+        return AnnealedAdamW(**fine_tuning_rates(self.config))
 
     def compile(
         self,
@@ -84,9 +91,8 @@ class FitMethods(_Model):
         """
         scales = self.dtype_policy.name == "mixed_float16" and kwargs.get("auto_scale_loss", True)
         with replicas.scope(self):
-            loss, *measured = self._task.objectives(self.config, loss, metrics, weighted_metrics)
-            self._task.attach(self, loss)
-            optimizer = keras.optimizers.get(optimizer) or self._task.optimizer(self.config)
+            loss, *measured = self._objectives(Objectives(loss, metrics, weighted_metrics))
+            optimizer = keras.optimizers.get(optimizer) or self._default_optimizer()
             is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
             if scales and replicas.strategy(self) and not is_scaled:
                 optimizer = SharedLossScale(optimizer, name="loss_scale_optimizer")
@@ -115,7 +121,7 @@ class FitMethods(_Model):
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._checking() as checked:
             x, y = checked(x, y)
-            return super().train_on_batch(self._task.begin_fit(self, x, y), y, *args, **kwargs)
+            return super().train_on_batch(self._task.adapt(self, x, y), y, *args, **kwargs)
 
     def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._checking() as checked:
@@ -155,22 +161,22 @@ class FitMethods(_Model):
                 kwargs["validation_data"] = (*checked(*validation[:2]), *validation[2:])
             elif validation is not None:
                 kwargs["validation_data"], _ = checked(validation)
-            if kwargs.get("class_weight"):
-                self._task.check_class_weights()
+            if kwargs.get("class_weight") and self._task.class_weight_advice:
+                raise ValueError(self._task.class_weight_advice)
             x, y = checked(x, y)
             replicas.check_shareable(self, x, kwargs.get("batch_size"), kwargs)
             if is_tf_dataset(x):
                 kwargs.setdefault("shuffle", False)  # Keras would warn that it cannot shuffle.
                 if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
                     x = _with_class_weights(x, kwargs.pop("class_weight"))
-            x, given = self._task.begin_fit(self, x, y), kwargs.pop("callbacks", None)
+            x, given = self._task.adapt(self, x, y), kwargs.pop("callbacks", None)
             with _explaining_memory(), annealing.over_one_fit(self, given) as callbacks:
                 return super().fit(x, y, callbacks=callbacks, **kwargs)
 
     def _adopt_class_names(self, x: Any) -> None:
         """Other data can then be matched to the outputs by name, and not by position."""
         names = batched.class_names(x) or batched.class_names(getattr(x, "prepared_from", None))
-        is_unnamed = not self.config.class_names and not self._task.has_masks
+        is_unnamed = not self.config.class_names and not self._task.is_dense
         if names and is_unnamed and len(names) == self.config.num_classes:
             self.config = self.config.replace(class_names=names)
 
@@ -201,7 +207,7 @@ class FitMethods(_Model):
                 f"The model was saved with a loss or a metric that misreads it. {self._refusal} "
                 "To keep the optimiser's state, write `model.compile(model.optimizer, ...)`."
             )
-        if self.compiled and self.loss is None and self._task.has_labels and not self.num_classes:
+        if self.compiled and self.loss is None and not self._has_own_loss and not self.num_classes:
             raise ValueError(
                 "This model has no head to train. Attach one with "
                 "`model.reconfigure(class_names=...)`, or pass a `loss` to `compile`."

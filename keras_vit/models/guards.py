@@ -6,11 +6,13 @@ import keras
 import numpy as np
 
 from keras_vit.backend import is_tf_dataset, replicas
-from keras_vit.config import TASKS, ModelConfig, check_size, output_names, some, task_of
+from keras_vit.config import ModelConfig, check_size, output_names, some
 from keras_vit.data import batched
 from keras_vit.images import as_array, check_range
+from keras_vit.layers import TargetScale
 from keras_vit.models import quantization
 from keras_vit.models.keras_stems import check_takes_pixels as check_takes_pixels
+from keras_vit.tasks import TASKS, task_of
 
 _SAMPLED_IMAGES = 256  # Of an array, which may be on disk or on a device.
 
@@ -148,7 +150,7 @@ def untrained_outputs(model: Any) -> np.ndarray:
         # There an added class starts as the mean of the others.
         distances = np.abs(kernel - kernel.mean(axis=1, keepdims=True)).max(axis=0)
         is_untrained |= distances < 1e-4 * distances.max()
-    if model.config.task == "regression":  # A constant target is right without any weights.
-        mean, std = map(replicas.to_host, model.get_layer("target_scale").weights)
+    if isinstance(scale := model.layers[-1], TargetScale):  # A constant target needs no weights.
+        mean, std = map(replicas.to_host, scale.weights)
         is_untrained &= (std != 1) | (mean == 0)
     return is_untrained

@@ -14,11 +14,11 @@ import keras
 import numpy as np
 
 from keras_vit.backend import is_tf_dataset, outside_the_graph, without_drawing
-from keras_vit.config import task_of
 from keras_vit.images import as_array, check_range
 from keras_vit.models import guards
 from keras_vit.models.keras_stems import keeps_range
 from keras_vit.optimization import losses, metrics
+from keras_vit.tasks import task_of
 
 _LOOPS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
 _PASS_THROUGH = (keras.layers.Identity, keras.layers.Dropout)
@@ -38,7 +38,7 @@ def check(model: keras.Model) -> None:
             _check_objectives(outer, model)
         elif loop.f_code.co_name in ("fit", "train_on_batch"):
             _check_target_scale(model, loop.f_locals.get("y"))
-    if model.num_classes and model in steps and task_of(model.config).has_masks:
+    if model.num_classes and model in steps and task_of(model.config).is_dense:
         _check_counting(outer)
     if model in steps:
         changing = [step for step in steps[: steps.index(model)] if not keeps_range(step)]
@@ -154,7 +154,7 @@ def _check_objectives(outer: keras.Model, model: keras.Model) -> None:
         losses.check_reads_logits(outer.loss)
     except ValueError as error:
         raise ValueError(f"{outer.name} ends in {model.name}. {error}") from None
-    has_masks = task_of(model.config).has_masks
+    has_masks = task_of(model.config).is_dense
     for saved in _saved_metrics(outer):
         # Keras's "accuracy" suits neither one logit nor several labels.
         if metrics.misreads_logits(saved, 1 if model.config.multi_label else model.num_classes):

@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import ViTConfig, check_unmerged, checks, create, register, task_of
+from keras_vit.config import ViTConfig, check_unmerged, checks, create, register
 from keras_vit.layers import FeatureGrid
-from keras_vit.models.base import ImageModel, policy_for
+from keras_vit.models.base import ImageModel, dense_inputs, policy_for
 from keras_vit.models.encoder import Encoder
 from keras_vit.models.keras_stems import with_stem_defaults
 from keras_vit.models.parts import encoder_parts, place_and_freeze
+from keras_vit.tasks import task_of
 
 
 @register
@@ -45,9 +46,11 @@ class ViT(ImageModel):
         encoder = Encoder(config, {name: part.layer for name, part in parts.items()})
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
-        encoded = encoder(images, every_token=task.has_masks)
+        encoded = encoder(images, every_token=task.is_dense)
         head = task.head(config, policy)
-        spatial = task.head_inputs(encoded.pixels, encoded.blocks, encoded.grid)
+        spatial = (
+            dense_inputs(encoded.pixels, encoded.blocks, encoded.grid) if task.is_dense else {}
+        )
         super().__init__(config, images, encoded.features, head, name, dtype, trainable, **spatial)
         place_and_freeze(config, parts.values())
 

@@ -11,11 +11,11 @@ from keras_vit.config import (
     fields_of,
     headless,
     register,
-    task_of,
 )
 from keras_vit.layers import Pooling, TargetScale
 from keras_vit.models.base import ImageModel, feature_model, head_of, policy_for
 from keras_vit.models.keras_stems import check_takes_pixels
+from keras_vit.tasks import task_of
 
 
 @register

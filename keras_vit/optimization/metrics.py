@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import metrics, ops
+from scipy import special
 
 from keras_vit.backend import Tensor
 from keras_vit.config import register
@@ -274,3 +275,9 @@ def for_logits(given: Any, outputs: int, judges_each_class: bool) -> Any:
 
     is_structure = isinstance(given, list | tuple | dict)
     return keras.tree.map_structure(resolve, given) if is_structure else given
+
+
+def probabilities(logits: np.ndarray, activation: str | None) -> np.ndarray:
+    """Applies a "softmax" over the last axis, or a "sigmoid" to each logit."""
+    logits = logits.astype("float64")
+    return special.expit(logits) if activation == "sigmoid" else special.softmax(logits, axis=-1)

@@ -1,6 +1,7 @@
 """Self-supervised pre-training: masked patch prediction, and the masked autoencoder."""
 
 from keras_vit.pretraining.mae import MaskedAutoencoder
-from keras_vit.pretraining.mae_task import unwrapped
 from keras_vit.pretraining.masked_patches import TARGETS, MaskedPatchModel
-from keras_vit.pretraining.reconstruction import Reconstruction
+from keras_vit.pretraining.reconstruction import Reconstruction, reconstructed
+from keras_vit.pretraining.stored_decoders import FILE as DECODER_FILE
+from keras_vit.pretraining.stored_decoders import StoredDecoder

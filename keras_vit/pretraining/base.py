@@ -1,4 +1,4 @@
-"""What the two self-supervised tasks share. Each trains a ViT inside a model of its own."""
+"""What the two self-supervised models share. Each holds the ViT that it trains."""
 
 import functools
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -7,10 +7,9 @@ import keras
 from keras import ops
 
 from keras_vit.backend import Tensor, replicas
-from keras_vit.config import ModelConfig, ViTConfig, check_unmerged, headless, versions
-from keras_vit.data import Dataset
+from keras_vit.config import ViTConfig, check_unmerged, headless, versions
 from keras_vit.models import ViT
-from keras_vit.tasks import Task
+from keras_vit.tasks import Objectives
 
 if TYPE_CHECKING:  # As for `FitMethods`.
     _Model: TypeAlias = Any
@@ -18,28 +17,16 @@ else:
     _Model = object
 
 
-class PretrainingTask(Task):
-    """Labels go unused, and the model that holds the ViT brings the head and the loss."""
-
-    has_labels = False
-    own_loss: str  # The refusal of any other.
-
-    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        return {"num_classes": 0, "pre_logits_dim": None}
-
-    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
-        if loss is not None:
-            raise ValueError(self.own_loss)
-        return loss, metrics, weighted
-
-    def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
-        if recipe.curriculum:
-            raise ValueError("Masking patches needs one image size. Set `curriculum=[]`.")
-        return {}
-
-
 class AroundViT(_Model):
     """For a Keras model that trains a `ViT` in place, and leaves its pooling and its head alone."""
+
+    _has_own_loss = True
+    _loss_advice: str  # The refusal of any other loss.
+
+    def _objectives(self, given: Objectives) -> Objectives:
+        if given.loss is not None:
+            raise ValueError(self._loss_advice)
+        return given
 
     def _hold(self, vit: ViT) -> None:
         # A function hides the ViT from Keras, which would ask for its head's gradients.

@@ -9,15 +9,15 @@ import numpy as np
 from keras import ops
 
 from keras_vit.backend import Tensor
-from keras_vit.config import TASKS, checks, give_place, needs_grid, register, weight_channels
+from keras_vit.config import checks, give_place, needs_grid, register, weight_channels
 from keras_vit.data import image_sources
 from keras_vit.inference import prefetched
 from keras_vit.layers import DecoderConfig, Patches, PixelNormalization, Restorer
 from keras_vit.models import Encoder, FitMethods, ViT, guards
+from keras_vit.optimization import AdamW
 from keras_vit.pretraining.base import AroundViT, check_maskable, mean_loss
 from keras_vit.pretraining.reconstruction import BATCH, EPSILON, Reconstruction, reconstructed
 from keras_vit.pretraining.stored_decoders import StoredDecoder
-from keras_vit.tasks import Task
 
 
 @register
@@ -114,9 +114,10 @@ class MaskedAutoencoder(AroundViT, FitMethods, keras.Model):
             stored.fill(model.decoder)
         return model
 
-    @property
-    def _task(self) -> Task:
-        return TASKS["autoencoder"]
+    _loss_advice = "MaskedAutoencoder has its own loss, on the pixels of the hidden patches."
+
+    def _default_optimizer(self) -> keras.Optimizer:
+        return AdamW(1e-4, weight_decay=0.05, beta_2=0.95)
 
     def call(
         self, images: Tensor, hidden: Tensor = None, training: bool | None = None

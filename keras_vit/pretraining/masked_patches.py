@@ -7,31 +7,14 @@ import keras
 from keras import ops
 
 from keras_vit.backend import Tensor, gather
-from keras_vit.config import TASKS, ModelConfig, checks, register
+from keras_vit.config import checks, register
 from keras_vit.layers import dense, normal
 from keras_vit.models import Encoder, FitMethods, ViT, guards
 from keras_vit.optimization import AdamW
-from keras_vit.pretraining.base import AroundViT, PretrainingTask, check_maskable, mean_loss
-from keras_vit.tasks import Task
+from keras_vit.pretraining.base import AroundViT, check_maskable, mean_loss
 
 TARGETS = ("mean_color", "downsampled", "pixels")
 COLORS = 512  # Three bits for each of red, green and blue.
-
-
-class MaskedPatches(PretrainingTask):
-    """A run fits a `MaskedPatchModel`."""
-
-    name = "masked"
-    own_loss = "MaskedPatchModel has its own loss. Choose it with `mask_target=`."
-
-    def optimizer(self, config: ModelConfig) -> keras.Optimizer:
-        return AdamW(2e-4)
-
-    def training_model(self, model: keras.Model, recipe: Any) -> keras.Model:
-        return MaskedPatchModel(model, recipe.mask_target, recipe.mask_rate)
-
-
-TASKS[MaskedPatches.name] = MaskedPatches()
 
 
 @register
@@ -84,9 +67,10 @@ class MaskedPatchModel(AroundViT, FitMethods, keras.Model):
         self.seeds = keras.random.SeedGenerator()
         self.built = True
 
-    @property
-    def _task(self) -> Task:
-        return TASKS[MaskedPatches.name]
+    _loss_advice = "MaskedPatchModel has its own loss. Choose it with `mask_target=`."
+
+    def _default_optimizer(self) -> keras.Optimizer:
+        return AdamW(2e-4)
 
     def call(self, images: Tensor, training: bool | None = None) -> dict[str, Tensor]:
         """Returns the `selected` patches' indices and their `predictions`."""

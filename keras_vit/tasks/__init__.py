@@ -1,11 +1,32 @@
-"""A folder for each thing that a model can learn. Importing its task puts that in `TASKS`."""
+"""A folder for each thing that a model can learn. `base.Task` says what each must provide."""
 
-from keras_vit.tasks.base import ModelOutputs, Task, choose_task
+from keras_vit.config import ModelConfig, checks
+from keras_vit.tasks.base import Batches, Objectives, Task
 from keras_vit.tasks.classification.report import Report
-from keras_vit.tasks.multi_label import task as multi_label_task
+from keras_vit.tasks.classification.task import Classification
 from keras_vit.tasks.multi_label.report import MultiLabelReport
-from keras_vit.tasks.regression import task as regression_task
+from keras_vit.tasks.multi_label.task import MultiLabel
 from keras_vit.tasks.regression.report import RegressionReport
-from keras_vit.tasks.report_files import title_of, write_rows
-from keras_vit.tasks.segmentation import task as segmentation_task
+from keras_vit.tasks.regression.task import Regression
+from keras_vit.tasks.report import BaseReport, title_of, write_rows
 from keras_vit.tasks.segmentation.report import SegmentationReport
+from keras_vit.tasks.segmentation.task import Segmentation
+
+TASKS: dict[str, Task] = {
+    "classification": Classification(),
+    "multi_label": MultiLabel(),
+    "regression": Regression(),
+    "segmentation": Segmentation(),
+}
+
+
+def task_of(config: ModelConfig) -> Task:
+    """Returns the object behind `config.task`, or refuses a name that there is none for."""
+    return TASKS[checks.choice("task", config.task, TASKS)]
+
+
+def choose_task(config: ModelConfig | None, data_task: str | None) -> Task:
+    """Returns the model's own task or, if that is plain classification, the data's."""
+    if config is not None and config.task != "classification":
+        return task_of(config)
+    return TASKS[data_task or "classification"]

@@ -14,13 +14,15 @@ from keras_vit.config import (
     fields_of,
     note,
     some,
-    task_of,
     warn,
 )
 from keras_vit.data import Dataset
 from keras_vit.models import ImageModel, ViT, guards, weights
-from keras_vit.tasks import Task, choose_task
-from keras_vit.training.recipe import Recipe, self_supervision
+from keras_vit.tasks import choose_task, task_of
+from keras_vit.training.procedures.base import Procedure
+from keras_vit.training.procedures.pretraining import PRETRAINING
+from keras_vit.training.procedures.supervised import Supervised
+from keras_vit.training.recipe import Recipe, is_self_supervised
 
 Start = ImageModel | str | os.PathLike[str] | None
 _WHOLE_IMAGE: dict[str, Any] = {"crop_fraction": None}  # A crop belongs to the checkpoint's head.
@@ -46,17 +48,20 @@ def apart_from_output(start: Any, output: str | os.PathLike[str] | None) -> Any:
     return PresetName(start) if is_output else start
 
 
-def run_task(start: Start, dataset: Dataset, recipe: Recipe) -> Task:
-    """Returns what a run learns: the recipe decides, or else the user's model, or else the data."""
-    config = start.config if isinstance(start, ImageModel) else None
-    return self_supervision(recipe) or choose_task(config, dataset)
+def choose_procedure(start: Start, dataset: Dataset, recipe: Recipe) -> Procedure:
+    """The recipe decides what a run learns, or else the user's model, or else the data."""
+    if is_self_supervised(recipe):
+        return PRETRAINING[recipe.loss]()
+    return Supervised(
+        choose_task(start.config if isinstance(start, ImageModel) else None, dataset.task)
+    )
 
 
 def starting_model(
     start: Start,
     dataset: Dataset,
     recipe: Recipe,
-    task: Task,
+    procedure: Procedure,
     say: Callable[[str], None] = note,
 ) -> ImageModel:
     """Returns the model that the recipe asks for, or the user's own once it is checked."""
@@ -64,15 +69,16 @@ def starting_model(
         raise ValueError(f"{dataset.name} has no training split.")
     if isinstance(start, ImageModel):
         model = start
-        model.config = task.adopt(model.config, dataset)
+        model.config = procedure.adopt(model.config, dataset)
         _warn_if_built_otherwise(model, recipe)
     elif start is None or isinstance(start, str | os.PathLike):
         preset = recipe.preset if start is None else start
-        model = _build(preset, recipe, task, dataset, say)
+        model = _build(preset, recipe, procedure, dataset, say)
     else:
         raise TypeError(f"`model` must be a ViT, a BiT, a preset or None. Received {start!r}.")
     guards.check_trainable(model)
-    task.adapt(model, dataset.train)
+    if procedure.task:
+        procedure.task.adapt(model, dataset.train)
     if recipe.rematerialize and not isinstance(model, ViT):
         raise ValueError("Only a ViT can be rematerialised. Lower `device_batch_size` instead.")
     model.config.replace(**training_changes(recipe))
@@ -116,12 +122,12 @@ def adapted_copy(model: ImageModel, class_names: list[str], recipe: Recipe) -> I
 
 
 def _build(
-    preset: Any, recipe: Recipe, task: Task, dataset: Dataset, say: Callable[[str], None]
+    preset: Any, recipe: Recipe, procedure: Procedure, dataset: Dataset, say: Callable[[str], None]
 ) -> ImageModel:
-    head = task.settings_for(dataset)
+    head = procedure.head_settings(dataset)
 
     def resizing(config: Any) -> dict[str, Any]:
-        size = config.image_size if recipe.image_size else task.size_for(config, dataset)
+        size = config.image_size if recipe.image_size else procedure.image_size(config, dataset)
         return {} if size == config.image_size else {"image_size": size}
 
     if preset is None:

@@ -10,16 +10,16 @@ import numpy as np
 
 from keras_vit import data
 from keras_vit.backend import Plan
-from keras_vit.config import checks, fields_of, say, task_of
+from keras_vit.config import checks, fields_of, say
 from keras_vit.data import fold_numbers
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel
+from keras_vit.models import ImageModel, measure
 from keras_vit.tasks import write_rows
 from keras_vit.training import manifest
 from keras_vit.training.build import apart_from_output
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import verbosity
-from keras_vit.training.recipe import self_supervision
+from keras_vit.training.recipe import is_self_supervised
 from keras_vit.training.results import figure, headlines
 from keras_vit.training.run_folder import FOLDS, RunFolder
 from keras_vit.training.train import train
@@ -42,7 +42,7 @@ def train_each(
     if not dataset.class_names:
         raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
-    if self_supervision(get_recipe(recipe, **fields)):
+    if is_self_supervised(get_recipe(recipe, **fields)):
         raise ValueError("Folds measure a model against labels, and this recipe learns without.")
     start = apart_from_output(start, output)
     if "preset" in options:
@@ -95,9 +95,8 @@ def train_each(
 
 
 def _answers(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
-    task = task_of(model.config)
-    found = outputs_for_batches(model, data.prepare(split, model), verbose=False)
-    return task.answers(task.report(model, model.config, split, found))
+    outputs = outputs_for_batches(model, data.prepare(split, model), verbose=False)
+    return measure(model, model.config, split, outputs).rows()
 
 
 def summary(found: dict[str, Any], output: object, monitor: str | None) -> str:

@@ -13,8 +13,9 @@ from keras_vit.backend import TFDataset, replicas, tf
 from keras_vit.config import CLASSIFIERS, ModelConfig, warn
 from keras_vit.data import Augmenter, Split, pipeline
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel, named_weights, saved_precision
+from keras_vit.models import ImageModel, measure, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
+from keras_vit.tasks import Objectives
 from keras_vit.training.build import training_changes
 from keras_vit.training.callbacks import (
     Averaging,
@@ -41,7 +42,7 @@ class Loop:
         options: Options,
     ) -> None:
         # Masks that are not learned from would only limit the augmentation.
-        if train.task not in (None, *CLASSIFIERS) and not options.task.has_labels:
+        if train.task not in (None, *CLASSIFIERS) and options.procedure.task is None:
             train, validation = train.without_labels(), validation and validation.without_labels()
         self.model, self.train, self.recipe = model, train, recipe
         self.folder, self.options = folder, options
@@ -59,19 +60,20 @@ class Loop:
 
         keras.utils.set_random_seed(options.seed)
         self.network = options.plan.place(model, **training_changes(recipe))
-        self.training_model = options.task.training_model(self.network, recipe)
+        self.training_model = options.procedure.training_model(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
-        self.training_model.compile(self.optimizer, **self._objectives(), **options.compile_options)
+        objectives = self._objectives()._asdict()
+        self.training_model.compile(self.optimizer, **objectives, **options.compile_options)
         self.training_model.optimizer.build(self.training_model.trainable_variables)
         self.validation: TFDataset = validation and self._validation_batches(validation)
         self.validation_split, self.progress = validation, Progress()
-        self.monitor = recipe.monitor or next(iter(options.task.measures), "loss")
+        self.monitor = recipe.monitor or next(iter(options.procedure.monitors), "loss")
         self.reported = [self.monitor]  # What each epoch logs of the validation split, at least.
         if recipe.monitor and validation is None:
             warn(f"There is no validation split for {recipe.monitor}, so the last epoch is kept.")
 
-    def _objectives(self) -> dict[str, Any]:
-        return self.options.task.run_objectives(self.model.config, self.recipe, self.train)
+    def _objectives(self) -> Objectives:
+        return self.options.procedure.objectives(self.model.config, self.recipe, self.train)
 
     def _validation_batches(self, split: Split) -> TFDataset:
         return pipeline.prepare(split, self.training_model, self.device_batch)
@@ -185,7 +187,9 @@ class Loop:
         if self.validation is None:
             score, is_best = None, progress.stopped or progress.epoch == self.epochs
         else:
-            score = self.options.task.measures.get(self.monitor, -1) * entry[f"val_{self.monitor}"]
+            score = (
+                self.options.procedure.monitors.get(self.monitor, -1) * entry[f"val_{self.monitor}"]
+            )
             is_best = progress.best_score is None or score >= progress.best_score
         if is_best:
             progress.best_epoch, progress.best_score = progress.epoch, score
@@ -194,18 +198,16 @@ class Loop:
             with replicas.on_host():
                 copy = self.network.reconfigure(dtype=saved_precision(self.model), **own)
                 self.folder.write(MODEL, copy.save)
-            for name, save in self.options.task.companions(self.training_model).items():
+            for name, save in self.options.procedure.extra_files(self.training_model).items():
                 self.folder.write(name, save)
 
     def _measure(self, names: list[str]) -> dict[str, float]:
-        """Takes the figures that `fit` does not log from the task's report."""
+        """Takes the metrics that `fit` does not log from the task's report."""
         split = self.validation_split
         assert split is not None
         batches = pipeline.prepare(split, self.training_model, self.device_batch)
-        found = outputs_for_batches(self.training_model, batches, verbose=False)
-        report = self.options.task.report(
-            self.training_model, self.training_model.config, split, found
-        )
+        outputs = outputs_for_batches(self.training_model, batches, verbose=False)
+        report = measure(self.training_model, self.training_model.config, split, outputs)
         logs = {f"val_{name}": getattr(report, name) for name in names}
         if None in logs.values():
             raise ValueError(

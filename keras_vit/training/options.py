@@ -9,17 +9,17 @@ import keras
 
 from keras_vit.backend import Plan, replicas
 from keras_vit.config import say
-from keras_vit.tasks import Task
 from keras_vit.training.distillation.inputs import DistillationInputs
+from keras_vit.training.procedures.base import Procedure
 
 _SETS_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The task, the devices, and the arguments of `train` that are no part of a recipe."""
+    """The procedure, the devices, and the arguments of `train` that are no part of a recipe."""
 
-    task: Task
+    procedure: Procedure
     seed: int
     callbacks: Sequence[keras.callbacks.Callback]
     checkpoint_minutes: float

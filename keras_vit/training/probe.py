@@ -11,6 +11,7 @@ from keras_vit.backend import replicas
 from keras_vit.data import ImageArray, Split, prepare
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, Wrapped, head_of, without_head
+from keras_vit.tasks import task_of
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options
@@ -27,7 +28,7 @@ def train(
     options: Options,
 ) -> Progress:
     """Trains a head by the recipe, and leaves the model with that head in the folder."""
-    if options.task.has_masks:  # Each patch's features would be too many to keep.
+    if task_of(model.config).is_dense:  # Each patch's features would be too many to keep.
         return _with_the_rest_frozen(model, split, validation, recipe, folder, options)
     options.say(f"Computing the features of {len(split) + len(validation or ()):,} images.")
     placed = options.plan.place(model)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import USUAL_RATES
-from keras_vit.config import TASKS, Record, bounds, check_field, checks
+from keras_vit.config import Record, bounds, check_field, checks
 from keras_vit.data import augmenter
 from keras_vit.optimization import (
     DECAYS,
@@ -21,13 +21,15 @@ from keras_vit.optimization import (
     WarmupDecay,
 )
 from keras_vit.pretraining import TARGETS
-from keras_vit.tasks import Task
+from keras_vit.tasks import TASKS
 
 _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {
     "adamw": AdamW,
     "sgd": MomentumSGD,
     "muon": Muon,
 }
+
+_SELF_SUPERVISED = ("masked", "autoencoder")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,21 +165,20 @@ class Recipe(Record):
         check_field(self, "head_rate", checks.positive)
         check_field(self, "averaging", checks.rate, optional=True)
         check_field(self, "monitor", _measure, optional=True)
-        without_labels = [name for name, task in TASKS.items() if not task.has_labels]
-        check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *without_labels))
+        check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *_SELF_SUPERVISED))
         check_field(self, "mask_target", checks.choice, TARGETS)
         if self.augment is None or self.augment is True:
             object.__setattr__(self, "adapt_augment", True)
         check_field(self, "augment", lambda _, value: augmenter.parse(value))
         check_field(self, "curriculum", _sizes)
-        needs_images = self.augment or self.curriculum or self_supervision(self)
+        needs_images = self.augment or self.curriculum or is_self_supervised(self)
         if self.linear_probe and (needs_images or isinstance(self.learning_rate, tuple)):
             raise ValueError(
                 "A linear probe sees each image once, so it takes `augment=[]`, no curriculum, "
                 'no masking and one learning rate. Start from the recipe "linear_probe".'
             )
         needs_labels = self.linear_probe or self.balance_classes or self.label_smoothing
-        if self.temperature and (needs_labels or self_supervision(self)):
+        if self.temperature and (needs_labels or is_self_supervised(self)):
             raise ValueError(
                 "A student learns from its teacher's answers alone, so it takes no `linear_probe`, "
                 '`balance_classes`, `label_smoothing` or masking. Start from the recipe "distill".'
@@ -244,14 +245,14 @@ class Recipe(Record):
 
     def make_loss(self, class_weights: Any = None) -> CrossEntropy | None:
         """Returns the loss for labels. A model that masks patches has its own, and gets `None`."""
-        if self_supervision(self):
+        if is_self_supervised(self):
             return None
         return CrossEntropy(self.loss, self.label_smoothing, class_weights)
 
 
-def self_supervision(recipe: Recipe) -> Task | None:
-    """Returns the task that the recipe's `loss` names, if it is one that needs no labels."""
-    return TASKS.get(recipe.loss)
+def is_self_supervised(recipe: Recipe) -> bool:
+    """Whether the recipe's `loss` is one that needs no labels."""
+    return recipe.loss in _SELF_SUPERVISED
 
 
 def open_rates(recipe: Recipe) -> list[str]:
@@ -275,7 +276,7 @@ def deciding_fields(recipe: Recipe) -> dict[str, Any]:
 
 def _measure(name: str, value: Any) -> str:
     """Keras's callbacks spell it with "val_" in front."""
-    known = dict.fromkeys(key for task in TASKS.values() for key in ("loss", *task.measures))
+    known = dict.fromkeys(key for task in TASKS.values() for key in ("loss", *task.monitors))
     bare = re.sub("^val(idation)?_", "", value.lower()) if isinstance(value, str) else value
     return checks.choice(name, bare, known)
 

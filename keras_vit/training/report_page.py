@@ -93,10 +93,12 @@ def page(
     for curve in curves:
         document.figure(curve, "A measure of each epoch")
     if report is not None:
-        options.task.describe(report, document)
+        report.add_to(document)
     elif predictions:
-        document.heading("Answers for training images" if options.task.has_labels else "Examples")
-        document.figure(predictions, "Images with the model's answers")
+        document.heading(
+            "Predictions for training images" if options.procedure.task else "Examples"
+        )
+        document.figure(predictions, "Images with the model's predictions")
 
     document.heading("The data")
     document.code(str(dataset))

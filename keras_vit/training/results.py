@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from keras_vit import plotting
-from keras_vit.config import TASKS, headless, task_of
+from keras_vit.config import headless
 from keras_vit.data import Dataset, Split, even_spread, prepare
 from keras_vit.html import as_png
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel, measuring
+from keras_vit.models import ImageModel, measure, measuring
 from keras_vit.plotting import Figure
+from keras_vit.tasks import TASKS, task_of
 from keras_vit.training import report_page
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.distillation import comparison
@@ -43,19 +44,19 @@ def write_results(
     report, name = None, "test" if dataset.test is not None else "validation"
     split, model = getattr(dataset, name), options.plan.place(model)
     model.compile()  # This also frees the run's optimiser, twice the model's memory.
-    if options.task.has_labels:
+    if options.procedure.task:
         if split is not None:
-            report, figures_found = _measure(model, split, recipe, options)
+            report, measured = _measure(model, split, recipe, options)
             metrics |= {
                 f"{name}_{key}": value
-                for key, value in figures_found.items()
+                for key, value in measured.items()
                 if f"{name}_{key}" not in metrics
             }
         if dataset.test is not None:
             metrics["test_examples"] = len(dataset.test)
         picture = predictions(model, split or dataset.train)
     else:
-        picture = options.task.sketch(model, recipe, _some_images(model, split or dataset.train))
+        picture = options.procedure.plot(model, recipe, _some_images(model, split or dataset.train))
     if shown := b"" if picture is None else as_png(picture):
         folder.write(PREDICTIONS, lambda path: path.write_bytes(shown))
     if options.distillation:
@@ -74,19 +75,19 @@ def write_results(
 def _measure(
     model: ImageModel, split: Split, recipe: Recipe, options: Options
 ) -> tuple[Any, dict[str, Any]]:
-    """Returns the task's report and every figure, from one pass of the model over a split."""
+    """Returns the task's report and every metric, from one pass of the model over a split."""
     task, logs = task_of(model.config), dict[str, Any]()
     batches = prepare(split, model, recipe.batch_size // recipe.accumulation)
-    found = measuring(model, outputs_for_batches(model, batches, options.verbose == 1), logs)
-    report = task.report(model, model.config, split, found)
+    outputs = measuring(model, outputs_for_batches(model, batches, options.verbose == 1), logs)
+    report = measure(model, model.config, split, outputs)
     return report, logs | {
-        name: value for name in task.measures if (value := getattr(report, name, None)) is not None
+        name: value for name in task.monitors if (value := getattr(report, name, None)) is not None
     }
 
 
 def headlines(metrics: dict[str, Any], monitor: str | None = None) -> list[tuple[str, Any]]:
     """Returns the main metrics of a run or of its folds, each with its title."""
-    titles = {name: title for task in TASKS.values() for name, title in task.headlines}
+    titles = {name: title for task in TASKS.values() for name, title in task.headlines.items()}
     if monitor and monitor not in titles:
         titles[monitor] = monitor.replace("_", " ")
     return [
@@ -104,8 +105,8 @@ def figure(value: float) -> str:
 
 def predictions(model: ImageModel, split: Any) -> Figure:
     """Has the model's task draw evenly spaced images of a split."""
-    found = outputs_for_batches(model, prepare(_spread(split), model, 6), verbose=False)
-    return task_of(model.config).picture(model.config, found)
+    outputs = outputs_for_batches(model, prepare(_spread(split), model, 6), verbose=False)
+    return task_of(model.config).plot(model.config, outputs)
 
 
 def _some_images(model: ImageModel, split: Any) -> np.ndarray:

@@ -8,23 +8,24 @@ from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, checks, create, fields_of, versions
 from keras_vit.data import (
     SPLITS,
+    TARGETS,
     Dataset,
     is_sample,
     pipeline,
 )
 from keras_vit.models import ImageModel, saved_precision, weights
-from keras_vit.tasks import Task
 from keras_vit.training import manifest, migrations
-from keras_vit.training.build import Start, check_built_as_asked, is_random, run_task
+from keras_vit.training.build import Start, check_built_as_asked, choose_procedure, is_random
 from keras_vit.training.distillation.inputs import DistillationInputs
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import Options
+from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.recipe import (
     Recipe,
     deciding_fields,
     for_preset,
+    is_self_supervised,
     open_rates,
-    self_supervision,
 )
 from keras_vit.training.run_folder import RunFolder
 
@@ -40,8 +41,8 @@ def resolve(
     recipe: str | Recipe,
     overrides: dict[str, Any],
     distillation: DistillationInputs | None,
-) -> tuple[Recipe, Task]:
-    """Returns the recipe for this model and this data, and what it is to learn."""
+) -> tuple[Recipe, Procedure]:
+    """Returns the recipe for this model and this data, and the procedure that it asks for."""
     if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
         recipe = get_recipe(recipe, **_QUICK)
     name, recipe = recipe, get_recipe(recipe, **overrides)
@@ -49,23 +50,20 @@ def resolve(
         check_built_as_asked(start, recipe, overrides)
     preset = start.config.source if isinstance(start, ImageModel) else start or recipe.preset
     recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
-    task = run_task(start, dataset, recipe)
+    procedure = choose_procedure(start, dataset, recipe)
+    class_names = dataset.class_names
     if distillation is not None:
-        recipe, task = distillation.for_student(start, dataset, recipe, task)
-    usual = task.recipe_defaults(name, dataset) if isinstance(name, str) else {}
-    given = {*overrides, *(["epochs"] if "steps" in overrides else [])}
-    recipe = recipe.replace(**{key: value for key, value in usual.items() if key not in given})
-    changes = task.recipe_changes(recipe, dataset)
-    if recipe.adapt_augment and not self_supervision(recipe):
-        names = (
-            dataset.class_names
-            or (distillation.teacher.config.class_names if distillation else ())
-            or ()
-        )
-        changes |= {"augment": task.augment_for(names, recipe.augment), "adapt_augment": True}
+        recipe, procedure = distillation.for_student(start, dataset, recipe, procedure)
+        class_names = class_names or list(distillation.teacher.config.class_names or ())
+    stated = {*overrides, "epochs"} if "steps" in overrides else set(overrides)
+    recipe = procedure.adjust_recipe(recipe, name if isinstance(name, str) else None, stated)
+    if recipe.adapt_augment and not is_self_supervised(recipe):
+        kind = TARGETS[procedure.task.name if procedure.task else "classification"]
+        steps = kind.safe_steps(recipe.augment, class_names)
+        recipe = recipe.replace(augment=steps, adapt_augment=True)
     if recipe.monitor is not None:
-        checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *task.measures)))
-    return recipe.replace(**changes), task
+        checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *procedure.monitors)))
+    return recipe, procedure
 
 
 def claim_run_folder(

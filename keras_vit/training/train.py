@@ -13,11 +13,10 @@ import keras
 from keras_vit import data
 from keras_vit.backend import Plan, replicas, tf
 from keras_vit.checkpoints import PRESETS, PresetName
-from keras_vit.config import checks, task_of
+from keras_vit.config import checks
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, weights
-from keras_vit.pretraining import MaskedAutoencoder, unwrapped
-from keras_vit.tasks import Task
+from keras_vit.pretraining import MaskedAutoencoder
 from keras_vit.training import manifest, migrations, probe, sweep
 from keras_vit.training.build import Start, apart_from_output, is_random, starting_model
 from keras_vit.training.callbacks import Progress
@@ -25,6 +24,8 @@ from keras_vit.training.distillation import teacher_logits
 from keras_vit.training.distillation.inputs import distillation_inputs, distillation_recipe
 from keras_vit.training.distillation.loop import loop_for
 from keras_vit.training.options import Options, verbosity
+from keras_vit.training.procedures.base import Procedure
+from keras_vit.training.procedures.pretraining import unwrapped
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.report_page import as_applied, as_call, typed_command
 from keras_vit.training.results import write_results
@@ -130,20 +131,20 @@ def train(
     start = apart_from_output(model, output)
     model, recipe, overrides = unwrapped(start, recipe, overrides)
     if not isinstance(dataset, data.Dataset):
-        own = task_of(model.config) if isinstance(model, ImageModel) else None
-        dataset = data.load(dataset, task=own.name if own and not own.classifies else None)
+        has_own_task = isinstance(model, ImageModel) and not model.config.is_classifier
+        dataset = data.load(dataset, task=model.config.task if has_own_task else None)
     distillation = distillation_inputs(dataset, teacher, unlabelled)
-    recipe, task = resolve(model, dataset, recipe, overrides, distillation)
+    recipe, procedure = resolve(model, dataset, recipe, overrides, distillation)
     if recipe.preset in PRESETS:
         named = apart_from_output(recipe.preset, output)
         recipe = recipe.replace(preset=named if "preset" in overrides else PresetName(named))
     if folder is not None:
         recipe = migrations.with_earlier_defaults(folder, model, recipe, dataset)
-    task = task.with_start(
-        None if start is model and is_random(model, recipe) else start or recipe.preset
-    )
+    is_from_scratch = start is model and is_random(model, recipe)
+    if not is_from_scratch:
+        procedure.start_from(start or recipe.preset)
     options = Options(
-        task,
+        procedure,
         checks.integer("seed", seed, 0),
         list(callbacks or ()),
         checks.number("checkpoint_minutes", checkpoint_minutes, 0),
@@ -159,7 +160,7 @@ def train(
 
     # Build the model.
     keras.utils.set_random_seed(seed)
-    model = starting_model(model, dataset, recipe, task, options.say)
+    model = starting_model(model, dataset, recipe, procedure, options.say)
     if distillation:
         distillation.teacher.meet(model)
     plan.adopt(model, saved_precision(model))
@@ -173,7 +174,7 @@ def train(
         # Fit it, unless that has been done.
         if place.has(METRICS):
             options.say(f"The run in {place.path} is already complete.")
-            _load_best(model, place, task)
+            _load_best(model, place, procedure)
         else:
             place.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
             options.say(f"{dataset}\n{plan}")
@@ -188,8 +189,8 @@ def train(
         if distillation:
             place.discard(teacher_logits.PART)
         metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
-    if not replicas.hosts()[0]:
-        task.warn_if_near_chance(dataset, metrics, history)
+    if procedure.task and not replicas.hosts()[0]:
+        procedure.task.warn_if_near_chance(dataset, metrics, history)
     weights.measured[model] = weights.digest(model), metrics
     return Run(model, metrics, history, folder.path if folder else None)
 
@@ -251,15 +252,15 @@ def _fit(
         progress = probe.train(model, split, validation, recipe, folder, options)
     else:
         progress = loop_for(options)(model, split, validation, recipe, folder, options).run()
-    _load_best(model, folder, options.task)
+    _load_best(model, folder, options.procedure)
     return recipe, progress
 
 
-def _load_best(model: ImageModel, folder: RunFolder, task: Task) -> None:
+def _load_best(model: ImageModel, folder: RunFolder, procedure: Procedure) -> None:
     if not folder.has(MODEL):
         raise FileNotFoundError(f"The run in {folder.path} has lost its {MODEL}. Use a new folder.")
     saved = folder.file(MODEL)
     with replicas.on_host():
         best = ImageModel.from_preset(saved).get_weights()
     model.set_weights(best)
-    task.restore(folder.file(DECODER).parent)
+    procedure.restore(folder.file(DECODER).parent)

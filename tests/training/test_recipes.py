@@ -5,13 +5,13 @@ import pytest
 
 from keras_vit import data, training
 from keras_vit.training import Recipe, WarmupDecay, get_recipe
-from keras_vit.training.build import run_task, starting_model
+from keras_vit.training.build import choose_procedure, starting_model
 from keras_vit.training.recipe import for_preset
 from tests.helpers import numpy, tiny
 
 
 def config_at_the_start(start, dataset, recipe):
-    return starting_model(start, dataset, recipe, run_task(start, dataset, recipe)).config
+    return starting_model(start, dataset, recipe, choose_procedure(start, dataset, recipe)).config
 
 
 @pytest.mark.parametrize(

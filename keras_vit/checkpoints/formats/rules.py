@@ -18,7 +18,6 @@ from keras_vit.config import (
     fields_of,
     resnet_of,
     stages,
-    task_of,
 )
 
 
@@ -179,7 +178,7 @@ def differences(ours: ModelConfig, read_back: ModelConfig) -> list[str]:
 
     def essence(config: Any) -> dict[str, Any]:
         fields = {k: v for k, v in fields_of(config).items() if k not in _UNCOMPARED}
-        if config.num_classes < 2 and task_of(config).classifies:
+        if config.num_classes < 2 and config.is_classifier:
             fields["task"] = None  # One output is a sigmoid's logit under either task of classes.
         if isinstance(config, ViTConfig):
             fields["positions"] = "1d" if config.positions == "fixed" else config.positions

@@ -15,7 +15,7 @@ from keras_vit.data.readers import tfds_labels
 from keras_vit.data.readers.legend import Legend
 from keras_vit.data.sources.streams import ImageStream
 from keras_vit.data.splits import Split
-from keras_vit.data.targets import TARGETS, Classes, Masks, Targets
+from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Targets
 from keras_vit.data.targets.mask_stores import StreamMasks
 from keras_vit.data.targets.stores import StreamLabels
 
@@ -106,20 +106,21 @@ def load(
     builder = find(name, data_dir)
     image, label = _keys(library(), name, builder.info)
     keys = [label] if label else []
+    kind = TARGETS[task] if task else Classes if label else Targets
     if task:
         keys = tfds_labels.choose(library(), name, builder.info, image, task, columns)
     fetch(builder)
 
     def records(split: str) -> TFDataset:
         def as_record(x: dict[str, Tensor]) -> dict[str, Tensor]:
-            if task == "regression":
+            if issubclass(kind, Numbers):
                 return {"image": x[image], "label": tfds_labels.numbers([x[key] for key in keys])}
             return {"image": x[image]} | ({"label": x[keys[0]]} if keys else {})
 
         return read(builder, split, image, keys).map(graph_function(as_record))
 
     features, mask_table = builder.info.features, None
-    if task == "segmentation":
+    if kind is Masks:
         first = records("train" if "train" in builder.info.splits else min(builder.info.splits))
         class_names, mask_table = tfds_labels.classes_of_masks(builder, keys[0], first, named)
     elif task:
@@ -135,7 +136,6 @@ def load(
         if label and not task and int(next(iter(whole))["label"]) < 0:  # Secret labels.
             return None
         count = info.num_examples
-        kind = TARGETS[task] if task else Classes if label else Targets
         store = (
             StreamMasks(whole, count, mask_table) if kind is Masks else StreamLabels(whole, count)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from keras_vit.backend import Tensor, TFDataset, tf
 from keras_vit.data.readers import legend, mask_classes
 from keras_vit.data.readers.legend import Legend
+from keras_vit.data.targets import TARGETS, Masks, Numbers
 from keras_vit.images import IGNORED, label_maps
 
 # The values of masks that TFDS does not name. They are from each data set's own description.
@@ -22,7 +23,7 @@ def choose(
 ) -> list[str]:
     """Returns the features that the user named, or else the only one that suits the task."""
     others = {key: info.features[key] for key in info.features if key != image}
-    if task == "segmentation":
+    if TARGETS[task] is Masks:
         fit = [key for key, feature in others.items() if isinstance(feature, tfds.features.Image)]
         likely = [key for key in fit if re.search("mask|segment|annot|label", key)]
     else:
@@ -30,7 +31,7 @@ def choose(
         likely = [key for key in fit if not isinstance(others[key], tfds.features.ClassLabel)]
         likely = [key for key in likely if key in (info.supervised_keys or ())] or likely
     chosen = list(columns) or likely
-    takes_several = bool(columns) and task == "regression"
+    takes_several = bool(columns) and issubclass(TARGETS[task], Numbers)
     if not chosen or not set(chosen) <= set(fit) or (chosen[1:] and not takes_several):
         raise ValueError(
             f"The features of {name} that suit {task} are {fit}. Name the labels' among them with "

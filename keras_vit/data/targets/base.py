@@ -47,6 +47,10 @@ class Targets:
         """Returns a cell for each name in a data set's summary, or none if that would be slow."""
         return []
 
+    def usual_size(self, others: Sequence["Targets"] = ()) -> tuple[int, int] | None:
+        """Returns the median size of the images, with those of `others`, if the labels tell it."""
+        return None
+
     # Dividing and joining
 
     def at(self, indices: np.ndarray) -> Self:

@@ -51,6 +51,9 @@ class Masks(Targets):
         pixels = self.survey().pixels
         return [f"{pixels[index] / pixels.total():.1%}" for index in range(len(self.names))]
 
+    def usual_size(self, others: Sequence[Targets] = ()) -> tuple[int, int]:
+        return self.survey(*(masks for masks in others if isinstance(masks, Masks))).size
+
     def survey(self, *others: "Masks") -> Survey:
         """Describes these masks, with any others. Of a stream it reads only the first few."""
         sizes, pixels = [], collections.Counter[int]()

@@ -1,27 +1,26 @@
-"""A classifier's results on a split, as figures and as pictures."""
+"""A classifier's results on a split, as metrics and as pictures."""
 
 import dataclasses
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_vit import plotting
 from keras_vit.config import checks
-from keras_vit.html import Document
 from keras_vit.plotting import Axes, Figure
-from keras_vit.tasks import report_metrics
-from keras_vit.tasks.report_files import name_of, probability_cells, with_images, write_report
+from keras_vit.tasks import metrics
+from keras_vit.tasks.report import BaseReport, Gallery, Plot, Row, Section, Table, table_of
 
 _MOST_IN_A_MATRIX, _COMMONEST = 50, 30
-MEASURES = ("balanced_accuracy", "macro_f1", "auc", "log_loss", "calibration_error")
+_MOST_COLUMNS = 16_000  # A spreadsheet holds few more.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Report:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report(BaseReport):
     """What `evaluate` found. Classes are numbered as the model's outputs are.
 
     Attributes:
@@ -29,7 +28,7 @@ class Report:
         labels: Each image's true class.
         top_classes: Each image's five likeliest classes, the likeliest first.
         confidence: The probability of each image's likeliest class.
-        mistakes: The pixels of up to 48 wrong answers by their index, the most confident first.
+        mistakes: The pixels of up to 48 wrong predictions by their index, the most confident first.
         files: Each image's path, if the images are files.
         probabilities: `(images, classes)`. Without them there is no `auc` or `log_loss`.
 
@@ -40,6 +39,17 @@ class Report:
         (0.5, [[1, 0], [1, 0]])
     """
 
+    METRICS = (
+        "accuracy",
+        "top5_accuracy",
+        "balanced_accuracy",
+        "macro_f1",
+        "auc",
+        "log_loss",
+        "calibration_error",
+    )
+    DETAILS = ("accuracy_interval", "per_class")
+
     class_names: list[str]
     labels: np.ndarray
     top_classes: np.ndarray
@@ -47,9 +57,6 @@ class Report:
     mistakes: dict[int, np.ndarray]
     files: list[str] | None = None
     probabilities: np.ndarray | None = None
-
-    def __repr__(self) -> str:
-        return f"<Report: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
 
     @property
     def examples(self) -> int:
@@ -74,7 +81,7 @@ class Report:
     @property
     def accuracy_interval(self) -> tuple[float, float]:
         """Wilson's 95% interval around the accuracy. It takes the images to be independent."""
-        return report_metrics.interval(int(np.sum(self.labels == self.predictions)), self.examples)
+        return metrics.interval(int(np.sum(self.labels == self.predictions)), self.examples)
 
     @property
     def balanced_accuracy(self) -> float:
@@ -84,24 +91,24 @@ class Report:
     @property
     def macro_f1(self) -> float:
         """The mean F1 of the classes that have images or were predicted."""
-        return report_metrics.mean_of(self._counted(), "f1") or 0.0
+        return metrics.mean_of(self._counted(), "f1") or 0.0
 
     @property
     def auc(self) -> float | None:
         """The mean area under the ROC curve, of each class that has images against the rest."""
-        return report_metrics.mean_of(self.per_class, "auc")
+        return metrics.mean_of(self.per_class, "auc")
 
     @property
     def log_loss(self) -> float | None:
         """The mean of minus the logarithm of the true class's probability."""
         if self.probabilities is None:
             return None
-        return report_metrics.log_loss(self.probabilities[np.arange(self.examples), self.labels])
+        return metrics.log_loss(self.probabilities[np.arange(self.examples), self.labels])
 
     @property
     def calibration_error(self) -> float:
         """The mean gap between confidence and accuracy, over 15 equal bins of confidence."""
-        return report_metrics.calibration_error(self.labels == self.predictions, self.confidence)
+        return metrics.calibration_error(self.labels == self.predictions, self.confidence)
 
     @property
     def confusion_matrix(self) -> np.ndarray:
@@ -114,7 +121,7 @@ class Report:
     def per_class(self) -> list[dict[str, Any]]:
         """The `name`, `examples`, `accuracy`, `precision`, `f1` and `auc` of each class.
 
-        A class without images is left out. A figure that would divide by zero is `None`.
+        A class without images is left out. A metric that would divide by zero is `None`.
         """
         rows = enumerate(self._counted())
         return [row | {"auc": self._areas.get(label)} for label, row in rows if row["examples"]]
@@ -124,7 +131,7 @@ class Report:
         if self.probabilities is None:
             return {}
         return {
-            label: report_metrics.area_under_roc(self.labels == label, self.probabilities[:, label])
+            label: metrics.area_under_roc(self.labels == label, self.probabilities[:, label])
             for label in np.unique(self.labels).tolist()
         }
 
@@ -171,7 +178,7 @@ class Report:
         return ax.figure
 
     def _plot_commonest(self, ax: Axes) -> Figure:
-        commonest = commonest_confusions(self)
+        commonest = self._commonest_confusions()
         names = [
             f"{plotting.short(true)} → {plotting.short(predicted)}"
             for true, predicted, _ in commonest
@@ -187,7 +194,7 @@ class Report:
         return ax.figure
 
     def plot_mistakes(self, count: int = 18) -> Figure:
-        """Draws the wrong answers that the model was surest of. Wrong labels show up here."""
+        """Draws the wrong predictions that the model was surest of. Wrong labels show up here."""
         shown = list(self.mistakes.items())[: checks.integer("count", count)]
         figure, axes = plotting.panels(max(len(shown), 1), 6, 1.8, 2.6 if self.files else 2.4)
         if not shown:
@@ -206,66 +213,52 @@ class Report:
             plotting.show(ax, image, "\n".join(lines), fontsize=9)
         return figure
 
-    def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json`, `predictions.csv`, `confusion.png` and `mistakes.png`."""
-        plots = {"confusion.png": self.plot_confusion, "mistakes.png": self.plot_mistakes}
-        names = (
-            "accuracy",
-            "top5_accuracy",
-            "examples",
-            *MEASURES,
-            "accuracy_interval",
-            "per_class",
-        )
-        write_report(self, names, output, plots, with_images(answers(self), self.files))
+    def breakdown(self) -> Table:
+        return table_of(sorted(self.per_class, key=lambda row: row["f1"]), "class")
+
+    def sections(self) -> Iterator[Section]:
+        if not self.mistakes:
+            yield Section("The commonest confusions", ["There are no mistakes."])
+            return
+        table = Table(("true class", "taken for", "images"), self._commonest_confusions()[:10])
+        has_matrix = len(self.class_names) <= _MOST_IN_A_MATRIX
+        matrix = [Plot(self.plot_confusion(), "The confusion matrix")] if has_matrix else []
+        yield Section("The commonest confusions", [table, *matrix])
+
+        names, shown = self.class_names, []
+        for i, image in list(self.mistakes.items())[:24]:
+            predicted = f"{names[self.predictions[i]]} {self.confidence[i]:.0%}"
+            shown.append(
+                (image, [predicted, f"truly {names[self.labels[i]]}", self._image_name(i)])
+            )
+        hint = "A wrong label often shows up here."
+        yield Section("The most confident mistakes", [hint, Gallery(shown)])
+
+    def plot_files(self) -> dict[str, Callable[[], Figure]]:
+        return {"confusion.png": self.plot_confusion, "mistakes.png": self.plot_mistakes}
+
+    def rows(self) -> Iterator[Row]:
+        names = self.class_names
+        for i, (label, predicted) in enumerate(zip(self.labels, self.predictions, strict=True)):
+            row: Row = {"label": names[label], "prediction": names[predicted]}
+            row["probability"] = float(self.confidence[i])
+            yield row | probability_cells(names, self.probabilities, i)
+
+    def _commonest_confusions(self) -> list[tuple[str, str, int]]:
+        """Returns a true class, the class that it was taken for, and how often."""
+        pairs = zip(self.labels.tolist(), self.predictions.tolist(), strict=True)
+        counts = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
+        names = self.class_names
+        return [(names[true], names[predicted], count) for (true, predicted), count in counts]
 
 
-def answers(report: Report) -> Iterator[dict[str, Any]]:
-    """Yields each image's row of a table."""
-    names = report.class_names
-    for index, (label, predicted) in enumerate(zip(report.labels, report.predictions, strict=True)):
-        row: dict[str, Any] = {"label": names[label], "prediction": names[predicted]}
-        row |= {"probability": float(report.confidence[index])}
-        yield row | probability_cells(names, report.probabilities, index)
-
-
-def commonest_confusions(report: Report) -> list[tuple[str, str, int]]:
-    """Returns a true class, the class that it was taken for and how often, the commonest first."""
-    pairs = zip(report.labels.tolist(), report.predictions.tolist(), strict=True)
-    counts = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
-    return [
-        (report.class_names[true], report.class_names[predicted], n)
-        for (true, predicted), n in counts
-    ]
-
-
-def describe(report: Report, page: Document) -> None:
-    """Adds a report to a page."""
-    page.heading("The classes")
-    keys = ("name", "examples", "accuracy", "precision", "f1", "auc")
-    rows = sorted(report.per_class, key=lambda row: row["f1"])
-    page.table(
-        ("class", "images", "accuracy", "precision", "F1", "AUC"),
-        [[row[key] for key in keys] for row in rows],
-    )
-    page.heading("The commonest confusions")
-    if not report.mistakes:
-        page.text("There are no mistakes.")
-        return
-    page.table(("true class", "taken for", "images"), commonest_confusions(report)[:10])
-    if len(report.class_names) <= _MOST_IN_A_MATRIX:
-        page.figure(report.plot_confusion(), "The confusion matrix")
-    page.heading("The most confident mistakes")
-    page.text("A wrong label often shows up here.")
-    names = report.class_names
-    page.gallery(
-        (
-            image,
-            [
-                f"{names[report.predictions[i]]} {report.confidence[i]:.0%}",
-                f"truly {names[report.labels[i]]}",
-                name_of(report.files, i),
-            ],
-        )
-        for i, image in list(report.mistakes.items())[:24]
-    )
+def probability_cells(names: Sequence[str], probabilities: np.ndarray | None, index: int) -> Row:
+    """Returns a cell for each class, with all the digits that a log loss would need."""
+    if probabilities is None or len(names) > _MOST_COLUMNS:
+        return {}
+    cells: Row = {}
+    probs = probabilities[index].astype("float32")
+    for label, name in enumerate(names):
+        is_taken = name in cells or name in ("image", "fold", "label", "prediction", "probability")
+        cells[f"{name} ({label})" if is_taken else name] = probs[label]
+    return cells

@@ -1,18 +1,18 @@
 """The report of a model that gives an image any number of the classes."""
 
 import dataclasses
-import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from keras_vit.tasks import report_metrics
-from keras_vit.tasks.report_files import probability_cells, with_images, write_report
+from keras_vit.tasks import metrics
+from keras_vit.tasks.classification.report import probability_cells
+from keras_vit.tasks.report import BaseReport, Gallery, Row, Section, Table, table_of
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class MultiLabelReport:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MultiLabelReport(BaseReport):
     """What `evaluate` found, where an image may have any number of the classes.
 
     A class is predicted where its probability is above one half.
@@ -21,7 +21,7 @@ class MultiLabelReport:
         class_names: The name of each class.
         labels: `(images, classes)`, true where an image has the class.
         probabilities: `(images, classes)`, each from 0 to 1.
-        mistakes: The pixels of up to 48 wrong answers by their index, the most confident first.
+        mistakes: The pixels of up to 48 wrong predictions by their index, the most confident first.
         files: Each image's path, if the images are files.
 
     Example:
@@ -31,14 +31,15 @@ class MultiLabelReport:
         (0.5, 1.0, 0.5)
     """
 
+    METRICS = ("accuracy", "mean_average_precision", "macro_f1", "auc", "log_loss")
+    DETAILS = ("accuracy_interval", "per_class")
+    TITLES: ClassVar = {"accuracy": "Exact-match accuracy"}
+
     class_names: list[str]
     labels: np.ndarray
     probabilities: np.ndarray
     mistakes: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     files: list[str] | None = None
-
-    def __repr__(self) -> str:
-        return f"<MultiLabelReport: accuracy {self.accuracy:.4f} on {self.examples:,} images>"
 
     @property
     def examples(self) -> int:
@@ -64,32 +65,30 @@ class MultiLabelReport:
     @property
     def accuracy_interval(self) -> tuple[float, float]:
         """Wilson's 95% interval around the accuracy."""
-        return report_metrics.interval(round(self.accuracy * self.examples), self.examples)
+        return metrics.interval(round(self.accuracy * self.examples), self.examples)
 
     @property
     def macro_f1(self) -> float:
         """The mean F1 of the classes that have images or were predicted."""
-        return report_metrics.mean_of(self.per_class, "f1") or 0.0
+        return metrics.mean_of(self.per_class, "f1") or 0.0
 
     @property
     def auc(self) -> float | None:
         """The mean area under the ROC curve, of the classes that some images have and some lack."""
         pairs = zip(self.labels.T.astype(bool), self.probabilities.T, strict=True)
-        return report_metrics.mean_of(
-            [{"auc": report_metrics.area_under_roc(*x)} for x in pairs], "auc"
-        )
+        return metrics.mean_of([{"auc": metrics.area_under_roc(*x)} for x in pairs], "auc")
 
     @property
     def log_loss(self) -> float:
         """The binary cross-entropy, averaged over images and classes."""
         probs = self.probabilities
-        return report_metrics.log_loss(np.where(self.labels, probs, 1 - probs))
+        return metrics.log_loss(np.where(self.labels, probs, 1 - probs))
 
     @property
     def per_class(self) -> list[dict[str, Any]]:
         """Each class's `name`, `examples`, `precision`, `recall`, `f1` and `average_precision`.
 
-        A figure that would divide by zero is `None`.
+        A metric that would divide by zero is `None`.
         """
         rows, columns = [], (self.labels.T.astype(bool), self.predictions.T, self.probabilities.T)
         for name, truth, is_predicted, probs in zip(self.class_names, *columns, strict=True):
@@ -103,31 +102,38 @@ class MultiLabelReport:
                     "precision": hits / predicted if predicted else None,
                     "recall": hits / examples if examples else None,
                     "f1": 2 * hits / (examples + predicted) if examples + predicted else None,
-                    "average_precision": _average_precision(truth, probs) if examples else None,
+                    "average_precision": metrics.average_precision(truth, probs),
                 }
             )
         return rows
 
-    def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json` and `predictions.csv` into a folder."""
-        names = ("accuracy", "mean_average_precision", "examples", "macro_f1", "auc", "log_loss")
-        rows = with_images(prediction_rows(self), self.files)
-        write_report(self, (*names, "accuracy_interval", "per_class"), output, {}, rows)
+    def breakdown(self) -> Table:
+        return table_of(sorted(self.per_class, key=lambda row: row["f1"] or 0), "class")
 
+    def sections(self) -> Iterator[Section]:
+        if not self.mistakes:
+            yield Section("The commonest confusions", ["There are no mistakes."])
+            return
+        labels, predictions = self.labels, self.predictions
+        missed = (labels & ~predictions).sum(axis=0).tolist()
+        added = (predictions & ~labels).sum(axis=0).tolist()
+        rows = [row for row in zip(self.class_names, missed, added, strict=True) if any(row[1:])]
+        rows.sort(key=lambda row: row[1] + row[2], reverse=True)
+        table = Table(("class", "missed", "wrongly added"), rows[:10])
+        yield Section("The commonest confusions", [table])
 
-def prediction_rows(report: MultiLabelReport) -> Iterator[dict[str, Any]]:
-    names = np.array(report.class_names)
-    for index, (truth, probs) in enumerate(zip(report.labels, report.probabilities, strict=True)):
-        predicted = probs > 0.5
-        yield {
-            "label": "|".join(names[truth.astype(bool)]),
-            "prediction": "|".join(names[predicted]),
-            "probability": "|".join(f"{chance:.6f}" for chance in probs[predicted]),
-        } | probability_cells(report.class_names, report.probabilities, index)
+        names, shown = np.array(self.class_names), []
+        for i, image in list(self.mistakes.items())[:24]:
+            predicted, true = (", ".join(names[x[i]]) or "none" for x in (predictions, labels))
+            shown.append((image, [predicted, f"truly {true}", self._image_name(i)]))
+        yield Section("The most confident mistakes", [Gallery(shown)])
 
-
-def _average_precision(truth: np.ndarray, probs: np.ndarray) -> float:
-    """The mean precision at each positive's own score. Ties count together, in any order."""
-    everything, positives = np.sort(-probs), np.sort(-probs[truth])
-    hits, predicted = (np.searchsorted(x, positives, "right") for x in (positives, everything))
-    return float(np.mean(hits / predicted))
+    def rows(self) -> Iterator[Row]:
+        names = np.array(self.class_names)
+        for i, (truth, probs) in enumerate(zip(self.labels, self.probabilities, strict=True)):
+            predicted = probs > 0.5
+            yield {
+                "label": "|".join(names[truth.astype(bool)]),
+                "prediction": "|".join(names[predicted]),
+                "probability": "|".join(f"{prob:.6f}" for prob in probs[predicted]),
+            } | probability_cells(self.class_names, self.probabilities, i)

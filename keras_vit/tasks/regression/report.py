@@ -2,22 +2,21 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_vit import plotting
-from keras_vit.html import Document
 from keras_vit.plotting import Figure
-from keras_vit.tasks.report_files import name_of, with_images, write_report
+from keras_vit.tasks.report import BaseReport, Gallery, Plot, Row, Section, Table
 
 _MOST_PLOTTED = 12  # Targets.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class RegressionReport:
-    """What `evaluate` found of a regression model. Every figure is in the labels' units.
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RegressionReport(BaseReport):
+    """What `evaluate` found of a regression model. Every error is in the labels' units.
 
     Attributes:
         class_names: The name of each target.
@@ -32,14 +31,14 @@ class RegressionReport:
         (5.0, 0.75, 10.0)
     """
 
+    METRICS = ("mae", "rmse", "r2")
+    DETAILS = ("per_target",)
+
     class_names: list[str]
     labels: np.ndarray
     predictions: np.ndarray
     worst: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     files: list[str] | None = None
-
-    def __repr__(self) -> str:
-        return f"<RegressionReport: MAE {self.mae:.5g} on {self.examples:,} images>"
 
     @property
     def examples(self) -> int:
@@ -48,9 +47,9 @@ class RegressionReport:
 
     @property
     def per_target(self) -> list[dict[str, Any]]:
-        """Each target's `name`, `mae`, `rmse` and `r2`, and those figures of a baseline.
+        """Each target's `name`, `mae`, `rmse` and `r2`, and those of a baseline.
 
-        The baseline always guesses the mean of these labels, so its R² is 0. Its figures are
+        The baseline always guesses the mean of these labels, so its R² is 0. Its metrics are
         `baseline_mae`, `baseline_rmse` and `baseline_r2`. Where all labels are equal, R² is `None`.
         """
         rows = []
@@ -114,57 +113,38 @@ class RegressionReport:
             plotting.show(ax, image, f"{name}\n{text}", fontsize=8)
         return figure
 
-    def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json`, `predictions.csv`, `scatter.png` and `worst.png`."""
-        plots = {"scatter.png": self.plot_predictions}
-        plots |= {"worst.png": self.plot_worst} if self.worst else {}
-        write_report(
-            self,
-            ("mae", "rmse", "r2", "examples", "per_target"),
-            output,
-            plots,
-            with_images(answers(self), self.files),
-        )
+    def breakdown(self) -> Table:
+        keys = ("name", "mae", "baseline_mae", "rmse", "baseline_rmse", "r2")
+        header = ("target", "MAE", "MAE of the mean", "RMSE", "RMSE of the mean", "R²")
+        return Table(header, [[row[key] for key in keys] for row in self.per_target])
 
+    def sections(self) -> Iterator[Section]:
+        yield Section("The predictions", [Plot(self.plot_predictions(), "Predicted against true")])
+        shown = []
+        for i, image in self.worst.items():
+            lines = caption(self.class_names, self.labels[i], self.predictions[i], 60).splitlines()
+            shown.append((image, [*lines, self._image_name(i)]))
+        yield Section("The largest errors", [Gallery(shown)])
 
-def answers(report: RegressionReport) -> Iterator[dict[str, Any]]:
-    """Yields each image's row of a table."""
-    has_several = len(report.class_names) > 1
-    endings = [f"_{name}" if has_several else "" for name in report.class_names]
-    for labels, estimates in zip(report.labels, report.predictions, strict=True):
-        row = {}
-        for ending, label, estimate in zip(endings, labels, estimates, strict=True):
-            row[f"label{ending}"] = np.float32(label)
-            row[f"prediction{ending}"] = np.float32(estimate)
-        yield row
+    def plot_files(self) -> dict[str, Callable[[], Figure]]:
+        worst = {"worst.png": self.plot_worst} if self.worst else {}
+        return {"scatter.png": self.plot_predictions, **worst}
 
-
-def describe(report: RegressionReport, page: Document) -> None:
-    """Adds a report to a page."""
-    page.heading("The targets")
-    keys = ("name", "mae", "baseline_mae", "rmse", "baseline_rmse", "r2")
-    header = ("target", "MAE", "MAE of the mean", "RMSE", "RMSE of the mean", "R²")
-    page.table(header, [[row[key] for key in keys] for row in report.per_target])
-    page.figure(report.plot_predictions(), "Predicted against true")
-    page.heading("The largest errors")
-    page.gallery(
-        (
-            image,
-            [
-                *caption(
-                    report.class_names, report.labels[i], report.predictions[i], 60
-                ).splitlines(),
-                name_of(report.files, i),
-            ],
-        )
-        for i, image in report.worst.items()
-    )
+    def rows(self) -> Iterator[Row]:
+        has_several = len(self.class_names) > 1
+        endings = [f"_{name}" if has_several else "" for name in self.class_names]
+        for labels, estimates in zip(self.labels, self.predictions, strict=True):
+            row = {}
+            for ending, label, estimate in zip(endings, labels, estimates, strict=True):
+                row[f"label{ending}"] = np.float32(label)
+                row[f"prediction{ending}"] = np.float32(estimate)
+            yield row
 
 
 def caption(
     names: Sequence[str], labels: np.ndarray, estimates: np.ndarray, limit: int = 14
 ) -> str:
-    """Words the model's answer and the truth, for the first three targets."""
+    """Words the prediction and the truth, for the first three targets."""
     rows = zip(names[:3], labels, estimates, strict=False)
     return "\n".join(
         f"{plotting.short(name, limit)} {_number(predicted)}\ntruly {_number(truth)}"

@@ -1,25 +1,21 @@
 """Regression: each image has one number, or several."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
 from keras_vit import plotting
 from keras_vit.backend import replicas
-from keras_vit.config import TASKS, ModelConfig, as_table, warn
+from keras_vit.config import ModelConfig, output_names, warn
 from keras_vit.data import Dataset, Split, batched, numbers
-from keras_vit.html import Document
 from keras_vit.layers import TargetScale
-from keras_vit.models import guards
 from keras_vit.optimization import ScaledError, Unweighted, losses
 from keras_vit.optimization import metrics as logit_metrics
 from keras_vit.plotting import Figure
-from keras_vit.tasks.base import Outputs, Task
-from keras_vit.tasks.regression import report as regression_report
+from keras_vit.tasks.base import Batches, Objectives, Task, split_behind
 from keras_vit.tasks.regression.report import RegressionReport, caption
-from keras_vit.tasks.report_metrics import WorstImages
+from keras_vit.tasks.report import WorstImages
 
 _SCALE = "target_scale"
 _SAMPLE = 10_000  # The labels that give the scale, where they come only with their images.
@@ -30,61 +26,32 @@ class Regression(Task):
     """Labels and outputs are `(images, targets)` in the labels' units. The head learns z-scores."""
 
     name = "regression"
-    method = "estimate"
-    output_name = "estimates"
-    usual_outputs = 1
-    headlines = (("mae", "mean absolute error"),)
-    measures: Mapping[str, int] = {"loss": -1, "mae": -1, "rmse": -1, "r2": 1}
-
-    # The labels
-
-    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        dataset.targets.check_task(self.name)
-        return super().settings_for(dataset)
-
-    def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
-        dataset.targets.check_task(config.task)
-        dataset.targets.encoder(config)
-        return config.replace(class_names=config.class_names or dataset.class_names or None)
-
-    def adapt(self, model: keras.Model, split: Split) -> None:
-        if _lacks_scale(model).any() and (labels := split.labels) is not None:
-            columns = numbers.target_columns(split.class_names, model.config)
-            labels = labels if columns is None else labels[:, columns]
-            _take_scale(model, labels)
-
-    def begin_fit(self, model: keras.Model, x: Any, y: Any) -> Any:
-        if hasattr(x, "prepared_from"):
-            self.adapt(model, x.prepared_from)
-        elif _lacks_scale(model).any():
-            x, labels = batched.first_labels(x, y, _SAMPLE)
-            if labels:
-                _take_scale(model, np.concatenate(labels))
-        return x
-
-    def check_class_weights(self) -> None:
-        raise ValueError("Regression has no classes to weigh. Pass sample weights instead.")
-
-    # The head, and training
-
-    def check_config(self, config: ModelConfig) -> None:
-        if not config.num_classes:
-            raise ValueError("Regression needs `class_names` or `num_classes`, for its targets.")
+    class_weight_advice = "Regression has no classes to weigh. Pass sample weights instead."
+    recipe_defaults: ClassVar = {"": {"label_smoothing": 0.0, "loss": "softmax"}}
+    unused_fields = ("balance_classes", "label_smoothing")
+    headlines: ClassVar = {"mae": "mean absolute error"}
+    monitors: ClassVar = {"loss": -1, "mae": -1, "rmse": -1, "r2": 1}
 
     def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
+        if not config.num_classes:
+            raise ValueError("Regression needs `class_names` or `num_classes`, for its targets.")
         return [*super().head(config, dtype), TargetScale(name=_SCALE, dtype="float32")]
 
-    def output_names(self, given: Sequence[str] | None, count: int) -> list[str]:
-        return ["value"] if count == 1 and not given else super().output_names(given, count)
+    def adapt(self, model: keras.Model, x: Any, y: Any = None) -> Any:
+        """Each new target takes its mean and its deviation from the labels."""
+        if not _lacks_scale(model).any():
+            return x
+        if (split := split_behind(x)) is None:
+            x, batches = batched.first_labels(x, y, _SAMPLE)
+            if batches:
+                _take_scale(model, np.concatenate(batches))
+        elif (labels := split.labels) is not None:
+            columns = numbers.target_columns(split.class_names, model.config)
+            _take_scale(model, labels if columns is None else labels[:, columns])
+        return x
 
-    def comparable(self, model: keras.Model, outputs: np.ndarray) -> np.ndarray:
-        """Returns z-scores. Beside a large mean, any error would look small."""
-        mean, std = model.get_layer(_SCALE).get_weights()
-        # Where the mean dwarfs the deviation, float32 itself holds only a few digits of the latter.
-        return (outputs - mean) / np.maximum(std, 1e-3 * np.abs(mean))
-
-    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
-        loss = losses.only(loss)
+    def objectives(self, model: keras.Model, given: Objectives) -> Objectives:
+        loss, metrics, weighted = losses.only(given.loss), given.metrics, given.weighted_metrics
         if losses.is_cross_entropy(loss):
             raise ValueError(
                 'This loss is for classes, but the task is "regression". Leave `loss` out, or '
@@ -98,35 +65,20 @@ class Regression(Task):
                 )
         if metrics is None and weighted is None:
             weighted = [keras.metrics.MeanAbsoluteError("mae")]
-        return ScaledError() if loss is None else loss, metrics, weighted
-
-    def attach(self, model: keras.Model, loss: Any) -> None:
+        loss = ScaledError() if loss is None else loss
         if isinstance(loss, ScaledError):
             loss.std = model.get_layer(_SCALE).std
+        return Objectives(loss, metrics, weighted)
 
-    def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
-        return {"label_smoothing": 0.0, "loss": "softmax"}
+    def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> Objectives:
+        return Objectives(weighted_metrics=[Unweighted(keras.metrics.MeanAbsoluteError("mae"))])
 
-    def recipe_changes(self, recipe: Any, dataset: Dataset) -> dict[str, Any]:
-        for name in ("balance_classes", "label_smoothing"):
-            if getattr(recipe, name):
-                raise ValueError(f"`{name}` does not apply to regression. Leave it out.")
-        return super().recipe_changes(recipe, dataset)
-
-    def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
-        return {"weighted_metrics": [Unweighted(keras.metrics.MeanAbsoluteError("mae"))]}
-
-    # The results
-
-    def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
-        if hasattr(model, "config"):
-            split.targets.check_task(config.task)
-            guards.check_head(model)
-
-    def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
-        truths, answers, worst = [], [], WorstImages(_KEPT)
+    def report(
+        self, config: ModelConfig, split: Split, batches: Batches, activation: str | None
+    ) -> RegressionReport:
+        truths, predictions, worst = [], [], WorstImages(_KEPT)
         scale = _spread(split, config)
-        for images, labels, estimates in found:
+        for images, labels, estimates in batches:
             labels = labels.reshape(len(labels), -1)
             if labels.shape != estimates.shape:
                 raise ValueError(
@@ -134,37 +86,20 @@ class Regression(Task):
                     f"{labels.shape[1:]}."
                 )
             truths.append(labels)
-            answers.append(estimates)
+            predictions.append(estimates)
             worst.add(images, np.square((estimates - labels) / scale).sum(axis=1))
-        labels, estimates = (np.concatenate(x, dtype="float64") for x in (truths, answers))
+        labels, estimates = (np.concatenate(x, dtype="float64") for x in (truths, predictions))
         return RegressionReport(
-            self.output_names(config.class_names or split.class_names, labels.shape[1]),
+            list(config.class_names or split.class_names or output_names(config)),
             labels,
             estimates,
             worst.by_index(),
             split.paths,
         )
 
-    def summary(self, report: Any, images: str) -> tuple[dict[str, Any], str]:
-        def cell(row: dict[str, Any], key: str) -> str | None:
-            return None if row[key] is None else f"{row[key]:.5g}"
-
-        keys = ("mae", "baseline_mae", "rmse", "baseline_rmse", "r2")
-        rows = [(row["name"], *(cell(row, key) for key in keys)) for row in report.per_target]
-        header = ("target", "MAE", "of the mean", "RMSE", "of the mean", "R²")
-        text = f"Errors on {images}, beside those of always guessing their mean:\n"
-        main = ("mae", "rmse", "r2", "examples", "per_target")
-        return {name: getattr(report, name) for name in main}, text + as_table(header, rows)
-
-    def answers(self, report: Any) -> Iterator[dict[str, Any]]:
-        return regression_report.answers(report)
-
-    def describe(self, report: Any, page: Document) -> None:
-        regression_report.describe(report, page)
-
-    def picture(self, config: ModelConfig, found: Outputs) -> Figure:
-        images, labels, estimates = map(np.concatenate, zip(*found, strict=True))
-        targets = self.output_names(config.class_names, config.num_classes)
+    def plot(self, config: ModelConfig, batches: Batches) -> Figure:
+        images, labels, estimates = map(np.concatenate, zip(*batches, strict=True))
+        targets = output_names(config)
         figure, axes = plotting.panels(len(images), 6, 2.0, 2.2 + 0.3 * min(len(targets), 3))
         for ax, image, label, estimate in zip(axes, images, labels, estimates, strict=True):
             plotting.show(ax, image, caption(targets, label, estimate), fontsize=8)
@@ -186,11 +121,8 @@ class Regression(Task):
             )
 
 
-TASKS[Regression.name] = Regression()
-
-
 def _lacks_scale(model: keras.Model) -> np.ndarray:
-    """A target that has been learned keeps its scale, or its answers would change."""
+    """A target that has been learned keeps its scale, or its predictions would change."""
     has_learned = replicas.to_host(model.get_layer("head").kernel).any(axis=0)
     return model.get_layer(_SCALE).is_unset & ~has_learned
 

@@ -2,16 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_vit import plotting
-from keras_vit.html import Document
 from keras_vit.images import IGNORED
 from keras_vit.plotting import Figure
-from keras_vit.tasks.report_files import name_of, with_images, write_report
+from keras_vit.tasks.report import BaseReport, Plot, Row, Section, Table, table_of
 
 _KEPT = 6  # The worst images,
 _KEPT_SIDE = 512  # and the most pixels of a side that their masks keep.
@@ -20,8 +19,8 @@ _PIXELS = 2**22  # That are counted at once.
 Shown = tuple[np.ndarray, np.ndarray, np.ndarray]  # An image, its mask, and the model's.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SegmentationReport:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SegmentationReport(BaseReport):
     """What `evaluate` found of a segmentation model. Pixels without a class count nowhere.
 
     Attributes:
@@ -40,14 +39,14 @@ class SegmentationReport:
         (0.625, 0.8, 0.5)
     """
 
+    METRICS = ("mean_iou", "pixel_accuracy")
+    DETAILS = ("per_class",)
+
     class_names: list[str]
     confusion: np.ndarray
     per_image: np.ndarray
     worst: dict[int, Shown] = dataclasses.field(default_factory=dict)
     files: list[str] | None = None
-
-    def __repr__(self) -> str:
-        return f"<SegmentationReport: mean IoU {self.mean_iou:.4f} on {self.examples:,} images>"
 
     @property
     def examples(self) -> int:
@@ -68,7 +67,7 @@ class SegmentationReport:
     def per_class(self) -> list[dict[str, Any]]:
         """Each class's `name`, true `pixels`, `iou`, `precision` and `recall`.
 
-        A figure that would divide by zero is `None`.
+        A metric that would divide by zero is `None`.
         """
         counts = (self.confusion.sum(axis=1), self.confusion.sum(axis=0), self.confusion.diagonal())
         return [
@@ -94,45 +93,31 @@ class SegmentationReport:
             rows.append((*shown, f"{name}: true"))
         return side_by_side(rows, self.class_names)
 
-    def save(self, output: str | os.PathLike[str]) -> None:
-        """Writes `evaluation.json`, `predictions.csv` and `worst.png` into a folder."""
-        plots = {"worst.png": self.plot_worst} if self.worst else {}
-        write_report(
-            self,
-            ("mean_iou", "pixel_accuracy", "examples", "per_class"),
-            output,
-            plots,
-            with_images(answers(self), self.files),
-        )
+    def breakdown(self) -> Table:
+        return table_of(sorted(self.per_class, key=lambda row: row["iou"] or 0), "class")
 
+    def sections(self) -> Iterator[Section]:
+        names, rows = self.class_names, []
+        wrong = self.confusion - np.diag(self.confusion.diagonal())
+        for place in np.argsort(-wrong, axis=None)[:10]:
+            true, predicted = divmod(place, len(names))
+            if pixels := int(wrong[true, predicted]):
+                rows.append((names[true], names[predicted], pixels))
+        table = Table(("true class", "taken for", "pixels"), rows)
+        yield Section("The commonest confusions", [table])
 
-def answers(report: SegmentationReport) -> Iterator[dict[str, Any]]:
-    """Yields each image's row of a table."""
-    for mean_iou, accuracy in report.per_image.tolist():
-        yield {"mean_iou": mean_iou, "pixel_accuracy": accuracy}
+        plots = []
+        for i, shown in self.worst.items():
+            name, figure = self._image_name(i), side_by_side([(*shown, "true")], names)
+            plots.append(Plot(figure, name, f"{name}: mean IoU {self.per_image[i, 0]:.3f}"))
+        yield Section("The worst images", plots)
 
+    def plot_files(self) -> dict[str, Callable[[], Figure]]:
+        return {"worst.png": self.plot_worst} if self.worst else {}
 
-def describe(report: SegmentationReport, page: Document) -> None:
-    """Adds a report to a page."""
-    page.heading("The classes")
-    keys, names = ("name", "pixels", "iou", "precision", "recall"), report.class_names
-    rows = sorted(report.per_class, key=lambda row: row["iou"] or 0)
-    page.table(
-        ("class", "pixels", "IoU", "precision", "recall"),
-        [[row[key] for key in keys] for row in rows],
-    )
-    page.heading("The commonest confusions")
-    wrong = report.confusion - np.diag(report.confusion.diagonal())
-    pairs = zip(*np.unravel_index(np.argsort(-wrong, axis=None)[:10], wrong.shape), strict=True)
-    counts = [
-        (names[true], names[predicted], int(wrong[true, predicted])) for true, predicted in pairs
-    ]
-    page.table(("true class", "taken for", "pixels"), [row for row in counts if row[2]])
-    page.heading("The worst images")
-    for index, shown in report.worst.items():
-        name = name_of(report.files, index)
-        figure = side_by_side([(*shown, "true")], names)
-        page.figure(figure, name, f"{name}: mean IoU {report.per_image[index, 0]:.3f}")
+    def rows(self) -> Iterator[Row]:
+        for mean_iou, accuracy in self.per_image.tolist():
+            yield {"mean_iou": mean_iou, "pixel_accuracy": accuracy}
 
 
 def _scores(confusion: np.ndarray) -> tuple[float, float]:

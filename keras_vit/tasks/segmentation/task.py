@@ -1,100 +1,47 @@
 """Semantic segmentation: each pixel has one of the classes, or none."""
 
-import collections
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
-from keras_vit.backend import Tensor, untuned
 from keras_vit.config import (
-    POSITIONS,
-    TASKS,
     ModelConfig,
     ViTConfig,
-    as_table,
     check_unmerged,
+    feature_stride,
     output_names,
-    resnet_of,
     warn,
 )
 from keras_vit.data import Dataset, Masks, Split, mask_values
-from keras_vit.html import Document
-from keras_vit.images import IGNORED, as_array
-from keras_vit.inference import Segmenter
+from keras_vit.images import IGNORED
 from keras_vit.layers import MaskHead
-from keras_vit.models import PredictionMethods, guards, source_size
 from keras_vit.optimization import MaskLoss, MeanOverlap, PixelAccuracy, Unweighted, segmentation
 from keras_vit.plotting import Figure
-from keras_vit.tasks.base import ModelOutputs, Outputs, Task
-from keras_vit.tasks.segmentation import report as segmentation_report
+from keras_vit.tasks.base import Batches, Objectives, Task, split_behind
 from keras_vit.tasks.segmentation.report import ConfusionCounter, SegmentationReport, side_by_side
-
-_MOST_ELONGATED = 2  # Of the model's size, where the data decides it.
-_FINE_TUNING: dict[str, Any] = {"batch_size": 4}
-_FROZEN = {"epochs": 8, "batch_size": 4, "learning_rate": 3e-3, "warmup": 0.1}
 
 
 class Segmentation(Task):
     """Labels are `(images, height, width)` class indices, and outputs add an axis of logits."""
 
     name = "segmentation"
-    has_masks = True
+    is_dense = True
     method = "segment"
-    usual_outputs = 0
-    headlines = (("mean_iou", "mean IoU"), ("pixel_accuracy", "pixel accuracy"))
-    measures: Mapping[str, int] = {"mean_iou": 1, "pixel_accuracy": 1}
+    output_name = "logits"
+    max_views = 2
+    class_weight_advice = (
+        "Keras's `class_weight` reads one label for each image. The default loss already "
+        "favours small classes, and a run's `balance_classes=True` does so further."
+    )
+    recipe_defaults: ClassVar = {
+        "finetune": {"batch_size": 4},
+        "linear_probe": {"epochs": 8, "batch_size": 4, "learning_rate": 3e-3, "warmup": 0.1},
+    }
+    headlines: ClassVar = {"mean_iou": "mean IoU", "pixel_accuracy": "pixel accuracy"}
+    monitors: ClassVar = {"mean_iou": 1, "pixel_accuracy": 1}
 
-    # The labels
-
-    def settings_for(self, dataset: Dataset) -> dict[str, Any]:
-        dataset.targets.check_task(self.name)
-        return super().settings_for(dataset)
-
-    def size_for(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
-        """The preset's size on the shorter side, and the images' own shape."""
-        assert dataset.train is not None
-        step = 32
-        if isinstance(config, ViTConfig):
-            step = _stride(config)
-            if POSITIONS[config.positions].why_one_size:
-                return config.image_size
-        others = [_masks(dataset.validation)] if dataset.validation else []  # So that folds agree.
-        usual = np.array(_masks(dataset.train).survey(*others).size)
-        shape = np.minimum(usual / usual.min(), _MOST_ELONGATED)
-        height, width = np.maximum(np.round(shape * min(config.image_size) / step), 1) * step
-        return int(height), int(width)
-
-    def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
-        dataset.targets.check_task(config.task)
-        dataset.targets.encoder(config)
-        fits = len(dataset.class_names) == config.num_classes
-        return config.replace(
-            class_names=config.class_names or (dataset.class_names if fits else None)
-        )
-
-    def adapt(self, model: keras.Model, split: Split) -> None:
-        """Tiles are cut at the scale that the model last learned from."""
-        if split.task == self.name:
-            size = np.array(_masks(split).survey().size, "float32")
-            model.get_layer("head").source_size.assign(size)
-
-    def begin_fit(self, model: keras.Model, x: Any, y: Any) -> Any:
-        if hasattr(x, "prepared_from"):
-            self.adapt(model, x.prepared_from)
-        return x
-
-    def check_class_weights(self) -> None:
-        raise ValueError(
-            "Keras's `class_weight` reads one label for each image. The default loss already "
-            "favours small classes, and a run's `balance_classes=True` does so further."
-        )
-
-    # The head, and training
-
-    def check_config(self, config: ModelConfig) -> None:
+    def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
         if not 2 <= config.num_classes <= IGNORED:
             raise ValueError(
                 f"Segmentation needs `class_names` or `num_classes`, for 2 to {IGNORED} classes. "
@@ -104,98 +51,52 @@ class Segmentation(Task):
             raise ValueError("A mask covers the whole image, so `crop_fraction` must be `None`.")
         if isinstance(config, ViTConfig):
             check_unmerged(config, "Segmentation")
-
-    def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
-        prefix = getattr(config, "num_prefix_tokens", 0)
-        return [MaskHead(config.num_classes, _stride(config), prefix, name="head", dtype="float32")]
-
-    def head_inputs(self, pixels: Tensor, maps: Sequence[Tensor], grid: Any) -> dict[str, Any]:
-        """It reads the end of each quarter of the blocks. The early ones know the edges."""
-        quarters = sorted({math.ceil(len(maps) * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
-        return {"pixels": pixels, "maps": [maps[index] for index in quarters], "grid": grid}
+        stride, prefix = feature_stride(config), getattr(config, "num_prefix_tokens", 0)
+        return [MaskHead(config.num_classes, stride, prefix, name="head", dtype="float32")]
 
     def activation(self, config: ModelConfig) -> str:
         return "softmax"
 
-    def most_views(self, config: ModelConfig) -> int:
-        return 2
+    def adapt(self, model: keras.Model, x: Any, y: Any = None) -> Any:
+        """Tiles are cut at the scale that the model last learned from."""
+        if (split := split_behind(x)) is not None and (size := split.targets.usual_size()):
+            model.get_layer("head").source_size.assign(np.array(size, "float32"))
+        return x
 
-    def objectives(self, config: ModelConfig, loss: Any, metrics: Any, weighted: Any) -> tuple:
+    def objectives(self, model: keras.Model, given: Objectives) -> Objectives:
+        metrics, weighted = given.metrics, given.weighted_metrics
         if metrics is None and weighted is None:
-            weighted = _metrics(config)
-        measured = (segmentation.for_logits(x, config.num_classes) for x in (metrics, weighted))
-        return segmentation.loss_for_logits(loss), *measured
+            weighted = _metrics(model.config)
+        return Objectives(
+            segmentation.loss_for_logits(given.loss),
+            segmentation.for_logits(metrics, model.config.num_classes),
+            segmentation.for_logits(weighted, model.config.num_classes),
+        )
 
-    def recipe_defaults(self, name: str, dataset: Dataset) -> dict[str, Any]:
-        if name == "linear_probe":
-            return _FROZEN
-        return _FINE_TUNING if name.startswith("finetune") else {}
-
-    def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> dict[str, Any]:
+    def run_objectives(self, config: ModelConfig, recipe: Any, split: Split) -> Objectives:
         weights = _balancing(split, config) if recipe.balance_classes else ()
-        return {
-            "loss": MaskLoss(recipe.label_smoothing, weights),
-            "weighted_metrics": list(map(Unweighted, _metrics(config))),
-        }
+        metrics = list(map(Unweighted, _metrics(config)))
+        return Objectives(MaskLoss(recipe.label_smoothing, weights), weighted_metrics=metrics)
 
-    # The results
-
-    def check_measurable(self, model: keras.Model, config: ModelConfig, split: Split) -> None:
-        if hasattr(model, "config"):
-            split.targets.check_task(config.task)
-            guards.check_head(model)
-        elif len(model.output_shape) != 4 or model.output_shape[-1] < 2:
-            raise ValueError(
-                "A model of masks returns (batch, height, width, classes), with two classes or "
-                f"more, and not {model.output_shape}."
-            )
-
-    def report(self, model: keras.Model, config: ModelConfig, split: Split, found: Outputs) -> Any:
-        """Compares what `segment` returns with each mask at its own size, if that can be had."""
-        size = source_size(model) if isinstance(model, PredictionMethods) else None
-        if size is None:
-            config = config.replace(task=self.name, num_classes=model.output_shape[-1])
+    def report(
+        self, config: ModelConfig, split: Split, batches: Batches, activation: str | None
+    ) -> SegmentationReport:
+        """The outputs are logits, or else masks that have been decoded at their own size."""
         fits = len(split.class_names) == config.num_classes
-        names = config.class_names or (split.class_names if fits else None)
-        tally = ConfusionCounter(self.output_names(names, config.num_classes))
-        if len(split):  # Otherwise the data came in batches.
-            run = found.run if isinstance(found, ModelOutputs) else model
-            segmenter = Segmenter(
-                run, config, size or config.image_size, 4, None if size else False
-            )
-            for image, truth, predicted in _at_own_size(segmenter, split, config):
-                tally.add(image, truth, predicted)
-        else:
-            for images, masks, logits in found:
-                truths = mask_values.as_indices(masks, config.num_classes, logits.shape[1:3])
-                for image, truth, predicted in zip(
-                    images, truths, logits.argmax(axis=-1), strict=True
-                ):
-                    tally.add(image, truth, predicted)
-        return tally.report(split.paths)
+        names = split.class_names if fits and not config.class_names else output_names(config)
+        counter = ConfusionCounter(names)
+        for images, masks, outputs in batches:
+            if outputs.ndim == 4:
+                masks = mask_values.as_indices(masks, config.num_classes, outputs.shape[1:3])
+                outputs = outputs.argmax(axis=-1)
+            for image, truth, predicted in zip(images, masks, outputs, strict=True):
+                counter.add(image, truth, predicted)
+        return counter.report(split.paths)
 
-    def summary(self, report: SegmentationReport, images: str) -> tuple[dict[str, Any], str]:
-        rows = [
-            (row["name"], f"{row['pixels']:,}", row["iou"] is not None and f"{row['iou']:.4f}")
-            for row in report.per_class
-        ]
-        text = (
-            f"Mean IoU: {report.mean_iou:.4f} on {images}\n"
-            f"Pixel accuracy: {report.pixel_accuracy:.4f}\n"
-        ) + as_table(("class", "pixels", "IoU"), rows)
-        main = ("mean_iou", "pixel_accuracy", "examples", "per_class")
-        return {name: getattr(report, name) for name in main}, text
-
-    def answers(self, report: SegmentationReport) -> Iterator[dict[str, Any]]:
-        return segmentation_report.answers(report)
-
-    def describe(self, report: SegmentationReport, page: Document) -> None:
-        segmentation_report.describe(report, page)
-
-    def picture(self, config: ModelConfig, found: Outputs) -> Figure:
+    def plot(self, config: ModelConfig, batches: Batches) -> Figure:
         shown = [
             (image, truth, predicted, "true")
-            for images, masks, logits in found
+            for images, masks, logits in batches
             for image, truth, predicted in zip(images, masks, logits.argmax(axis=-1), strict=True)
         ]
         return side_by_side(shown[:: -(-len(shown) // 6)], output_names(config))
@@ -217,9 +118,6 @@ class Segmentation(Task):
             )
 
 
-TASKS[Segmentation.name] = Segmentation()
-
-
 def _masks(split: Split) -> Masks:
     assert isinstance(split.targets, Masks)
     return split.targets
@@ -229,13 +127,6 @@ def _metrics(config: ModelConfig) -> list[keras.Metric]:
     return [MeanOverlap(config.num_classes), PixelAccuracy(config.num_classes)]
 
 
-def _stride(config: Any) -> int:
-    """Returns the pixels from one feature to the next in the maps that the head reads."""
-    if isinstance(config, ViTConfig):
-        return round(config.image_size[0] / config.grid[0])
-    return resnet_of(config).stride
-
-
 def _balancing(split: Split, config: ModelConfig) -> list[float]:
     """Weighs a class by the root of its rarity. In full, specks would outweigh everything."""
     table, counts = _masks(split).table(config), np.zeros(IGNORED + 1)
@@ -243,17 +134,3 @@ def _balancing(split: Split, config: ModelConfig) -> list[float]:
         counts[table[value]] += count
     counts = counts[: config.num_classes]
     return np.sqrt(counts.max() / np.where(counts > 0, counts, counts.max())).tolist()
-
-
-def _at_own_size(segmenter: Segmenter, split: Any, config: ModelConfig) -> Iterator[tuple]:
-    """Yields each image at the model's size, with its true mask and the model's at their own."""
-    read, truths = split.targets.encoder(config), collections.deque[np.ndarray]()
-
-    def images() -> Iterator[np.ndarray]:
-        examples = untuned(split.for_model(config).examples().prefetch(2))
-        for example in examples.as_numpy_iterator():
-            truths.append(as_array(read(example["label"][None]))[0])
-            yield example["image"]
-
-    for image, predicted in segmenter.each(images()):
-        yield image, truths.popleft(), predicted

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 
 from keras_vit.backend import replicas
-from keras_vit.config import task_of
 from keras_vit.data import Augmenter, Dataset, Split, even_spread, pipeline
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import Ensemble, ImageModel
+from keras_vit.tasks import task_of
 from keras_vit.training.distillation.teacher import images_per_second
 from keras_vit.training.distillation.teacher_logits import BATCH, TeacherLogits
 
@@ -29,7 +29,7 @@ def compare(student: ImageModel, targets: TeacherLogits, dataset: Dataset) -> di
 
 
 def _of_answers(student: ImageModel, targets: TeacherLogits, split: Split) -> dict[str, Any]:
-    has_labels, config = targets.options.task.has_labels, student.config
+    has_labels, config = targets.options.procedure.task is not None, student.config
     size, shown = BATCH * replicas.count(), split if has_labels else split.without_labels()
     batches = outputs_for_batches(
         student, pipeline.batches(shown, config, size, Augmenter([])), False

@@ -16,12 +16,12 @@ from keras_vit.data import (
     Split,
     pipeline,
 )
-from keras_vit.tasks import Task
 from keras_vit.training import manifest
 from keras_vit.training.build import Start, is_random
-from keras_vit.training.distillation.task import UnlabelledDistillation
 from keras_vit.training.distillation.teacher import Teacher
 from keras_vit.training.named_recipes import get_recipe
+from keras_vit.training.procedures.base import Procedure
+from keras_vit.training.procedures.distillation import UnlabelledDistillation
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.run_folder import SETTINGS, SKIPPED, RunFolder
 
@@ -54,8 +54,8 @@ class DistillationInputs:
         self._chosen: Split | None = None
 
     def for_student(
-        self, start: Start, dataset: Dataset, recipe: Recipe, task: Task
-    ) -> tuple[Recipe, Task]:
+        self, start: Start, dataset: Dataset, recipe: Recipe, procedure: Procedure
+    ) -> tuple[Recipe, Procedure]:
         """Returns the recipe and the task as this student needs them, or refuses the student."""
         freezes = recipe.architecture.get("lora_rank") or recipe.architecture.get("frozen_blocks")
         if freezes and is_random(start, recipe):
@@ -66,9 +66,9 @@ class DistillationInputs:
         is_usual_student = (start or recipe.preset) == get_recipe("distill").preset
         if is_usual_student and not recipe.image_size and _side_of(dataset) > _SMALL_SIDE:
             recipe = recipe.replace(image_size=_SIZE_FOR_PHOTOS)
-        return recipe, task if dataset.num_classes > 1 else UnlabelledDistillation(
-            self.teacher.config
-        )
+        if dataset.num_classes < 2:
+            procedure = UnlabelledDistillation(self.teacher.config)
+        return recipe, procedure
 
     def record(self, folder: RunFolder) -> dict[str, Any]:
         """Returns what a run's settings say of the course. Images that went bad are excused."""

@@ -1,16 +1,15 @@
 """Distillation (arXiv 2106.05237): a run whose labels are a teacher's answers."""
 
 import time
-from typing import Any
 
 import numpy as np
 
 from keras_vit.backend import TFDataset, graph_function, replicas, tf
-from keras_vit.config import task_of
 from keras_vit.data import Split, pipeline
 from keras_vit.inference import probabilities
 from keras_vit.models import ImageModel
 from keras_vit.optimization import Accuracy, Divergence, ExactMatch, Unweighted
+from keras_vit.tasks import Objectives, task_of
 from keras_vit.training.distillation.teacher import images_per_second
 from keras_vit.training.distillation.teacher_logits import BATCH, TARGETS, TeacherLogits
 from keras_vit.training.loop import Loop
@@ -47,19 +46,17 @@ class DistillationLoop(Loop):
         self._say_if_long(len(pool))
 
         self.monitor = recipe.monitor or "loss"  # With few labels it is far steadier than accuracy.
-        self.reported = [*list(options.task.measures)[:1], self.monitor]
+        self.reported = [*list(options.procedure.monitors)[:1], self.monitor]
         began = time.monotonic()
         if recipe.fixed_targets:
             self.train = self._taught(pool, "training")
         self.progress.seconds = time.monotonic() - began
 
-    def _objectives(self) -> dict[str, Any]:
+    def _objectives(self) -> Objectives:
         assert self.activation is not None
         agreement = (Accuracy if self.activation == "softmax" else ExactMatch)("agreement")
-        return {
-            "loss": Divergence(self.activation, self.temperature),
-            "weighted_metrics": [Unweighted(agreement)],
-        }
+        loss = Divergence(self.activation, self.temperature)
+        return Objectives(loss, weighted_metrics=[Unweighted(agreement)])
 
     def _validation_batches(self, split: Split) -> TFDataset:
         return pipeline.prepare(

@@ -11,7 +11,7 @@ from scipy import special
 
 from keras_vit.backend import Plan
 from keras_vit.checkpoints import WITH_TEXT
-from keras_vit.config import ModelConfig, config_of, some, task_of
+from keras_vit.config import ModelConfig, config_of, some
 from keras_vit.data import class_labels
 from keras_vit.inference import forward, gives_probabilities
 from keras_vit.models import ImageModel, PredictionMethods, guards, zero_shot
@@ -37,8 +37,10 @@ class Teacher:
         elif not isinstance(source, keras.Model | PredictionMethods):
             raise TypeError(f"`teacher` must be a model, or the name of one. Received {source!r}.")
         self.config = config_of(self.model)
-        if not (task := task_of(self.config)).classifies:
-            raise ValueError(f'A teacher must classify, and this one\'s task is "{task.name}".')
+        if not self.config.is_classifier:
+            raise ValueError(
+                f'A teacher must classify, and this one\'s task is "{self.config.task}".'
+            )
         if not self.config.num_classes:
             raise ValueError(
                 "The teacher has no head, so it has no answers to teach. Fine-tune it first, or "
@@ -55,8 +57,10 @@ class Teacher:
         """Matches its outputs to the student's by their names."""
         if student is self.model:
             raise ValueError("A model cannot teach itself. Pass `teacher=model.reconfigure()`.")
-        if not (task := task_of(student.config)).classifies:
-            raise ValueError(f'A student must classify, and this one\'s task is "{task.name}".')
+        if not student.config.is_classifier:
+            raise ValueError(
+                f'A student must classify, and this one\'s task is "{student.config.task}".'
+            )
         is_ours = isinstance(
             self.model, PredictionMethods
         )  # Any other model does not say what it does.

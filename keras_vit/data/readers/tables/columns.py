@@ -8,6 +8,7 @@ from keras_vit.config import note, some, warn
 from keras_vit.data.readers.tables import headings, indicator_columns, numeric_cells, split_column
 from keras_vit.data.readers.tables.headings import ColumnError, Layout, key
 from keras_vit.data.readers.tables.sheets import Sheet
+from keras_vit.data.targets import Masks, Numbers
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
@@ -44,13 +45,13 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
 
     group = headings.find(sheet, "group", layout.group_column or None)
     wanted: Sequence[str | None] = layout.label_columns or [None]
-    usual = headings.LABELS[layout.task]
+    usual = layout.usual_headings
     found = [headings.find(sheet, "label", x, usual) for x in wanted if x != ""]
     labels = list(dict.fromkeys(index for index in found if index is not None))
     split = split_column.find(sheet, layout.split_column, taken={file, group, *labels})
     taken = {file, group, split, *labels}
     if layout.task:
-        labels = _labels_for(layout.task, sheet, labels, _others(sheet, taken))
+        labels = _labels_for(layout, sheet, labels, _others(sheet, taken))
     elif layout.label_column is None:
         labels = _guess_labels(sheet, labels, _others(sheet, taken))
     _check_cells(sheet, file, labels, group)
@@ -64,7 +65,7 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
     nothing = [None] * len(sheet.records)
     stated: Sequence[str | tuple[str, ...]]
     if layout.task:
-        read = numeric_cells.read if layout.task == "regression" else Sheet.column
+        read = numeric_cells.read if layout.holds(Numbers) else Sheet.column
         stated = list(zip(*(read(sheet, index) for index in labels), strict=True))
     else:
         stated = (
@@ -88,9 +89,9 @@ def _others(sheet: Sheet, taken: set[int | None]) -> list[int]:
     ]
 
 
-def _labels_for(task: str, sheet: Sheet, found: list[int], others: list[int]) -> list[int]:
+def _labels_for(layout: Layout, sheet: Sheet, found: list[int], others: list[int]) -> list[int]:
     """Returns the columns of numbers, or the one of masks. A lone numeric one needs no name."""
-    if task == "segmentation":
+    if layout.holds(Masks):
         if len(found) != 1:
             raise ColumnError(headings.lacking(sheet, "label", "mask"))
         return found

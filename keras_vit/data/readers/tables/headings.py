@@ -8,6 +8,7 @@ from typing import Any
 from keras_vit.config import listed, some
 from keras_vit.data import names
 from keras_vit.data.readers.tables.sheets import Sheet
+from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Targets
 
 # Headings without case, spaces or punctuation. Of those for files, an earlier one wins.
 FILE = (
@@ -18,11 +19,11 @@ FILE = (
 PLURAL = ("labels", "classes", "categories", "tags")
 LABEL = ("label", "class", "category", "classname", "labelname", "target", "tag", *PLURAL)
 _OF_MASKS = ("mask", "segmentation", "segmentationmask", "annotation", "label", "seg", "gt")
-# The usual headings of each task's labels.
-LABELS = {
-    None: LABEL,
-    "regression": ("label", "target", "value", "y"),
-    "segmentation": tuple(
+# The usual headings of each kind of labels.
+_LABELS: dict[type[Targets], tuple[str, ...]] = {
+    Classes: LABEL,
+    Numbers: ("label", "target", "value", "y"),
+    Masks: tuple(
         name + ending for name in _OF_MASKS for ending in ("", "s", "path", "file", "filename")
     ),
 }
@@ -45,6 +46,15 @@ class Layout:
             if value is not None and not (parts and all(isinstance(x, str) for x in parts)):
                 raise TypeError(f"`{name}` must be text. Received {value!r}.")
 
+    def holds(self, kind: type[Targets]) -> bool:
+        """Whether the labels are of this kind."""
+        return issubclass(TARGETS[self.task or "classification"], kind)
+
+    @property
+    def usual_headings(self) -> tuple[str, ...]:
+        """The headings that a column of such labels usually has."""
+        return next((names for kind, names in _LABELS.items() if self.holds(kind)), LABEL)
+
     @property
     def label_columns(self) -> list[str]:
         """The headings that were named for the labels."""
@@ -62,7 +72,7 @@ class Layout:
         """Rates a line as the header. A title has one cell, or lacks the columns."""
         keys = {key(cell) for cell in cells} - {""}
         has_file = bool(keys & ({key(self.file_column)} if self.file_column else set(FILE)))
-        has_label = bool(keys & set(map(key, self.label_columns or LABELS[self.task])))
+        has_label = bool(keys & set(map(key, self.label_columns or self.usual_headings)))
         return 4 * has_file + 2 * has_label if len(keys) > 1 else int(has_file)
 
 

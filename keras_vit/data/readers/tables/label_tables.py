@@ -19,7 +19,7 @@ from keras_vit.data.readers.tables.columns import Table
 from keras_vit.data.readers.tables.headings import Layout, key, refuse
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.splits import Split
-from keras_vit.data.targets import TARGETS, Classes, Numbers, Tags, Targets
+from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Tags, Targets
 from keras_vit.images import is_named_as_image
 
 
@@ -56,7 +56,7 @@ class _Join:
             found = files.outside(row.file, base) if may_leave else []
             found = found or files.find(row.file, (row.split or own_split, *labels[:1]))
             found = found or files.moved(row.file, self.classes)
-            if found[1:] and self.layout.task == "segmentation":
+            if found[1:] and self.layout.holds(Masks):
                 found = [x for x in found if not mask_folders.is_mask(files.parts[x])] or found
             if not found:
                 missing[row.number] = row.file
@@ -120,7 +120,7 @@ def load(
     for table, (_, split) in zip(tables, sheets, strict=True):
         join.add(table, split, may_leave, may_skip=skip_corrupt)
     examples = _filled(join.examples, tables) if layout.task else join.examples
-    masks = _masks(examples, files, sheets, may_leave) if layout.task == "segmentation" else {}
+    masks = _masks(examples, files, sheets, may_leave) if layout.holds(Masks) else {}
     used = {*join.examples, *masks.values()}
     if unused := [path for path in files.parts if path not in used and is_named_as_image(path)]:
         (warn if first.path else note)(  # A DataFrame is often a part of the data by design.

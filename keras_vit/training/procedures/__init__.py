@@ -1,0 +1,1 @@
+"""How a run learns: from labels, from the images alone, or from a teacher alone."""

@@ -1,0 +1,71 @@
+"""Learning from the data's labels."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_vit.config import CLASSIFIERS, POSITIONS, ModelConfig, ViTConfig, feature_stride
+from keras_vit.data import Dataset
+from keras_vit.tasks import Task
+from keras_vit.training.procedures.base import Procedure
+from keras_vit.training.recipe import Recipe
+
+_MOST_ELONGATED = 2  # Of the model's size, where the data decides it.
+
+
+class Supervised(Procedure):
+    """The model gets its task's head for the data, and learns by its task's loss."""
+
+    task: Task
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def adjust_recipe(self, recipe: Recipe, name: str | None, stated: set[str]) -> Recipe:
+        for prefix, defaults in self.task.recipe_defaults.items():
+            if name is not None and name.startswith(prefix):
+                recipe = recipe.replace(**{k: v for k, v in defaults.items() if k not in stated})
+        for field in self.task.unused_fields:
+            if getattr(recipe, field):
+                raise ValueError(f"`{field}` does not apply to {self.task.name}. Leave it out.")
+        return recipe.replace(**self.task.recipe_overrides)
+
+    def head_settings(self, dataset: Dataset) -> dict[str, Any]:
+        dataset.targets.check_task(self.task.name)
+        if self.task.name in CLASSIFIERS and len(dataset.class_names) < 2:
+            raise ValueError(
+                f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
+                "classifier needs two classes or more: put each class's images in a folder of its "
+                'name. Unlabelled images train with a `teacher`, or with the recipe "mae" or '
+                '"pretrain_masked".'
+            )
+        if dataset.task is None:
+            raise ValueError(f"{dataset.name} has no labels for {self.task.name}.")
+        return {"task": self.task.name, "class_names": tuple(dataset.class_names)}
+
+    def image_size(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+        """A dense task takes the preset's size on the shorter side, and the images' own shape."""
+        is_vit = isinstance(config, ViTConfig)
+        if isinstance(config, ViTConfig) and POSITIONS[config.positions].why_one_size:
+            return config.image_size
+        # With the validation split's images too, all folds agree.
+        others = [dataset.validation.targets] if dataset.validation else []
+        if not self.task.is_dense or not (usual := dataset.targets.usual_size(others)):
+            return config.image_size
+        step = feature_stride(config) if is_vit else 32
+        shape = np.minimum(np.array(usual) / min(usual), _MOST_ELONGATED)
+        height, width = np.maximum(np.round(shape * min(config.image_size) / step), 1) * step
+        return int(height), int(width)
+
+    def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
+        dataset.targets.check_task(config.task)
+        names = self.head_settings(dataset)["class_names"]
+        fits = len(names) == config.num_classes
+        if config.is_classifier and not config.class_names and not fits:
+            raise ValueError(
+                f"The model's head has {config.num_classes} classes, but {dataset.name} has "
+                f"{dataset.num_classes}. Build it with `class_names=dataset.class_names`."
+            )
+        config = config.replace(task=self.task.name)
+        dataset.targets.encoder(config)  # It refuses labels that the head does not have.
+        return config.replace(class_names=config.class_names or (names if fits else None))

@@ -2,7 +2,13 @@
 
 from keras_vit.backend import replicas, updates
 from keras_vit.backend.cpus import has_vnni
-from keras_vit.backend.devices import PRECISIONS, Devices, Plan, default_precision, setup_devices
+from keras_vit.backend.devices import (
+    PRECISIONS,
+    Devices,
+    Placement,
+    default_precision,
+    setup_devices,
+)
 from keras_vit.backend.hardware import fastest_precision
 from keras_vit.backend.kernels import (
     activated,

@@ -83,18 +83,18 @@ def setup_devices(
     """
     checks.choice("precision", precision, PRECISIONS)
     checks.integer("model_devices", model_devices)
-    plan = Plan(layout, precision, model_devices, tpu, cluster)
-    if plan.distribution is not None:
-        keras.distribution.set_distribution(plan.distribution)
-    if plan.strategy is not None and replicas.strategy() is None:
+    placement = Placement(layout, precision, model_devices, tpu, cluster)
+    if placement.distribution is not None:
+        keras.distribution.set_distribution(placement.distribution)
+    if placement.strategy is not None and replicas.strategy() is None:
         import tensorflow as tf
 
-        tf.distribute.experimental_set_strategy(plan.strategy)
-    keras.config.set_dtype_policy(plan.devices.precision)
+        tf.distribute.experimental_set_strategy(placement.strategy)
+    keras.config.set_dtype_policy(placement.devices.precision)
     _asked.update(precision=precision, tpu=tpu, cluster=cluster)
     if verbose and not replicas.hosts()[0]:
-        say(str(plan))
-    return plan.devices
+        say(str(placement))
+    return placement.devices
 
 
 def default_precision(config: ModelConfig) -> str | None:
@@ -104,7 +104,7 @@ def default_precision(config: ModelConfig) -> str | None:
     return "float32" if is_chosen and is_float16 and hardware.overflows_float16(config) else None
 
 
-class Plan:
+class Placement:
     """A choice of devices that is not yet in force."""
 
     def __init__(
@@ -145,8 +145,8 @@ class Plan:
         self.devices = Devices(*place, sharding.name_of(self.distribution), precision)
 
     @classmethod
-    def for_run(cls, model: object) -> "Plan":
-        """Returns the default plan, which keeps whatever the user or their model has set."""
+    def for_run(cls, model: object) -> "Placement":
+        """Returns the default placement, which keeps whatever the user or their model has set."""
         with replicas.scope(model):
             options: dict[str, Any] = {"tpu": _asked.get("tpu"), "cluster": _asked.get("cluster")}
             is_exact = _asked.get("precision") == keras.config.dtype_policy().name
@@ -173,8 +173,8 @@ class Plan:
             if is_cpu and precision != "float32" and best == "float32":
                 self.advice = "The run began so. Here `--precision float32` would be faster."
 
-    def in_float32(self) -> "Plan":
-        """Returns this plan without mixed precision."""
+    def in_float32(self) -> "Placement":
+        """Returns this placement without mixed precision."""
         exact = copy.copy(self)
         exact.devices = dataclasses.replace(self.devices, precision="float32")
         return exact
@@ -196,7 +196,7 @@ class Plan:
             yield
 
     def place(self, model: keras.Model, **changes: Any) -> keras.Model:
-        """Returns the model if it is as this plan needs it, and otherwise a copy that is."""
+        """Returns the model if it is as this placement needs it, and otherwise a copy that is."""
         if keras.config.backend() == "jax" and self.distribution is not None:
             mesh = getattr(model.weights[0].value.sharding, "mesh", None)
             is_placed = mesh == self.distribution.device_mesh.backend_mesh

@@ -1,6 +1,5 @@
 """The `keras-vit` command. It parses arguments, calls the library and prints."""
 
-import contextvars
 import io
 import os
 import shlex
@@ -25,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         try:
-            contextvars.copy_context().run(getattr(commands, arguments.command), arguments)
+            getattr(commands, arguments.command)(arguments)
         except ReportedError:
             return 1
         except BrokenPipeError:  # The reader has had enough, as `head` soon has.

@@ -18,7 +18,7 @@ from keras_vit.config import as_table, checks, fields_of, say, warn
 from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, zero_shot
 from keras_vit.tasks import task_of
-from keras_vit.training import folds, report_page, results, self_check
+from keras_vit.training import folds, results, self_check
 from keras_vit.training.distillation import comparison
 
 _SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
@@ -51,10 +51,9 @@ def train(arguments: Namespace) -> None:
         overrides["architecture"] = overrides.get("architecture", {}) | savings
     _set_up_devices(arguments)
     monitor = training.get_recipe(arguments.recipe, **overrides).monitor  # Before a long scan.
-    report_page.typed_command.set(arguments.typed)
     dataset = _load(arguments, task=arguments.task)
     job = (arguments.preset, dataset, arguments.recipe, arguments.output)
-    overrides |= _teaching(arguments, dataset)
+    overrides |= _teaching(arguments, dataset) | {"command": arguments.typed}
     if arguments.folds is not None:
         found = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
         if not replicas.hosts()[0]:

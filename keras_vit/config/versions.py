@@ -27,11 +27,3 @@ def current(saved: Mapping[str, Any], subject: object) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade keras_vit to open it."
         )
     return record
-
-
-def current_model(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Likewise returns a saved model's config, which keeps the rules of its own format."""
-    config = current(saved, "The saved model")
-    if saved.get("format_version") == 1:
-        config["pixel_range"] = FULL_16_BITS
-    return config

@@ -14,7 +14,7 @@ from keras_vit.data.augmentation.steps import (
     RandomErasing,
 )
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.holdout import copy_numbers, even_spread, fold_numbers, hold_out
+from keras_vit.data.holdout import even_spread, hold_out
 from keras_vit.data.load import SAMPLE, is_sample, load
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.readers import cache, tfds
@@ -27,7 +27,7 @@ from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.sources.concatenation import ConcatenatedImages
 from keras_vit.data.sources.files import ImageFiles
 from keras_vit.data.sources.streams import ImageStream
-from keras_vit.data.splits import Split, with_range_of
+from keras_vit.data.splits import Draw, Split, with_range_of
 from keras_vit.data.targets import (
     TARGETS,
     Classes,

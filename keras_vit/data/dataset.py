@@ -5,7 +5,7 @@ import dataclasses
 from keras_vit.config import as_table, checks
 from keras_vit.data.holdout import fold_numbers
 from keras_vit.data.sources.files import ImageFiles
-from keras_vit.data.splits import Split
+from keras_vit.data.splits import Draw, Split
 from keras_vit.data.targets import Targets
 from keras_vit.images import ranges
 
@@ -64,6 +64,12 @@ class Dataset:
         return next(labelled, Targets())
 
     @property
+    def draw(self) -> Draw | None:
+        """How `validation` was held out of the training images, unless either has been replaced."""
+        draw = None if self.validation is None else self.validation.draw
+        return draw if draw is not None and draw.rest is self.train else None
+
+    @property
     def num_classes(self) -> int:
         """The number of classes."""
         return len(self.class_names)
@@ -93,15 +99,13 @@ class Dataset:
             raise ValueError(f"{self.name} has no training split to divide into folds.")
         count, seed = checks.integer("count", count, 2), checks.integer("seed", seed, 0)
         numbers = fold_numbers(images, count, seed)
-        return [
-            dataclasses.replace(
-                self,
-                train=images.subset(numbers != number),
-                validation=images.subset(numbers == number),
-                full_train=None,
+        folds = []
+        for number in range(count):
+            train, validation = images.divide(numbers == number, seed, fold=(number, count))
+            folds.append(
+                dataclasses.replace(self, train=train, validation=validation, full_train=None)
             )
-            for number in range(count)
-        ]
+        return folds
 
     def __str__(self) -> str:
         lines = [f"{self.name}: {self.targets}", self._counts()]

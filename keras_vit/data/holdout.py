@@ -33,7 +33,7 @@ def hold_out(
     if not held.any() and by_content and (held := _held(split, fraction, seed, False)).any():
         note(_ALL_COPIES)
     if held.any():
-        return split.subset(~held), split.subset(held)
+        return split.divide(held, seed, fraction=fraction)
     if split.groups is not None:
         warn("There are too few groups to hold one out, so there is no validation split.")
     return split, None

@@ -19,7 +19,7 @@ from keras_vit.data.readers.legend import Legend
 from keras_vit.data.readers.tables import discovery, label_tables, sheets
 from keras_vit.data.readers.tables.headings import Layout
 from keras_vit.data.sources.arrays import ImageArray
-from keras_vit.data.splits import Holdout, Split
+from keras_vit.data.splits import Split
 from keras_vit.data.targets import TARGETS, Classes, Masks
 from keras_vit.images import may_be_image
 
@@ -105,7 +105,6 @@ def load(
             _settle_labels(dataset, several=task == "multi_label")
         if dataset.train is not None and dataset.validation is None:
             train, validation = hold_out(dataset.train, validation_fraction, seed, by_content=True)
-            dataset.train.holdout = Holdout(validation_fraction, seed)
             dataset = dataclasses.replace(
                 dataset, train=train, validation=validation, full_train=dataset.train
             )

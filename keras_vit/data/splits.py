@@ -17,11 +17,15 @@ from keras_vit.data.targets import Tags, Targets
 Example = dict[str, Tensor]
 
 
-class Holdout(NamedTuple):
-    """The arguments with which `data.load` drew a validation split."""
+class Draw(NamedTuple):
+    """How a validation split was drawn. A run stores it, and so resumes on the same images."""
 
-    fraction: float
+    whole: "Split"
+    held: np.ndarray  # Whether each of the whole's images is for validation.
+    rest: "Split"
     seed: int
+    fraction: float | None = None  # That `data.load` was asked to hold out, or else
+    fold: tuple[int, int] | None = None  # the fold's number, and the count of folds.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -38,7 +42,7 @@ class Split:
     targets: Targets = dataclasses.field(default_factory=Targets)
     weights: np.ndarray | None = None  # Sample weights. A stream has its own in its records.
     groups: np.ndarray | None = None  # A number for each image's patient, video or such.
-    holdout: Holdout | None = None  # Set on the split that `data.load` divided.
+    draw: Draw | None = None  # Set on a validation split that was held out of another.
 
     def __len__(self) -> int:
         return len(self.images)
@@ -111,6 +115,12 @@ class Split:
                 "`balance_classes=True`."
             )
         return self.at(indices)
+
+    def divide(self, held: np.ndarray, seed: int, **how: Any) -> tuple["Split", "Split"]:
+        """Returns the images that are not `held`, and those that are. `how` is for their `Draw`."""
+        rest, validation = self.subset(~held), self.subset(held)
+        validation.draw = Draw(self, held, rest, seed, **how)
+        return rest, validation
 
     def at(self, indices: np.ndarray) -> "Split":
         """As `subset`, but files and arrays may be taken in any order, and more than once."""

@@ -12,7 +12,7 @@ from keras_vit import training
 from keras_vit.config import checks, create
 from keras_vit.data import tfds
 from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
-from keras_vit.models import ImageModel, as_image_model, weights
+from keras_vit.models import ImageModel, as_image_model, state_of
 from keras_vit.training import RunFolder, adapted_copy, deciding_fields
 
 _RESULTS = "vtab.json"
@@ -102,7 +102,7 @@ def vtab(
     probe = adapted_copy(probe, ["a", "b"], recipe)
     identity = {
         "source": probe.config.source,
-        "weights": weights.origins.get(probe),
+        "weights": state_of(probe).origin,
         "size": probe.count_params(),
     }
     del probe

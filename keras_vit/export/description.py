@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit import outputs
+from keras_vit import migrations, outputs
 from keras_vit.config import ModelConfig, covered_size, create, versions
 from keras_vit.export import custom_models, libraries, output_kinds
 from keras_vit.layers import MergingBlock
@@ -115,8 +115,7 @@ def read(path: Path) -> dict[str, Any]:
     """Returns an export's own description. Only those of format 1 rely on the file beside them."""
     text = _embedded(path)
     described = _read_beside(path) if text is None else json.loads(text)
-    described.setdefault("pixel_range", versions.FULL_16_BITS)
-    return versions.current(described, f"The export {path}")
+    return versions.current(migrations.with_pixel_range(described), f"The export {path}")
 
 
 def _read_beside(path: Path) -> dict[str, Any]:

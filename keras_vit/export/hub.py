@@ -11,7 +11,7 @@ import safetensors.numpy
 from keras_vit import checkpoints, outputs
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, covered_size, keeps_shape, versions
-from keras_vit.models import ImageModel, named_weights, weights
+from keras_vit.models import ImageModel, named_weights, state_of, weights
 from keras_vit.tasks import task_of
 
 FORMATS = tuple(checkpoints.WRITERS)
@@ -77,7 +77,7 @@ def licence_duty(config: ModelConfig) -> str | None:
 def metrics_of(given: Any) -> dict[str, Any]:
     """Returns what a run measured of a model or of its folder, unless it has trained since."""
     if isinstance(given, ImageModel):
-        digest, metrics = weights.measured.get(given, ("", {}))
+        digest, metrics = state_of(given).measured or ("", {})
         return metrics if digest == weights.digest(given) else {}
     file = checkpoints.keras_file(given)
     if file and file.name == "model.keras" and outputs.is_ours(file):

@@ -14,6 +14,7 @@ from keras_vit.models.ensemble import Ensemble
 from keras_vit.models.fit import FitMethods, measuring
 from keras_vit.models.prediction_methods import PredictionMethods, outputs_of, source_size
 from keras_vit.models.reports import measure
+from keras_vit.models.state import state_of
 from keras_vit.models.vit import ViT
 from keras_vit.models.weights import named_weights
 from keras_vit.models.wrapped import Wrapped, as_image_model, without_head

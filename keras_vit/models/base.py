@@ -3,14 +3,13 @@
 import copy
 import math
 import os
-import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 
-from keras_vit import checkpoints
+from keras_vit import checkpoints, migrations
 from keras_vit.backend import Tensor, default_precision, fastest_precision
 from keras_vit.checkpoints import Outline
 from keras_vit.config import (
@@ -25,10 +24,10 @@ from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import guards, outer_model_checks, quantization, weights
 from keras_vit.models.fit import FitMethods
 from keras_vit.models.prediction_methods import PredictionMethods, outputs_of
+from keras_vit.models.state import ModelState, state_of
 from keras_vit.tasks import TASKS
 
 # Kept outside the models, where Keras would take them for layers and save them.
-_feature_models: weakref.WeakKeyDictionary[keras.Model, keras.Model] = weakref.WeakKeyDictionary()
 
 
 class ImageModel(FitMethods, PredictionMethods, keras.Model):
@@ -55,6 +54,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
             give_place(layer.weights, 0, "head")
         super().__init__(inputs=images, outputs=outputs, name=name)
         self.config, self._head_length = config, len(head)
+        self._runtime_state = ModelState()
         self._is_auto = _is_auto(dtype)
         # A functional model ignores `dtype`, and loss scaling reads it.
         if (policy := policy_for(config, dtype)) is not None:
@@ -98,7 +98,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
                     "Open it with `keras.models.load_model`."
                 )
             cls._class_for(saved.config, preset)
-            weights.origins[saved] = weights.digest(saved)
+            state_of(saved).origin = weights.digest(saved)
             if load_weights and not overrides:
                 return saved
             return saved._derive(overrides, load_weights)
@@ -109,7 +109,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         options = {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.read(preset, load_weights, overrides, cls._config_class, outline)
         model = cls._class_for(checkpoint.config, preset)._from_checkpoint(checkpoint, options)
-        weights.origins[model] = weights.digest(model) if load_weights else None
+        state_of(model).origin = weights.digest(model) if load_weights else None
         return model
 
     def reconfigure(self, **overrides: Any) -> Self:
@@ -130,7 +130,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         options |= {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.adapt(weights.snapshot(self, load_weights), overrides)
         model = self._from_checkpoint(checkpoint, options)
-        weights.origins[model] = weights.origins.get(self) if load_weights else None
+        state_of(model).origin = state_of(self).origin if load_weights else None
         old, new = self.config, model.config
         refreezes = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
         if load_weights and "trainable" not in options and not refreezes:
@@ -194,19 +194,19 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         call = quantization.record(mode, config, kwargs)
         with quantization.quietly():
             report = super().quantize(mode, config=config, **kwargs)
-        quantization.calls.setdefault(self, []).append(call)
-        _feature_models.pop(self, None)
+        state_of(self).quantizations.append(call)
+        state_of(self).feature_model = None
         return report
 
     def get_config(self) -> dict[str, Any]:
         options = {"name": self.name, "dtype": saved_precision(self), "trainable": self.trainable}
-        quantized = copy.deepcopy(quantization.calls.get(self, []))
+        quantized = copy.deepcopy(state_of(self).quantizations)
         state = {"frozen": [] if quantized else weights.frozen(self), "quantized": quantized}
         return versions.stamped(options | state | self.config.to_dict())
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = versions.current_model(config)
+        config = migrations.model_config(config)
         frozen, stem = config.pop("frozen", None), config.get("stem")
         quantized = config.pop("quantized", [])
         if isinstance(stem, dict) and "class_name" in stem:
@@ -247,10 +247,11 @@ def saved_precision(model: ImageModel) -> str:
 
 def feature_model(model: ImageModel) -> keras.Model:
     """Returns the model without its head. The two share their weights."""
-    if model not in _feature_models:
+    state = state_of(model)
+    if state.feature_model is None:
         last = model.layers[-1 - model._head_length]
-        _feature_models[model] = keras.Model(model.input, last.output)
-    return _feature_models[model]
+        state.feature_model = keras.Model(model.input, last.output)
+    return state.feature_model
 
 
 def head_of(model: ImageModel) -> list[keras.Layer]:

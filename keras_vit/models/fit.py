@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import keras
 import numpy as np
 
+from keras_vit import migrations
 from keras_vit.backend import graph_function, is_tf_dataset, replicas, skip_frozen_gradients, tf
 from keras_vit.checkpoints import fine_tuning_rates
 from keras_vit.config import headless
@@ -104,8 +105,7 @@ class FitMethods(_Model):
         if config:
             # JAX's default of `True` would start `torch.compile` on PyTorch.
             config = config | {"jit_compile": "auto"}
-            # In format 1, a model that a callback saved during a run names its accuracy thus.
-            former = {"WithoutFiller": ExactMatch if self.config.multi_label else Accuracy}
+            former = migrations.former_classes(ExactMatch if self.config.multi_label else Accuracy)
             options = keras.saving.deserialize_keras_object(config, former)
             try:
                 self.compile(**options)

@@ -10,8 +10,8 @@ from keras_vit.config import ModelConfig, check_size, output_names, some
 from keras_vit.data import batched
 from keras_vit.images import as_array, check_range
 from keras_vit.layers import TargetScale
-from keras_vit.models import quantization
 from keras_vit.models.keras_stems import check_takes_pixels as check_takes_pixels
+from keras_vit.models.state import state_of
 from keras_vit.tasks import TASKS, task_of
 
 _SAMPLED_IMAGES = 256  # Of an array, which may be on disk or on a device.
@@ -85,7 +85,7 @@ def check_is_batches(x: Any) -> None:
 
 def check_trainable(model: keras.Model) -> None:
     """Refuses to train a model in which everything is frozen."""
-    if model in quantization.calls:
+    if state_of(model).quantizations:
         raise ValueError("A quantised model cannot learn. Train the original, and quantise last.")
     if not model.trainable_weights:
         raise ValueError(

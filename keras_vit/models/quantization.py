@@ -2,14 +2,10 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import keras
-
-# Each model's calls of `quantize`, as `record` returns them.
-calls: weakref.WeakKeyDictionary[keras.Model, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def record(mode: Any, config: Any, options: dict[str, Any]) -> dict[str, Any]:

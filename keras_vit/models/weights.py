@@ -2,11 +2,9 @@
 
 import functools
 import hashlib
-import weakref
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import keras
 
@@ -14,13 +12,8 @@ from keras_vit.backend import replicas
 from keras_vit.checkpoints import Checkpoint
 from keras_vit.config import place_of
 from keras_vit.layers import without_random_weights
-from keras_vit.models import hdf5, quantization
-
-# The `digest` of the checkpoint that each model's weights started from, if any.
-origins: weakref.WeakKeyDictionary[keras.Model, str | None] = weakref.WeakKeyDictionary()
-# What a run measured of a model, with the `digest` of the weights that it had then.
-measured: weakref.WeakKeyDictionary[keras.Model, tuple[str, dict[str, Any]]]
-measured = weakref.WeakKeyDictionary()
+from keras_vit.models import hdf5
+from keras_vit.models.state import state_of
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
@@ -36,7 +29,7 @@ def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
 
 def snapshot(model: keras.Model, with_weights: bool) -> Checkpoint:
     """Describes a model as a checkpoint, from which another can be built."""
-    if with_weights and model in quantization.calls:
+    if with_weights and state_of(model).quantizations:
         raise ValueError(
             "A quantised model cannot be changed or exported. Start from the original, and "
             "quantise last: `export` has `int8=True` for that."

@@ -17,7 +17,7 @@ from keras_vit.config import (
     warn,
 )
 from keras_vit.data import Dataset
-from keras_vit.models import ImageModel, ViT, guards, weights
+from keras_vit.models import ImageModel, ViT, guards, state_of, weights
 from keras_vit.tasks import choose_task, task_of
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.procedures.pretraining import PRETRAINING
@@ -155,9 +155,9 @@ def _build(
     if not kept or "pooling" in settings or "pre_logits_dim" in settings:
         say("The model's head is for other labels than these, so a new one starts from zero.")
         return model
-    origin = weights.origins[model]  # By this a run knows its start, whatever the head kept.
+    origin = state_of(model).origin  # By this a run knows its start, whatever the head kept.
     model = ImageModel.from_preset(preset, keep_classes=True, **settings)
-    weights.origins[model] = origin
+    state_of(model).origin = origin
     say(_what_is_kept(saved.class_names or [], model.class_names or [], kept))
     return model
 

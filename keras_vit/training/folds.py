@@ -1,4 +1,4 @@
-"""Cross-validation: a run for each fold, and each image's answer from the run that held it out."""
+"""Cross-validation: a run for each fold, and each image's out-of-fold prediction."""
 
 import os
 import statistics
@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data
-from keras_vit.backend import Plan
+from keras_vit.backend import Placement
 from keras_vit.config import checks, fields_of, say
-from keras_vit.data import fold_numbers
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measure
 from keras_vit.tasks import write_rows
@@ -24,7 +23,7 @@ from keras_vit.training.results import figure, headlines
 from keras_vit.training.run_folder import FOLDS, RunFolder
 from keras_vit.training.train import train
 
-_ANSWERS = "out_of_fold.csv"
+_OUT_OF_FOLD = "out_of_fold.csv"
 
 
 def train_each(
@@ -38,7 +37,7 @@ def train_each(
 ) -> dict[str, Any]:
     """Trains or resumes `fold_1` and so on, and returns the content of `folds.json`."""
     checks.integer("--folds", count, 2)
-    Plan.for_run(start)  # The hosts must join their cluster before they share the folder.
+    Placement.for_run(start)  # The hosts must join their cluster before they share the folder.
     if not dataset.class_names:
         raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
@@ -48,22 +47,22 @@ def train_each(
     if "preset" in options:
         options["preset"] = apart_from_output(options["preset"], output)
     folds = dataset.folds(count, seed)
-    divided = dataset.full_train or dataset.train
-    assert divided is not None
-    numbers = fold_numbers(divided, count, seed)  # They name images that are no files.
     with RunFolder(output) as folder:
         folder.claim({"recipe": {}, "folds": count, "seed": seed}, lambda saved: saved)
-        folder.check_free(_ANSWERS)
+        folder.check_free(_OUT_OF_FOLD)
         places = [RunFolder(folder.path / f"fold_{n}") for n in range(1, count + 1)]
         if not any(place.has_work() for place in places):
             for place, fold in zip(places, folds, strict=True):
                 # Now, so that all agree even if images are lost.
-                manifest.remember(place, fold, is_fold=True)
+                manifest.remember(place, fold)
 
-        figures, rows = defaultdict(list), []
+        metrics, rows = defaultdict(list), []
         for number, (place, fold) in enumerate(zip(places, folds, strict=True), 1):
             if verbosity(options.get("verbose", "auto")):
                 say(f"Fold {number} of {count}")
+            fold = manifest.with_stored_split(place, fold)
+            assert fold.draw is not None
+            indices = np.flatnonzero(fold.draw.held).tolist()  # They name images that are no files.
             if (
                 not place.has_work()
                 and manifest.is_kept(place)
@@ -75,17 +74,17 @@ def train_each(
                 folder.write_json(FOLDS, {})  # From here on the folder holds work worth keeping.
             for name, value in run.metrics.items():
                 if name.startswith(("validation_", "test_")) and not name.endswith("_examples"):
-                    figures[name].append(value)
+                    metrics[name].append(value)
             fold = manifest.as_begun(place, fold) or fold
             split = (manifest.without_unreadable(fold) or fold).validation
             assert split is not None
-            images = split.paths or np.flatnonzero(numbers == number - 1).tolist()
-            for image, answer in zip(images, _answers(run.model, split), strict=True):
-                rows.append({"image": image, "fold": number, **answer})
+            images = split.paths or indices
+            for image, row in zip(images, _rows(run.model, split), strict=True):
+                rows.append({"image": image, "fold": number, **row})
 
-        folder.change(lambda: write_rows(folder.path / _ANSWERS, rows))
+        folder.change(lambda: write_rows(folder.path / _OUT_OF_FOLD, rows))
         found: dict[str, Any] = {"folds": count}
-        for name, values in figures.items():
+        for name, values in metrics.items():
             if len(values) < count:  # A fold with one class has no AUC.
                 continue
             spread = {"mean": statistics.fmean(values), "std": statistics.stdev(values)}
@@ -94,7 +93,7 @@ def train_each(
     return found
 
 
-def _answers(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
+def _rows(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
     outputs = outputs_for_batches(model, data.prepare(split, model), verbose=False)
     return measure(model, model.config, split, outputs).rows()
 
@@ -107,4 +106,4 @@ def summary(found: dict[str, Any], output: object, monitor: str | None) -> str:
         lines.append(
             f"{title}: {mean} ± {std} over {found['folds']} folds ({', '.join(map(figure, each))})"
         )
-    return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_ANSWERS} are in {output}"])
+    return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_OUT_OF_FOLD} are in {output}"])

@@ -59,7 +59,7 @@ class Loop:
             )
 
         keras.utils.set_random_seed(options.seed)
-        self.network = options.plan.place(model, **training_changes(recipe))
+        self.network = options.placement.place(model, **training_changes(recipe))
         self.training_model = options.procedure.training_model(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
         objectives = self._objectives()._asdict()

@@ -3,7 +3,7 @@
 To load the data again without them would draw another validation split, and mix the two.
 
 For each split NAME the file has `NAME` with its `_keys`, `NAME_targets` and `NAME_groups`. Release
-0.2.0 wrote only the first.
+0.2.0 wrote only the first. Where the validation split was drawn, `held` marks its images.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ import numpy as np
 
 from keras_vit import outputs
 from keras_vit.config import listed, warn
-from keras_vit.data import SPLITS, Dataset, ImageFiles, Split, names, unreadable_files
+from keras_vit.data import SPLITS, Dataset, Draw, ImageFiles, Split, names, unreadable_files
 from keras_vit.training.run_folder import SKIPPED, RunFolder
 
 _FILE = f"{outputs.OWN}/roster.npz"
@@ -27,14 +27,38 @@ _FEW, _SHARE = 3, 0.01  # More than both at once is a fault of the disk, and not
 Arrays = dict[str, np.ndarray]
 
 
-def remember(folder: RunFolder, dataset: Dataset, is_fold: bool = False) -> None:
+def remember(folder: RunFolder, dataset: Dataset) -> None:
     """Records the images of each split, and all that is known of them."""
     arrays: dict = {f"{name}_targets": _targets(split) for name, split in _splits(dataset).items()}
     for name, split in _of_files(dataset).items():
         arrays |= {name: _keys(split), f"{name}_groups": _groups(split)}
-    arrays["is_validation_drawn"] = is_fold or dataset.full_train is not None
+    arrays["is_validation_drawn"] = dataset.draw is not None or dataset.full_train is not None
+    if (draw := dataset.draw) is not None:
+        arrays |= {"draw": _draw_key(draw), "held": draw.held}
     if _splits(dataset):
         folder.write(_FILE, lambda path: np.savez(path, **arrays))
+
+
+def with_stored_split(folder: RunFolder, dataset: Dataset) -> Dataset:
+    """Returns the data with the run's own validation split, if that was drawn in the same way.
+
+    The same images, fraction and seed may give another split in a later release.
+    """
+    begun, draw = _read(folder), dataset.draw
+    if draw is None or "held" not in begun or np.array_equal(begun["held"], draw.held):
+        return dataset
+    if begun["draw"] != _draw_key(draw):
+        return dataset
+    how = {"fraction": draw.fraction, "fold": draw.fold}
+    train, validation = draw.whole.divide(begun["held"], draw.seed, **how)
+    return dataclasses.replace(dataset, train=train, validation=validation)
+
+
+def _draw_key(draw: Draw) -> str:
+    """Describes all that a draw was made from."""
+    groups = None if draw.whole.groups is None else _hash(draw.whole.groups.tolist())
+    images = draw.whole.fingerprint(), draw.whole.content_digest(), groups
+    return ascii((images, draw.seed, draw.fraction, draw.fold))
 
 
 def is_kept(folder: RunFolder) -> bool:

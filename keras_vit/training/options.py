@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_vit.backend import Plan, replicas
+from keras_vit.backend import Placement, replicas
 from keras_vit.config import say
 from keras_vit.training.distillation.inputs import DistillationInputs
 from keras_vit.training.procedures.base import Procedure
@@ -24,7 +24,7 @@ class Options:
     callbacks: Sequence[keras.callbacks.Callback]
     checkpoint_minutes: float
     verbose: int
-    plan: Plan
+    placement: Placement
     compile_options: dict[str, Any]
     command: str  # What the user ran, for the run's page.
     distillation: DistillationInputs | None = None

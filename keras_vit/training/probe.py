@@ -31,7 +31,7 @@ def train(
     if task_of(model.config).is_dense:  # Each patch's features would be too many to keep.
         return _with_the_rest_frozen(model, split, validation, recipe, folder, options)
     options.say(f"Computing the features of {len(split) + len(validation or ()):,} images.")
-    placed = options.plan.place(model)
+    placed = options.placement.place(model)
     parts = [part for part in (split, validation) if part is not None]
     embedded = [_embed(placed, part, options) for part in parts]
     # On standardised features, one learning rate suits every model.
@@ -50,7 +50,7 @@ def train(
     head = Wrapped(stem=pixel, dtype="float32", **as_they_are, **classes)
     for layer in head_of(head)[1:]:  # What follows the dense layer, such as the targets' scale.
         layer.set_weights(model.get_layer(layer.name).get_weights())
-    exact = dataclasses.replace(options, plan=options.plan.in_float32())
+    exact = dataclasses.replace(options, placement=options.placement.in_float32())
     with folder.part("probe") as inner:
         progress = Loop(
             head, splits[0], splits[1] if validation else None, recipe, inner, exact

@@ -29,6 +29,8 @@ _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {
     "muon": Muon,
 }
 
+# These do not decide a result, so they may change when a run resumes.
+FREE_FIELDS = ("device_batch_size", "rematerialize", "checkpoint_decides", "adapt_augment")
 _SELF_SUPERVISED = ("masked", "autoencoder")
 
 
@@ -269,9 +271,8 @@ def for_preset(recipe: Recipe, preset: str | None, is_random: bool = False) -> R
 
 
 def deciding_fields(recipe: Recipe) -> dict[str, Any]:
-    """Returns the fields that decide a result. The others may change when a run resumes."""
-    free = ("device_batch_size", "rematerialize", "checkpoint_decides", "adapt_augment")
-    return {key: value for key, value in recipe.to_dict().items() if key not in free}
+    """Returns the fields that decide a result."""
+    return {key: value for key, value in recipe.to_dict().items() if key not in FREE_FIELDS}
 
 
 def _measure(name: str, value: Any) -> str:

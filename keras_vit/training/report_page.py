@@ -1,6 +1,5 @@
 """A run on one page: what made it, how it learned, and what it gets wrong."""
 
-import contextvars
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -15,8 +14,6 @@ from keras_vit.training.distillation import comparison
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
 
-# The command line sets this, since `train` cannot see what was typed.
-typed_command: contextvars.ContextVar[str] = contextvars.ContextVar("typed_command", default="")
 _SPLITS = ("validation", "test")
 
 

@@ -42,7 +42,7 @@ def write_results(
         **{f"validation_{key[4:]}": value for key, value in best.items() if key.startswith("val_")},
     }
     report, name = None, "test" if dataset.test is not None else "validation"
-    split, model = getattr(dataset, name), options.plan.place(model)
+    split, model = getattr(dataset, name), options.placement.place(model)
     model.compile()  # This also frees the run's optimiser, twice the model's memory.
     if options.procedure.task:
         if split is not None:

@@ -15,7 +15,7 @@ import filelock
 import keras
 import numpy as np
 
-from keras_vit import outputs
+from keras_vit import migrations, outputs
 from keras_vit.backend import replicas
 from keras_vit.config import some, versions, warn
 
@@ -183,7 +183,7 @@ class RunFolder:
         if outputs.is_recorded(self.path / SETTINGS):  # Then one with no digest is the user's.
             paths = [path for path in paths if outputs.is_partly_recorded(path)]
         else:
-            self._hide_parts()
+            migrations.hide_inner_runs(self.path)
         for path in paths:
             if path.name != CHECKPOINT:
                 backup = self.path / _BACKUP / path.name
@@ -191,15 +191,6 @@ class RunFolder:
             outputs.adopt(path)
         if copied := [path.name for path in paths if path.name not in (CHECKPOINT, SETTINGS)]:
             warn(f"Resuming rewrites {some(copied)}. Copies are kept in {self.path / _BACKUP}.")
-
-    def _hide_parts(self) -> None:
-        """Release 0.1.0 kept the folders of a probe and a sweep beside the run's files."""
-        its_own = {".lock", ".partial", CHECKPOINT, MODEL, HISTORY}
-        for former in _parts_in(self.path):
-            hidden = self.path / outputs.OWN / former.name
-            is_part = (former / CHECKPOINT).is_file() and its_own.issuperset(os.listdir(former))
-            if is_part and not hidden.exists():
-                former.rename(hidden)
 
     def _discard_parts(self) -> None:
         """`rm run/*` leaves the hidden folder, and a new run must not go on from what is in it."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data
-from keras_vit.backend import Plan
+from keras_vit.backend import Placement
 from keras_vit.data import tfds
 from keras_vit.models import ViT
 from keras_vit.training.train import train
@@ -28,9 +28,9 @@ def lines() -> Iterator[str]:
         for found in metadata.distributions(name=name):
             yield f"{name} {found.version}"
             break
-    plan = Plan.for_run(None)
-    yield str(plan)
-    yield _small_run(plan.devices.count)
+    placement = Placement.for_run(None)
+    yield str(placement)
+    yield _small_run(placement.devices.count)
     tfds.library()
     yield "TFDS imports."
 

@@ -11,23 +11,21 @@ from typing import Any
 import keras
 
 from keras_vit import data
-from keras_vit.backend import Plan, replicas, tf
-from keras_vit.checkpoints import PRESETS, PresetName
+from keras_vit.backend import Placement, replicas, tf
 from keras_vit.config import checks
 from keras_vit.data import SAMPLE
-from keras_vit.models import ImageModel, saved_precision, weights
+from keras_vit.models import ImageModel, saved_precision, state_of, weights
 from keras_vit.pretraining import MaskedAutoencoder
-from keras_vit.training import manifest, migrations, probe, sweep
-from keras_vit.training.build import Start, apart_from_output, is_random, starting_model
+from keras_vit.training import manifest, probe, sweep
+from keras_vit.training.build import Start, starting_model
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.distillation import teacher_logits
-from keras_vit.training.distillation.inputs import distillation_inputs, distillation_recipe
 from keras_vit.training.distillation.loop import loop_for
 from keras_vit.training.options import Options, verbosity
+from keras_vit.training.plan import RunPlan, plan_run
 from keras_vit.training.procedures.base import Procedure
-from keras_vit.training.procedures.pretraining import unwrapped
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.report_page import as_applied, as_call, typed_command
+from keras_vit.training.report_page import as_applied, as_call
 from keras_vit.training.results import write_results
 from keras_vit.training.run_folder import (
     CHECKPOINT,
@@ -41,7 +39,7 @@ from keras_vit.training.run_folder import (
     SKIPPED,
     RunFolder,
 )
-from keras_vit.training.settings import claim_run_folder, resolve
+from keras_vit.training.settings import claim_run_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +77,7 @@ def train(
     steps_per_execution: int | None = None,
     jit_compile: bool | str = "auto",
     verbose: int | str = "auto",
+    command: str | None = None,
     **overrides: Any,
 ) -> Run:
     """Trains by a recipe, keeps the best epoch and tests it. Called again, it resumes.
@@ -108,6 +107,7 @@ def train(
         jit_compile: As in `compile`. On PyTorch, `True` turns on `torch.compile`.
         verbose: 0 is silent, 1 shows a progress bar and 2 a line for each epoch. "auto" is 1
             in a terminal or a notebook, and 2 elsewhere.
+        command: What the run's page says was run. By default it is this call.
         **overrides: Fields of the recipe to change, such as `epochs=3`.
 
     Example:
@@ -115,112 +115,88 @@ def train(
         >>> sorted(run.history)[:3]
         ['accuracy', 'image_size', 'learning_rate']
     """
-    plan = Plan.for_run(model)  # First, since JAX must join a cluster before it computes.
-    if output is None and plan.devices.hosts > 1:
+    placement = Placement.for_run(model)  # First, since JAX must join a cluster before it computes.
+    if output is None and placement.devices.hosts > 1:
         raise ValueError("A run on several hosts needs `output`: a folder that they all share.")
     if steps_per_execution is None:
-        steps_per_execution = 16 if plan.devices.platform == "tpu" else 1
-    given = {"teacher": teacher, "unlabelled": unlabelled}
-    command = typed_command.get() or as_call(model, dataset, recipe, output, given, seed, overrides)
-    recipe = distillation_recipe(
-        recipe, overrides, teacher is not None
-    )  # A slip shows before a long scan.
+        steps_per_execution = 16 if placement.devices.platform == "tpu" else 1
+    compile_options = {
+        "steps_per_execution": checks.integer("steps_per_execution", steps_per_execution),
+        "jit_compile": jit_compile,
+    }
+    teaching = {"teacher": teacher, "unlabelled": unlabelled}
     folder = None if output is None else RunFolder(output)
 
-    # Resolve the settings.
-    start = apart_from_output(model, output)
-    model, recipe, overrides = unwrapped(start, recipe, overrides)
-    if not isinstance(dataset, data.Dataset):
-        has_own_task = isinstance(model, ImageModel) and not model.config.is_classifier
-        dataset = data.load(dataset, task=model.config.task if has_own_task else None)
-    distillation = distillation_inputs(dataset, teacher, unlabelled)
-    recipe, procedure = resolve(model, dataset, recipe, overrides, distillation)
-    if recipe.preset in PRESETS:
-        named = apart_from_output(recipe.preset, output)
-        recipe = recipe.replace(preset=named if "preset" in overrides else PresetName(named))
-    if folder is not None:
-        recipe = migrations.with_earlier_defaults(folder, model, recipe, dataset)
-    is_from_scratch = start is model and is_random(model, recipe)
-    if not is_from_scratch:
-        procedure.start_from(start or recipe.preset)
+    # Plan.
+    plan = plan_run(model, dataset, recipe, overrides, seed, teacher, unlabelled, folder)
     options = Options(
-        procedure,
-        checks.integer("seed", seed, 0),
-        list(callbacks or ()),
-        checks.number("checkpoint_minutes", checkpoint_minutes, 0),
-        verbosity(verbose),
-        plan,
-        {
-            "steps_per_execution": checks.integer("steps_per_execution", steps_per_execution),
-            "jit_compile": jit_compile,
-        },
-        command,
-        distillation,
+        procedure=plan.procedure,
+        distillation=plan.distillation,
+        seed=plan.seed,
+        placement=placement,
+        callbacks=list(callbacks or ()),
+        checkpoint_minutes=checks.number("checkpoint_minutes", checkpoint_minutes, 0),
+        verbose=verbosity(verbose),
+        compile_options=compile_options,
+        command=command or as_call(model, dataset, recipe, output, teaching, seed, overrides),
     )
 
-    # Build the model.
-    keras.utils.set_random_seed(seed)
-    model = starting_model(model, dataset, recipe, procedure, options.say)
-    if distillation:
-        distillation.teacher.meet(model)
-    plan.adopt(model, saved_precision(model))
+    # Build.
+    keras.utils.set_random_seed(plan.seed)
+    model = starting_model(plan.start, plan.dataset, plan.recipe, plan.procedure, options.say)
+    if plan.distillation:
+        plan.distillation.teacher.meet(model)
+    placement.adopt(model, saved_precision(model))
 
     with contextlib.ExitStack() as stack:
         place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        recipe, dataset = claim_run_folder(
-            stack.enter_context(place), model, dataset, recipe, options
-        )
+        plan = claim_run_folder(stack.enter_context(place), plan, model, options)
 
-        # Fit it, unless that has been done.
+        # Fit and test, unless that has been done.
         if place.has(METRICS):
             options.say(f"The run in {place.path} is already complete.")
-            _load_best(model, place, procedure)
+            _load_best(model, place, plan.procedure)
         else:
             place.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
-            options.say(f"{dataset}\n{plan}")
-            with plan.scope():
-                if distillation:
-                    distillation.teacher.move(plan)
-                _fit_past_bad_files(model, dataset, recipe, place, options, start)
+            options.say(f"{plan.dataset}\n{placement}")
+            with placement.scope():
+                if plan.distillation:
+                    plan.distillation.teacher.move(placement)
+                _fit_past_bad_files(model, plan, place, options)
 
         # Report.
         model.compile()  # The run's own optimiser has decayed to a rate of zero.
         place.remove(CHECKPOINT)
-        if distillation:
+        if plan.distillation:
             place.discard(teacher_logits.PART)
         metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
-    if procedure.task and not replicas.hosts()[0]:
-        procedure.task.warn_if_near_chance(dataset, metrics, history)
-    weights.measured[model] = weights.digest(model), metrics
+    if plan.procedure.task and not replicas.hosts()[0]:
+        plan.procedure.task.warn_if_near_chance(plan.dataset, metrics, history)
+    state_of(model).measured = weights.digest(model), metrics
     return Run(model, metrics, history, folder.path if folder else None)
 
 
 def _fit_past_bad_files(
-    model: ImageModel,
-    dataset: data.Dataset,
-    recipe: Recipe,
-    folder: RunFolder,
-    options: Options,
-    start: Start | MaskedAutoencoder,
+    model: ImageModel, plan: RunPlan, folder: RunFolder, options: Options
 ) -> None:
     """Completes the run. When a file goes bad, it resumes from its checkpoint without it."""
+    dataset = plan.dataset
     while True:
         if dataset.skipped:
             folder.write_json(SKIPPED, dataset.skipped)
         try:
-            divided = _as_the_recipe_divides(dataset, recipe)
-            used, progress = _fit(model, divided, recipe, folder, options)
-            write_results(folder, model, divided, as_applied(used, start, model), progress, options)
+            divided = _as_the_recipe_divides(dataset, plan.recipe)
+            recipe, progress = _fit(model, divided, plan.recipe, folder, options)
+            recipe = as_applied(recipe, plan.start, model)
+            write_results(folder, model, divided, recipe, progress, options)
             return
         except tf.errors.OpError:
             if replicas.hosts()[1] > 1:  # One of several hosts cannot turn back alone.
                 raise
-            sound = manifest.without_unreadable(dataset)
-            if sound is None and not (
-                options.distillation and options.distillation.drops_unreadable(folder)
-            ):
+            if readable := manifest.without_unreadable(dataset):
+                dataset = readable
+            elif not (plan.distillation and plan.distillation.drops_unreadable(folder)):
                 raise
-            dataset = sound or dataset
 
 
 def _as_the_recipe_divides(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:

@@ -4,7 +4,7 @@ import keras
 import pytest
 
 from keras_vit import training
-from keras_vit.backend import Plan, devices, hardware
+from keras_vit.backend import Placement, devices, hardware
 from tests.helpers import tiny
 
 pytestmark = pytest.mark.any_backend
@@ -26,7 +26,7 @@ def policies(model):
 
 @pytest.mark.parametrize("family", EXPECTED)
 def test_each_choice_of_precision_suits_the_family(family):
-    model, plan = tiny(family=family, num_layers=1), Plan.for_run(None)
+    model, plan = tiny(family=family, num_layers=1), Placement.for_run(None)
     assert policies(model.reconfigure(dtype="auto")) == {EXPECTED[family]}
     assert policies(plan.place(model)) == {EXPECTED[family]}  # As a teacher is placed.
     plan.adopt(model, "float32")
@@ -39,5 +39,5 @@ def test_each_choice_of_precision_suits_the_family(family):
 def test_bfloat16_and_the_users_own_choice_stay():
     training.setup_devices(precision="mixed_float16", verbose=False)
     model = tiny(family="dinov3", num_layers=1)
-    assert policies(Plan.for_run(model).place(model)) == {"mixed_float16"}
+    assert policies(Placement.for_run(model).place(model)) == {"mixed_float16"}
     assert hardware.Hardware("gpu", "L4", 1, 8.9).precision(model.config) == "mixed_bfloat16"

@@ -15,7 +15,7 @@ from keras_vit import BiT, ViT, data, evaluation, inspection, training
 from keras_vit.inference import Segmenter, tiling
 from keras_vit.layers.interpolation import resized
 from keras_vit.optimization import MaskLoss
-from keras_vit.training.settings import resolve
+from keras_vit.training.plan import resolve_recipe
 from tests.helpers import TINY, close, numpy, pixels, tiny, trained
 from tests.scenes import NAMES, PAINTS, save, scene_folder, scenes
 from tests.test_cli import call
@@ -52,7 +52,7 @@ def test_a_bare_fit_learns_and_is_saved_with_its_metrics(tmp_path):
 def test_no_kind_of_recipe_mirrors_classes_that_have_a_side(recipe, tmp_path):
     scene_folder(tmp_path, names=["body", "left_lung", "right_lung"])
     lungs = data.load(tmp_path, task="segmentation")
-    assert list(resolve(None, lungs, recipe, {}, None)[0].augment) == []
+    assert list(resolve_recipe(None, lungs, recipe, {}, None)[0].augment) == []
 
 
 @pytest.mark.any_backend

@@ -17,7 +17,7 @@ from keras_vit.optimization import Divergence
 from keras_vit.training.distillation.inputs import distillation_inputs
 from keras_vit.training.distillation.loop import DistillationLoop
 from keras_vit.training.distillation.teacher import Teacher
-from keras_vit.training.settings import resolve
+from keras_vit.training.plan import resolve_recipe
 from tests.helpers import (
     COLOURS,
     TINY,
@@ -314,7 +314,7 @@ class TestOnOneBackend:
         def recipe(start, dataset=photos, **overrides):
             dataset = data.load(dataset)
             course = distillation_inputs(dataset, by_colour(), None)
-            return resolve(start, dataset, "distill", overrides, course)[0]
+            return resolve_recipe(start, dataset, "distill", overrides, course)[0]
 
         for start in (None, "vit_compact", student()):
             assert (recipe(start).optimizer, recipe(start).steps) == ("muon", 4000)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from scipy import special
 
-from keras_vit.backend import Plan
+from keras_vit.backend import Placement
 from keras_vit.checkpoints import WITH_TEXT
 from keras_vit.config import ModelConfig, config_of, some
 from keras_vit.data import class_labels
@@ -71,11 +71,11 @@ class Teacher:
             )
         self._columns, self._student = _columns(self.config, student.config), student.config
 
-    def move(self, plan: Plan) -> None:
+    def move(self, placement: Placement) -> None:
         """Takes on the run's devices and its precision. A user's own model stays as it is."""
         is_quantized = any("int" in weight.dtype for weight in getattr(self.model, "weights", ()))
         if isinstance(self.model, ImageModel) and not is_quantized:
-            self.model = plan.place(self.model)
+            self.model = placement.place(self.model)
 
     def __call__(self, images: np.ndarray, batch_size: int) -> np.ndarray:
         """Returns the logits of a batch at the teacher's own size."""

@@ -1,0 +1,89 @@
+"""How files that earlier releases stored differ from today's.
+
+Each function takes a stored record, and returns it as today's code would have written it or says
+how it is to be read. Format 1 is that of releases 0.1.0 and 0.2.0. A run of 0.1.0 is known by
+its settings' lack of "pictures".
+
+A default that changes needs nothing here for runs of format 2, which store their plan.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from keras_vit import outputs
+from keras_vit.config import versions
+
+Record = Mapping[str, Any]
+_RESIZING = ("interpolation", "crop_fraction", "stretch_before_crop")
+
+# Models and exports
+
+
+def model_config(saved: Record) -> dict[str, Any]:
+    """Returns a saved model's config, which keeps the rules of its own format."""
+    config = versions.current(saved, "The saved model")
+    if saved.get("format_version") == 1:
+        config["pixel_range"] = versions.FULL_16_BITS
+    return config
+
+
+def with_pixel_range(record: Record) -> dict[str, Any]:
+    """Returns the model's settings from a run or an export. Format 1 read all 16 bits."""
+    return {"pixel_range": versions.FULL_16_BITS, **record}
+
+
+def former_classes(accuracy: type) -> dict[str, type]:
+    """In format 1, a model that a callback saved during a run gives its accuracy another name."""
+    return {"WithoutFiller": accuracy}
+
+
+# Runs
+
+
+def run_settings(saved: Record, pictures: Record, float_range: Any) -> dict[str, Any]:
+    """Returns a run's settings. What its release did not record is taken on trust."""
+    model = {"float_range": float_range} | with_pixel_range(saved["model"])
+    return {"pictures": pictures, **saved, "model": model}
+
+
+def input_rules(saved: Record, has_floats: bool) -> dict[str, Any] | None:
+    """Returns how a run of format 1 read its images, or `None` for a later run.
+
+    That format kept a checkpoint's crop, and read all 16 bits and any floats.
+    """
+    model = saved.get("model")
+    if not isinstance(model, dict) or "pixel_range" in model:
+        return None
+    rules = with_pixel_range({name: model[name] for name in _RESIZING if name in model})
+    return rules | ({"float_range": (0, 255)} if has_floats else {})
+
+
+def default_rates(saved: Record, usual: Record) -> dict[str, Any]:
+    """Returns the rates of a run that were left to its checkpoint."""
+    recipe = saved.get("recipe", {})
+    # Where a record does not say which were defaults, every checkpoint had the usual ones.
+    assumed = [name for name, rate in usual.items() if recipe.get(name) == rate]
+    return {name: recipe[name] for name in saved.get("default_rates", assumed)}
+
+
+def held_out_ignoring_copies(saved: Record) -> bool:
+    """Release 0.1.0 drew the validation split with no regard to images' copies."""
+    return bool(saved) and "pictures" not in saved
+
+
+def class_order(saved: Record, names: list[str]) -> list[str]:
+    """Returns the order of a run's classes. Release 0.1.0 sorted numbered folders as text."""
+    begun = saved.get("model", {}).get("class_names")
+    return begun if "pictures" not in saved and begun == sorted(names) else names
+
+
+def hide_inner_runs(folder: Path) -> None:
+    """Release 0.1.0 kept the folders of a probe and a sweep beside the run's own files."""
+    their_files = {".lock", ".partial", "checkpoint.npz", "model.keras", "history.json"}
+    for former in (folder / "probe", *folder.glob("sweep_*")):
+        hidden = folder / outputs.OWN / former.name
+        is_run = (former / "checkpoint.npz").is_file() and their_files >= set(os.listdir(former))
+        if is_run and not hidden.exists():
+            former.rename(hidden)

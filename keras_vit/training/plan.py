@@ -1,0 +1,208 @@
+"""A run's plan: what it trains, on which split and by which recipe, with every default filled in.
+
+The plan is stored in the run's folder. A run that is asked for again in the same words takes the
+stored values for all that was left to a default, so it ends as it would have under its own release.
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from keras_vit import data, migrations
+from keras_vit.checkpoints import PRESETS, PresetName
+from keras_vit.config import checks
+from keras_vit.data import SPLITS, TARGETS, Classes, Dataset, ImageFiles, Split, hold_out, is_sample
+from keras_vit.models import ImageModel
+from keras_vit.training import manifest
+from keras_vit.training.build import (
+    Start,
+    apart_from_output,
+    check_built_as_asked,
+    choose_procedure,
+    is_random,
+)
+from keras_vit.training.distillation.inputs import (
+    DistillationInputs,
+    distillation_inputs,
+    distillation_recipe,
+)
+from keras_vit.training.named_recipes import get_recipe
+from keras_vit.training.procedures.base import Procedure
+from keras_vit.training.procedures.pretraining import unwrapped
+from keras_vit.training.recipe import FREE_FIELDS, Recipe, for_preset, is_self_supervised
+from keras_vit.training.run_folder import FOLDS, RunFolder
+
+# The sample is there for a quick trial, and its 28-pixel images gain little from more.
+_QUICK = {"image_size": 64, "epochs": 2}
+# The fields of a recipe that say how the model is built.
+MODEL_FIELDS = ("preset", "load_weights", "architecture", "image_size")
+# A model's settings that a preset or the data decides, where the recipe does not.
+_INPUT = ("image_size", "mean", "std", "interpolation", "crop_fraction", "stretch_before_crop")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunPlan:
+    """All that decides a run's result.
+
+    Attributes:
+        start: The user's model, or the name to build one from, or `None` for the recipe's.
+        request: What the user asked for, as JSON values. All else was left to defaults.
+    """
+
+    start: Start
+    dataset: Dataset
+    recipe: Recipe
+    seed: int
+    procedure: Procedure
+    distillation: DistillationInputs | None
+    request: dict[str, Any]
+
+    def record(self) -> dict[str, Any]:
+        """Returns what a run's settings keep of the plan, beside what they compare."""
+        fields = self.recipe.to_dict()
+        return {"request": self.request, "model": {name: fields[name] for name in MODEL_FIELDS}}
+
+
+def plan_run(
+    model: Any,
+    dataset: Any,
+    recipe: str | Recipe,
+    overrides: dict[str, Any],
+    seed: int,
+    teacher: Any = None,
+    unlabelled: Any = None,
+    folder: RunFolder | None = None,
+) -> RunPlan:
+    """Resolves the arguments of `train`. If the folder holds a run, its stored plan takes part."""
+    # Validate the options first, because scanning the data can take minutes.
+    checks.integer("seed", seed, 0)
+    recipe = distillation_recipe(recipe, overrides, teacher is not None)
+    output = folder.path if folder else None
+    given = apart_from_output(model, output)
+    start, recipe, overrides = unwrapped(given, recipe, overrides)
+    request = {
+        "model": None if start is None else "given",
+        "recipe": recipe if isinstance(recipe, str) else None,
+        "overrides": sorted(overrides.keys() - set(FREE_FIELDS)),
+        "architecture": sorted(overrides.get("architecture") or ()),
+    }
+
+    if not isinstance(dataset, Dataset):
+        has_own_task = isinstance(start, ImageModel) and not start.config.is_classifier
+        dataset = data.load(dataset, task=start.config.task if has_own_task else None)
+    distillation = distillation_inputs(dataset, teacher, unlabelled)
+    recipe, procedure = resolve_recipe(start, dataset, recipe, overrides, distillation)
+    plan = RunPlan(start, dataset, recipe, seed, procedure, distillation, request)
+    if folder is not None:
+        plan = _as_stored(plan, folder, overrides)
+
+    if plan.recipe.preset in PRESETS:  # A folder of the same name is not meant.
+        name = apart_from_output(plan.recipe.preset, output)
+        recipe = plan.recipe.replace(preset=name if "preset" in overrides else PresetName(name))
+        plan = dataclasses.replace(plan, recipe=recipe)
+    is_from_scratch = given is start and is_random(start, plan.recipe)
+    if not is_from_scratch:
+        procedure.start_from(given or plan.recipe.preset)
+    return plan
+
+
+def resolve_recipe(
+    start: Start,
+    dataset: Dataset,
+    recipe: str | Recipe,
+    overrides: dict[str, Any],
+    distillation: DistillationInputs | None,
+) -> tuple[Recipe, Procedure]:
+    """Returns the recipe for this model and this data, and the procedure that it asks for."""
+    if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
+        recipe = get_recipe(recipe, **_QUICK)
+    name = recipe if isinstance(recipe, str) else None
+    recipe = get_recipe(recipe, **overrides)
+    if isinstance(start, ImageModel):
+        check_built_as_asked(start, recipe, overrides)
+    preset = start.config.source if isinstance(start, ImageModel) else start or recipe.preset
+    recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
+
+    procedure = choose_procedure(start, dataset, recipe)
+    class_names = dataset.class_names
+    if distillation is not None:
+        recipe, procedure = distillation.for_student(start, dataset, recipe, procedure)
+        class_names = class_names or list(distillation.teacher.config.class_names or ())
+    stated = {*overrides, "epochs"} if "steps" in overrides else set(overrides)
+    recipe = procedure.adjust_recipe(recipe, name, stated)
+
+    if recipe.adapt_augment and not is_self_supervised(recipe):
+        kind = TARGETS[procedure.task.name if procedure.task else "classification"]
+        steps = kind.safe_steps(recipe.augment, class_names)
+        recipe = recipe.replace(augment=steps, adapt_augment=True)
+    if recipe.monitor is not None:
+        checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *procedure.monitors)))
+    return recipe, procedure
+
+
+def _as_stored(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any]) -> RunPlan:
+    """Returns the plan with the defaults and the split that the folder's run began with."""
+    saved = folder.settings() if folder.has_work() else {}
+    dataset = manifest.with_stored_split(folder, plan.dataset) if saved else plan.dataset
+    if migrations.held_out_ignoring_copies(saved):
+        dataset = _held_out_ignoring_copies(dataset)
+    if (names := migrations.class_order(saved, dataset.class_names)) != dataset.class_names:
+        dataset = _with_class_order(plan.start, dataset, names)
+
+    if (folder.path.parent / FOLDS).is_file():  # All folds must agree, to be an ensemble.
+        first = RunFolder(folder.path.parent / "fold_1")
+        saved = first.settings() if first.has_work() else {}
+    recipe, has_floats = plan.recipe, bool(dataset.train and dataset.train.images.extremes(True))
+    if saved.get("plan", {}).get("request") == plan.request and plan.request["recipe"]:
+        recipe = _stored_recipe(plan, saved, overrides)
+    elif rules := migrations.input_rules(saved, has_floats):
+        recipe = _format_1_recipe(plan, saved, rules)
+    return dataclasses.replace(plan, dataset=dataset, recipe=recipe)
+
+
+def _stored_recipe(plan: RunPlan, saved: dict[str, Any], overrides: dict[str, Any]) -> Recipe:
+    """What the user states stays as it is now, so that a change to it is seen and refused."""
+    stored = saved["recipe"] | saved["plan"]["model"]
+    stated = {*overrides, *(("epochs", "steps") if {"epochs", "steps"} & overrides.keys() else ())}
+    today = json.loads(json.dumps(plan.recipe.to_dict()))
+    fields = {k: v for k, v in stored.items() if k not in stated and v != today[k]}
+    recipe = plan.recipe.replace(**fields)
+    if isinstance(plan.start, ImageModel):  # It is trained as it is.
+        return recipe
+    inputs = {name: saved["model"][name] for name in _INPUT}
+    asked = {name: plan.recipe.architecture[name] for name in plan.request["architecture"]}
+    return dataclasses.replace(recipe, architecture=inputs | stored["architecture"] | asked)
+
+
+def _format_1_recipe(plan: RunPlan, saved: dict[str, Any], rules: dict[str, Any]) -> Recipe:
+    """Such a run stored no plan. A model object takes the run's rules for its input in place."""
+    recipe = plan.recipe
+    if isinstance(plan.start, ImageModel):
+        plan.start.config = plan.start.config.replace(**rules)
+    else:
+        rules = rules | {name: saved["model"][name] for name in ("image_size", "mean", "std")}
+        recipe = recipe.replace(architecture=rules | dict(recipe.architecture))
+    return recipe.replace(augment=saved["recipe"]["augment"]) if recipe.adapt_augment else recipe
+
+
+def _held_out_ignoring_copies(dataset: Dataset) -> Dataset:
+    if (draw := dataset.draw) is None or draw.fraction is None:
+        return dataset
+    train, validation = hold_out(draw.whole, draw.fraction, draw.seed)
+    return dataclasses.replace(dataset, train=train, validation=validation)
+
+
+def _with_class_order(start: Start, dataset: Dataset, names: list[str]) -> Dataset:
+    """Renumbers the classes, and those of a model object that was built for this data."""
+    if isinstance(start, ImageModel) and start.class_names:
+        if start.class_names != dataset.class_names:
+            return dataset
+        start.config = start.config.replace(class_names=names)
+    new_label = np.array([names.index(name) for name in dataset.class_names])
+    changes: dict[str, Any] = {}
+    for name in (*SPLITS, "full_train"):
+        if (split := getattr(dataset, name)) and isinstance(split.images, ImageFiles):
+            changes[name] = Split(split.images, Classes(new_label[split.labels], names))
+    return dataclasses.replace(dataset, class_names=names, **changes)

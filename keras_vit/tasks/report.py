@@ -60,6 +60,10 @@ class BaseReport:
         """The number of images."""
         raise NotImplementedError
 
+    def printed_metrics(self) -> Sequence[str]:
+        """Returns those of the `METRICS` that are worth a line of text."""
+        return self.METRICS
+
     def breakdown(self) -> Table | None:
         """Returns the metrics of each class or target, the worst first."""
         return None
@@ -94,7 +98,7 @@ class BaseReport:
     def as_text(self, images: str) -> str:
         """Returns the metrics and the breakdown. `images` says what they were measured on."""
         lines = []
-        for name in self.METRICS:
+        for name in self.printed_metrics():
             if (value := getattr(self, name)) is not None:
                 lines.append(f"{self.TITLES.get(name, title_of(name))}: {_number(value)}")
         lines[0] += f" on {images}"

@@ -62,8 +62,14 @@ class Loop:
         self.network = options.placement.place(model, **training_changes(recipe))
         self.training_model = options.procedure.training_model(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
-        objectives = self._objectives()._asdict()
-        self.training_model.compile(self.optimizer, **objectives, **options.compile_options)
+        loss, metrics, weighted = self._objectives()
+        self.training_model.compile(
+            self.optimizer,
+            loss,
+            metrics=metrics,
+            weighted_metrics=weighted,
+            **options.compile_options,
+        )
         self.training_model.optimizer.build(self.training_model.trainable_variables)
         self.validation: TFDataset = validation and self._validation_batches(validation)
         self.validation_split, self.progress = validation, Progress()

@@ -213,6 +213,10 @@ class Report(BaseReport):
             plotting.show(ax, image, "\n".join(lines), fontsize=9)
         return figure
 
+    def printed_metrics(self) -> list[str]:
+        has_top5 = len(self.class_names) > 5
+        return [name for name in self.METRICS if has_top5 or name != "top5_accuracy"]
+
     def breakdown(self) -> Table:
         return table_of(sorted(self.per_class, key=lambda row: row["f1"]), "class")
 

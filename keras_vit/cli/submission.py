@@ -28,12 +28,13 @@ class Submission:
         header: The headings.
         ids: Each row's ID, as the sample or else the table spells it.
         meaning: What the other columns hold, in words.
+        examples: The distinct predictions in the sample, which show what format it wants.
     """
 
     cells: Callable[[np.ndarray], list[Any]]
 
     def __init__(
-        self, requests: Requests, config: ModelConfig, sample: str | None, wants_chances: bool
+        self, requests: Requests, config: ModelConfig, sample: str | None, wants_probs: bool
     ) -> None:
         self.config, self.activation = config, task_of(config).activation(config)
         self.names = output_names(config)
@@ -46,41 +47,42 @@ class Submission:
         if self.sample is None:
             named = [i for i, heading in enumerate(table.header) if _key(heading) == "id"]
             column = named[0] if named else requests.column
-            self.ids, self.place = table.column(column), 0
-            self.header = [table.header[column], *self._choose([], wants_chances)]
+            self.ids, self.id_position = table.column(column).tolist(), 0
+            self.header = [table.header[column], *self._choose([], wants_probs)]
             return
         columns = [index for index, heading in enumerate(self.sample.header) if heading]
-        of_ids, self.ids = _shared_ids(self.sample, columns, requests)
-        others, self.place = [x for x in columns if x != of_ids], columns.index(of_ids)
+        id_column, self.ids = _shared_ids(self.sample, columns, requests)
+        others, self.id_position = [x for x in columns if x != id_column], columns.index(id_column)
         self.examples = {cell for x in others for cell in self.sample.column(x)} - {""}
-        self.header = self._choose([self.sample.header[x] for x in others], wants_chances)
-        self.header.insert(self.place, self.sample.header[of_ids])
+        self.header = self._choose([self.sample.header[x] for x in others], wants_probs)
+        self.header.insert(self.id_position, self.sample.header[id_column])
 
     def row(self, name: str, outputs: np.ndarray) -> list[Any]:
         """Returns the cells for the image with that ID."""
         cells = self.cells(outputs)
-        return [*cells[: self.place], name, *cells[self.place :]]
+        return [*cells[: self.id_position], name, *cells[self.id_position :]]
 
-    def _choose(self, asked: list[str], wants_chances: bool) -> list[str]:
-        """Sets `cells` and `meaning`, and returns the headings of the answers."""
-        outputs, is_numbers = _outputs_named(asked, self.names), self.activation is None
+    def _choose(self, asked: list[str], wants_probs: bool) -> list[str]:
+        """Sets `cells` and `meaning`, and returns the headings of the predictions."""
+        outputs, is_regression = _outputs_named(asked, self.names), self.activation is None
         shows_labels = bool(self.examples) and self.examples <= set(self.names)
-        if not asked and (wants_chances or is_numbers):
+        # `outputs` are those to write as numbers, a column each. With none, the label is written.
+        if not asked and (wants_probs or is_regression):
             asked, outputs = list(self.names), list(range(len(self.names)))
-        elif len(asked) == 1 and is_numbers:
+        elif len(asked) == 1 and is_regression:
             outputs = outputs or ([0] if len(self.names) == 1 else [])
-        elif len(asked) == 1 and shows_labels and not wants_chances:
+        elif len(asked) == 1 and shows_labels and not wants_probs:
             outputs = []
-        elif len(asked) == 1 and not outputs and (wants_chances or self._shows_chances()):
+        elif len(asked) == 1 and not outputs and (wants_probs or self._shows_probs()):
             outputs = self._positive()
         if outputs:
-            if not wants_chances:
+            if not wants_probs:
                 self._refuse([x for x in self.examples if not _is_number(x)], "numbers")
             self.cells = lambda row: list(self._values(row)[outputs].astype("float32"))
             chosen = some([self.names[index] for index in outputs])
-            self.meaning = f"the {'value' if is_numbers else 'probability'} of {chosen}"
+            self.meaning = f"the {'value' if is_regression else 'probability'} of {chosen}"
             return asked
-        if self.sample and (asked[1:] or is_numbers):
+        if self.sample and (asked[1:] or is_regression):
             raise ValueError(
                 f"{self.sample.name} asks for the columns {some(asked, 8)}, but the model's are "
                 f"{some(self.names, 8)}. Give them the same names, with `rename_classes` in "
@@ -112,18 +114,19 @@ class Submission:
     def _separator(self) -> str:
         """Returns the separator that cuts the sample's cells into the fewest unknown labels."""
 
-        def misfits(separator: str) -> int:
+        def count_unknown(separator: str) -> int:
             return sum(len(self._unknown(cell.split(separator))) for cell in self.examples)
 
         usual = "|" if any(" " in name for name in self.names) else " "
-        return min((usual, *_SEPARATORS), key=misfits)
+        return min((usual, *_SEPARATORS), key=count_unknown)
 
-    def _shows_chances(self) -> bool:
+    def _shows_probs(self) -> bool:
         """Whether the sample has a number such as 0.5 or, where one would do, 0.0."""
         form = r"[01]?[.,]\d+(e-\d+)?" if len(self.names) < 3 else r"0?[.,]\d*[1-9]\d*(e-\d+)?"
         return any(re.fullmatch(form, cell) for cell in self.examples - set(self.names))
 
     def _positive(self) -> list[int]:
+        """Returns the output of a binary classifier's positive class."""
         pair = [names.loose(name) for name in self.names]
         if len(pair) == 1 or sorted(pair) in (["0", "1"], ["false", "true"], ["no", "yes"]):
             return [pair.index(max(pair))]
@@ -138,7 +141,8 @@ class Submission:
     def _labels(self, row: np.ndarray) -> list[Any]:
         if self.config.multi_label:
             return [self.separator.join(self.labels[index] for index in np.flatnonzero(row > 0))]
-        return [self.labels[int(row.argmax()) if len(row) > 1 else int(row[0] > 0)]]
+        label = row.argmax() if len(row) > 1 else row[0] > 0  # A lone logit is that of class 1.
+        return [self.labels[int(label)]]
 
 
 def _is_number(cell: str) -> bool:
@@ -160,10 +164,10 @@ def _shared_ids(sample: Sheet, columns: list[int], requests: Requests) -> tuple[
 
     pairs = itertools.product(columns, [i for i, heading in enumerate(table.header) if heading])
     ranked = sorted(pairs, key=rank)
-    for spelled in (str, lambda name: Path(name).stem if is_named_as_image(name) else name):
+    for normalise in (str, _without_extension):
         for theirs, ours in ranked:
-            known = {spelled(name): name for name in sample.column(theirs)}
-            ids = list(map(spelled, table.column(ours)))
+            known = {normalise(name): name for name in sample.column(theirs)}
+            ids = list(map(normalise, table.column(ours)))
             is_constant = len(known) == 1 < len(ids)
             if known.keys() == set(ids) and not is_constant:
                 return theirs, [known[name] for name in ids]
@@ -171,6 +175,10 @@ def _shared_ids(sample: Sheet, columns: list[int], requests: Requests) -> tuple[
         f"No column of {sample.name} has the same IDs as one of {table.name}. Pass the right "
         "sample as --sample-submission."
     )
+
+
+def _without_extension(name: str) -> str:
+    return Path(name).stem if is_named_as_image(name) else name
 
 
 def _sample_beside(table: Path) -> Path | None:
@@ -194,12 +202,12 @@ def _key(name: str) -> str:
 
 def _outputs_named(headings: list[str], class_names: list[str]) -> list[int]:
     """Returns the output that each heading names, if all do. Class_3 may stand for the class 3."""
-    for spelled in (
+    for normalise in (
         str,
         _key,
         lambda name: re.sub(r"^(class|label|target|prob|c|p)(?=\d+$)", "", _key(name)),
     ):
-        places = {spelled(name): index for index, name in enumerate(class_names)}
-        if len(places) == len(class_names) and all(spelled(x) in places for x in headings):
-            return [places[spelled(heading)] for heading in headings]
+        places = {normalise(name): index for index, name in enumerate(class_names)}
+        if len(places) == len(class_names) and all(normalise(x) in places for x in headings):
+            return [places[normalise(heading)] for heading in headings]
     return []

@@ -1,5 +1,8 @@
 """DataFrames, lists of files, groups and folds."""
 
+import os
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,6 +125,29 @@ def test_cells_of_any_type(labels, expected, tmp_path, monkeypatch):
 def test_a_frames_mistakes_name_their_cause(columns, message, photos):
     with pytest.raises(ValueError, match=f"(?s){message}"):
         data.load(pd.DataFrame(columns), images=photos)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "Float64", "object"])
+def test_numeric_columns_keep_their_values_and_name_their_rows(photos, dtype):
+    frame = pd.DataFrame({"id": [3, 1, 2], "a": [1, None, 0], "b": [0, 1, 1], "y": [1.125, 0.1, 7]})
+    frame = frame.astype(dict.fromkeys("aby", dtype)).set_axis([9, 9, 4])
+    options = {"images": photos, "validation_fraction": 0}
+    classes = data.load(frame, label_column=["a", "b"], **options).train
+    assert ids(classes) == [3, 1, 2] and classes.labels.tolist() == [0, 1, 1]
+    numbers = data.load(frame, task="regression", **options).train
+    assert numbers.labels.ravel().tolist() == frame.y.tolist()
+    with pytest.raises(ValueError, match="not numbers:\n  row 2: 'inf'"):
+        data.load(frame.assign(y=pd.array([1, 2, np.inf], dtype)), task="regression", **options)
+    with pytest.raises(ValueError, match="row 0: 'y' is '1.125', not 0 or 1"):
+        data.load(frame, label_column=["a", "y"], **options)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere a file's name is always Unicode.")
+def test_a_files_name_need_not_be_unicode(tmp_path):
+    files = [os.fsdecode(b"caf\xe9.jpg"), "tea.jpg"]
+    frame = pd.DataFrame({"file": files, "label": ["a", "b"]}, dtype=object)
+    dataset = data.load(frame, images=put(tmp_path, *files), validation_fraction=0)
+    assert described(dataset, tmp_path) == {files[0]: ("train", "a"), files[1]: ("train", "b")}
 
 
 def test_a_table_without_labels(frame, photos, tmp_path):

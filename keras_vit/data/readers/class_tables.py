@@ -1,11 +1,11 @@
-"""Reads a file that lists classes, each perhaps with its value or its colour in the masks."""
+"""Reads a file that lists classes, each perhaps with a mark: its value or its colour in masks."""
 
 import csv
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_vit.data.readers.tables import delimited
+from keras_vit.data.readers.tables import sheets
 from keras_vit.data.readers.tables.headings import key
 
 _HEX = re.compile(r"#([0-9a-f]{6})\b", re.IGNORECASE)
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 def entries_of(path: Path) -> list[Entry]:
     """Returns the classes of a table with a header, of one without, or of a plain list."""
-    lines = [line.rstrip() for line in delimited.text_of(path).splitlines() if line.strip(" \t,;")]
+    lines = [line.rstrip() for line in sheets.text_of(path).splitlines() if line.strip(" \t,;")]
     lines = [line for line in lines if line[0] != "#" or _HEX.match(line)]
     if len(lines) > _MOST_LINES or max(map(len, lines), default=0) > _LONGEST_LINE:
         raise ValueError(f"{path} is too long for a table of classes, which has one on each line.")
@@ -46,12 +46,15 @@ def entries_of(path: Path) -> list[Entry]:
 
 def marked(name: str, marks: str) -> Entry | None:
     """Returns a class with what these numbers say: a value, a colour, or the two in that order."""
-    code, numbers = _HEX.search(marks), list(map(int, re.findall(r"\d+", _HEX.sub(" ", marks))))
-    is_colour = len(numbers) in (3, 4) and max(numbers[-3:]) <= 255 and not code
-    if not _MARK.fullmatch(marks) or not (is_colour or len(numbers) < 2):
+    hex_code = _HEX.search(marks)
+    numbers = list(map(int, re.findall(r"\d+", _HEX.sub(" ", marks))))
+    is_rgb = len(numbers) in (3, 4) and max(numbers[-3:]) <= 255 and not hex_code
+    if not _MARK.fullmatch(marks) or (len(numbers) > 1 and not is_rgb):
         return None
-    colour = int.from_bytes(bytes(numbers[-3:])) if is_colour else code and int(code[1], 16)
-    return Entry(name, numbers[0] if len(numbers) in (1, 4) else None, colour)
+    value = numbers[0] if len(numbers) in (1, 4) else None
+    if hex_code:
+        return Entry(name, value, int(hex_code[1], 16))
+    return Entry(name, value, int.from_bytes(bytes(numbers[-3:])) if is_rgb else None)
 
 
 def _is_name_heading(text: str) -> bool:
@@ -64,6 +67,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _by_header(path: Path, lines: list[str]) -> list[Entry]:
+    """Reads a table whose header is among its first five lines. Without one, returns nothing."""
     for place, line in enumerate(lines[:-1][:5]):
         delimiter = max(",;\t|", key=line.count)
         header = list(map(key, _cells(line, delimiter)))
@@ -71,10 +75,11 @@ def _by_header(path: Path, lines: list[str]) -> list[Entry]:
             continue
         rows = [_cells(below, delimiter) + [""] * len(header) for below in lines[place + 1 :]]
         named = [i for i, heading in enumerate(header) if _is_name_heading(heading)]
+        # "class" may head either names or ids, so prefer a column of text, and then "name".
         named.sort(key=lambda i: (rows[0][i].isdecimal(), "name" not in header[i]))
         if not named:
             continue
-        header[named[0]] = ""
+        header[named[0]] = ""  # So that it is not taken for the values too.
         wanted = [x for x in _VALUES if x in header][:1]
         wanted += next((x for x in _COLOURS if set(x) <= set(header)), ())
         columns, entries = list(map(header.index, wanted)), []
@@ -89,41 +94,39 @@ def _by_header(path: Path, lines: list[str]) -> list[Entry]:
 
 
 def _parts(line: str) -> tuple[list[str], str, list[str], bool]:
-    """Returns the marks before a line's name, the name, those after, and if a sign parts them."""
+    """Returns the marks before a line's name, the name, those after, and if it is delimited."""
     delimiter = next((x for x in "\t;:=|," if x in line), None)
     cells = [x for x in _cells(line, delimiter) if x] if delimiter else []
-    is_parted = sum(not _MARK.fullmatch(cell) for cell in cells) == 1 < len(cells)
-    # In "road 128,64,128" the commas part only the numbers.
-    is_parted = is_parted and not (
+    is_delimited = sum(not _MARK.fullmatch(cell) for cell in cells) == 1 < len(cells)
+    # In "road 128,64,128" the commas delimit only the numbers.
+    is_delimited = is_delimited and not (
         delimiter == "," and len(cells) == 3 and re.search(r"\s\(?\d+$", cells[0])
     )
-    words = cells if is_parted else re.sub(r"^(\d+)\. ", r"\1 ", line).split()
+    words = cells if is_delimited else re.sub(r"^(\d+)\. ", r"\1 ", line).split()
     inside = [index for index, word in enumerate(words) if not _MARK.fullmatch(word)]
     if not inside:
         return [], line, [], False
     first, last = inside[0], inside[-1] + 1
     before, after = (re.findall(r"#\w{6}|\d+", " ".join(x)) for x in (words[:first], words[last:]))
-    return before, " ".join(words[first:last]), after, is_parted
+    return before, " ".join(words[first:last]), after, is_delimited
 
 
 def _without_header(path: Path, lines: list[str]) -> list[Entry]:
     parts = list(map(_parts, lines))
-    start = next(
-        (i for i, (before, _, after, _) in enumerate(parts) if before or after), len(parts)
-    )
+    has_marks = [bool(before or after) for before, _, after, _ in parts]
+    start = has_marks.index(True) if any(has_marks) else len(parts)
     parts = parts[start:]  # What stands above is a title.
     counts = [len(after) for _, _, after, _ in parts]
     entries = []
-    for before, name, after, is_parted in parts:
-        if not is_parted:  # In "grade 3 255 0 0", the 3 is what the other lines lack.
+    for before, name, after, is_delimited in parts:
+        if not is_delimited:  # In "grade 3 255 0 0", the 3 is what the other lines lack.
             extra = len(after) - min(counts)
             name, after = " ".join([name, *after[:extra]]), after[extra:]
-        is_colour_first = len(before) == 3
-        entries.append(
-            marked(name, " ".join(after + before if is_colour_first else before + after))
-        )
+        marks = after + before if len(before) == 3 else before + after  # The colour comes last.
+        entries.append(marked(name, " ".join(marks)))
     found = [entry for entry in entries if entry]
-    is_plainly_marked = any(x[3] for x in parts) or any(x.colour is not None for x in found)
+    is_plainly_marked = any(is_delimited for *_, is_delimited in parts)
+    is_plainly_marked |= any(entry.colour is not None for entry in found)
     if is_plainly_marked and len(found) < len(entries):
         line = lines[start + entries.index(None)]
         raise ValueError(f"In {path}, {line!r} is not a name with one value or one colour.")

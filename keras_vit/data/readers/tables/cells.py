@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 def parse(tables: list[Table], separator: str | None) -> tuple[dict[str, Labels], bool]:
     """Returns the labels in each distinct cell, and whether the cells are lists of labels."""
-    cells = {row.labels for table in tables for row in table.rows if isinstance(row.labels, str)}
+    cells = {cell for table in tables for cell in table.rows.labels if isinstance(cell, str)}
     if not separator and all(re.fullmatch(r"(-?\d+(\.0+)?)?", cell) for cell in cells):
         # pandas writes the class 1 as 1.0 once its column has had a blank.
         return {cell: _parts(cell.partition(".")[0], "") for cell in cells}, False
@@ -35,7 +35,7 @@ def _refuse_vectors(lists: list[Labels], table: Table) -> None:
     is_one_length = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
     if is_one_length and (values <= {"0", "1"} or values <= {"false", "true"}):
         raise ValueError(
-            f"The labels of {table.sheet.name} are lists of zeros and ones. Give each class a "
+            f"The labels of {table.name} are lists of zeros and ones. Give each class a "
             "column of its own, or list the names of each image's classes."
         )
 
@@ -46,7 +46,7 @@ def _refuse_measurements(cells: set[str], tables: list[Table]) -> None:
     is_many = len(cells) > 20 or len(cells) > max(5, rows / 2)
     if is_many and sum(map(bool, map(_NUMBER.fullmatch, cells))) > 0.9 * len(cells):
         raise ValueError(
-            f"The labels of {tables[0].sheet.name} are {len(cells):,} different decimals, such as "
+            f"The labels of {tables[0].name} are {len(cells):,} different decimals, such as "
             f"{some(sorted(cells)[:3])}, so they look like measurements and not classes. To "
             'predict them, pass `task="regression"` (--task). Or name another column with '
             f"{headings.option('label')}, or put them into ranges. To make "
@@ -70,31 +70,42 @@ def _as_list(cell: str) -> Labels | None:
 
 
 def _separator(cells: set[str], tables: list[Table]) -> str:
-    """Commas and spaces are also found inside one label, as in "golden retriever"."""
+    """Returns what separates a cell's labels, or "" if each cell is one. Refuses if in doubt.
+
+    Commas and spaces need more evidence, since they are also found inside one label, as in
+    "golden retriever".
+    """
     heading = headings.key("".join(tables[0].headings))
+    is_plural = heading in headings.PLURAL
     for separator in "|;, ":
         lists = {cell: parts for cell in cells if len(parts := _parts(cell, separator)) > 1}
         if not lists:
             continue
-        uses = Counter(part for cell in cells for part in _parts(cell, separator))
+        counts = Counter(part for cell in cells for part in _parts(cell, separator))
+        # Two signs of a list: all its parts are labels elsewhere, or one recurs in another cell.
         of_labels = [cell for cell, parts in lists.items() if cells.issuperset(parts)]
-        shared = [cell for cell, parts in lists.items() if any(uses[part] > 1 for part in parts)]
-        is_plural = heading in headings.PLURAL
+        recurring = [cell for cell, parts in lists.items() if any(counts[x] > 1 for x in parts)]
+        all_of_labels = len(of_labels) == len(lists)
         if separator == " ":
-            is_sure = is_plural and len(of_labels) == len(lists)
-            doubts = of_labels or (shared if len(cells) > len(uses) or heading == "tags" else [])
+            is_certain = is_plural and all_of_labels
+            may_be_tags = len(cells) > len(counts) or heading == "tags"
+            ambiguous = of_labels or (recurring if may_be_tags else [])
+        elif separator == ",":
+            is_certain, ambiguous = all_of_labels or (is_plural and bool(recurring)), recurring
         else:
-            is_sure = len(of_labels) == len(lists) or (
-                is_plural and (bool(shared) or separator != ",")
-            )
-            doubts = shared if separator == "," else list(lists)
-        if is_sure:
+            is_certain, ambiguous = all_of_labels or is_plural, list(lists)
+        if is_certain:
             return separator
-        if doubts:
-            cell = min(doubts)
-            path, row = next((t.sheet.name, r) for t in tables for r in t.rows if r.labels == cell)
+        if ambiguous:
+            cell = min(ambiguous)
+            name, number = next(
+                (table.name, number)
+                for table in tables
+                for number, labels in table.rows.labels.items()
+                if labels == cell
+            )
             raise ValueError(
-                f"Row {row.number} of {path} has {cell!r}, which may be one label or several. "
+                f"Row {number} of {name} has {cell!r}, which may be one label or several. "
                 f'Pass `label_separator="{separator}"` (--label-separator) for several, or "" '
                 "for one."
             )

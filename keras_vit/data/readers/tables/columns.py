@@ -1,8 +1,12 @@
-"""Says what each row of a table states: a file, its labels, its split and its group."""
+"""Gives a sheet's columns their roles: the file, the labels, the split and the group."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from keras_vit.config import note, some, warn
 from keras_vit.data.readers.tables import headings, indicator_columns, numeric_cells, split_column
@@ -13,21 +17,20 @@ from keras_vit.data.targets import Masks, Numbers
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
-class Row(NamedTuple):
-    """`labels` is a cell's text, the headings of the 0/1 columns that are set, or several cells."""
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A label table.
 
-    number: int
-    file: str
-    labels: str | tuple[str, ...]
-    split: str | None
-    group: str | None
+    Attributes:
+        rows: `file`, `labels`, `split` and `group`, by row number. The last two may be `None`.
+            `labels` is the text of one column of classes, or else a tuple: the headings of the 0/1
+            columns that are set, the regression targets, or the mask's file. A blank is `None`.
+        headings: Those of the label columns.
+    """
 
-
-class Table(NamedTuple):
-    """`headings` are those of the labels: none, one, or one for each class."""
-
-    sheet: Sheet
-    rows: list[Row]
+    name: str
+    path: Path | None
+    rows: pd.DataFrame
     headings: list[str]
 
 
@@ -36,51 +39,60 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
     file = headings.find(sheet, "file", layout.file_column, headings.FILE)
     if file is None:
         raise ColumnError(headings.lacking(sheet, "file", "file, filename, image, path or id"))
-    last = sheet.records[-1][1] if sheet.records and sheet.path else []
-    if _TOTAL.fullmatch(next(filter(None, last), "")) and not is_image(last[file]):
-        note(f"Row {sheet.records[-1][0]} of {sheet.name} is taken for its totals.")
-        sheet = sheet._replace(records=sheet.records[:-1])
-    if not sheet.records:
+    if sheet.path and not sheet.frame.empty:
+        sheet = _without_totals(sheet, file, is_image)
+    if sheet.frame.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")
 
     group = headings.find(sheet, "group", layout.group_column or None)
     wanted: Sequence[str | None] = layout.label_columns or [None]
-    usual = layout.usual_headings
-    found = [headings.find(sheet, "label", x, usual) for x in wanted if x != ""]
+    found = [headings.find(sheet, "label", x, layout.usual_headings) for x in wanted if x != ""]
     labels = list(dict.fromkeys(index for index in found if index is not None))
     split = split_column.find(sheet, layout.split_column, taken={file, group, *labels})
-    taken = {file, group, split, *labels}
+    others = _others(sheet, taken={file, group, split, *labels})
     if layout.task:
-        labels = _labels_for(layout, sheet, labels, _others(sheet, taken))
+        labels = _labels_for(layout, sheet, labels, others)
     elif layout.label_column is None:
-        labels = _guess_labels(sheet, labels, _others(sheet, taken))
+        labels = _guess_labels(sheet, labels, others)
     _check_cells(sheet, file, labels, group)
-    named = [sheet.header[index] for index in labels]
+    label_headings = [sheet.header[index] for index in labels]
     note(
         f"{sheet.name} has its files in {sheet.header[file]!r}"
-        + (f", its labels in {some(named, 8)}" if named else "")
+        + (f", its labels in {some(label_headings, 8)}" if labels else "")
         + ("." if group is None else f", its groups in {sheet.header[group]!r}.")
     )
 
-    nothing = [None] * len(sheet.records)
-    stated: Sequence[str | tuple[str, ...]]
+    is_split_named = bool(layout.split_column)
+    rows = {
+        "file": sheet.column(file),
+        "labels": _read_labels(sheet, labels, layout),
+        "split": None if split is None else split_column.read(sheet, split, is_split_named),
+        "group": None if group is None else sheet.column(group),
+    }
+    return Table(sheet.name, sheet.path, pd.DataFrame(rows, dtype=object), label_headings)
+
+
+def _without_totals(sheet: Sheet, file: int, is_image: Callable[[str], object]) -> Sheet:
+    last = sheet.frame.iloc[-1]
+    first_cell = next(filter(None, last), "")
+    if not _TOTAL.fullmatch(first_cell) or is_image(last[file] or ""):
+        return sheet
+    note(f"Row {last.name} of {sheet.name} is taken for its totals.")
+    return dataclasses.replace(sheet, frame=sheet.frame.iloc[:-1])
+
+
+def _read_labels(sheet: Sheet, columns: list[int], layout: Layout) -> list[Any]:
+    if layout.holds(Numbers):
+        return list(zip(*(numeric_cells.read(sheet, index) for index in columns), strict=True))
     if layout.task:
-        read = numeric_cells.read if layout.holds(Numbers) else Sheet.column
-        stated = list(zip(*(read(sheet, index) for index in labels), strict=True))
-    else:
-        stated = (
-            sheet.column(labels[0]) if len(labels) == 1 else indicator_columns.read(sheet, labels)
-        )
-    splits = (
-        nothing if split is None else split_column.read(sheet, split, bool(layout.split_column))
-    )
-    groups = nothing if group is None else sheet.column(group)
-    numbers = [number for number, _ in sheet.records]
-    rows = list(map(Row, numbers, sheet.column(file), stated, splits, groups))
-    return Table(sheet._replace(records=[]), rows, named)
+        return [(cell or None,) for cell in sheet.column(columns[0])]
+    if len(columns) == 1:
+        return sheet.column(columns[0]).tolist()
+    return indicator_columns.read(sheet, columns)
 
 
 def _others(sheet: Sheet, taken: set[int | None]) -> list[int]:
+    """Returns the columns that have no role yet, and so may hold labels."""
     return [
         index
         for index, heading in enumerate(sheet.header)
@@ -126,19 +138,20 @@ def _guess_labels(sheet: Sheet, usual: list[int], others: list[int]) -> list[int
 
 
 def _check_cells(sheet: Sheet, file: int, labels: list[int], group: int | None) -> None:
+    blank = [""] * len(sheet.frame)
+    first_labels = sheet.column(labels[0]) if labels else blank
+    groups = blank if group is None else sheet.column(group)
+    rows = zip(sheet.frame.index, sheet.column(file), first_labels, groups, strict=True)
     faults = []
-    for number, cells in sheet.records:
-        used = [cells[index] for index in (file, *labels[:1])]
-        if any("\n" in cell for cell in used):
+    for number, name, label, group_name in rows:
+        if "\n" in name + label:
             faults.append(f"row {number} runs over several lines: is a quote left open?")
-        elif re.fullmatch(r"<(bytes|dict|ndarray|\w*Image\w*)>", cells[file]):
-            faults.append(
-                f"row {number} holds {cells[file]}, not a name: save each image as a file"
-            )
-        elif "<dict>" in used[1:] or "<ndarray>" in used[1:]:
-            faults.append(f"row {number} holds {used[1]}, not a label")
-        elif not cells[file]:
+        elif re.fullmatch(r"<(bytes|dict|ndarray|\w*Image\w*)>", name):
+            faults.append(f"row {number} holds {name}, not a name: save each image as a file")
+        elif label in ("<dict>", "<ndarray>"):
+            faults.append(f"row {number} holds {label}, not a label")
+        elif not name:
             faults.append(f"row {number} names no file")
-        elif group is not None and not cells[group]:
+        elif group is not None and not group_name:
             faults.append(f"row {number} has no {sheet.header[group]!r}, so its group is unknown")
     headings.refuse(sheet.name, "rows that cannot be read", faults)

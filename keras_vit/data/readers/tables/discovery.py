@@ -9,7 +9,7 @@ from pathlib import Path
 from keras_vit.config import noting, some, warn
 from keras_vit.data import names
 from keras_vit.data.readers import folders
-from keras_vit.data.readers.tables import columns, delimited, headings, sheets
+from keras_vit.data.readers.tables import columns, headings, sheets
 from keras_vit.data.readers.tables.headings import Layout
 from keras_vit.images import is_named_as_image
 
@@ -51,7 +51,7 @@ def _usable(folder: Path, layout: Layout, faults: list[ValueError]) -> list[Path
         Path(e.path) for e in names.entries(folder) if folders.is_table(e.name) and e.is_file()
     ]
     found = []
-    for path in sorted(filter(_may_hold_truth, paths), key=os.path.getsize, reverse=True):
+    for path in sorted(filter(_may_hold_labels, paths), key=os.path.getsize, reverse=True):
         try:
             with warnings.catch_warnings(action="ignore"), noting():  # It is read again if used.
                 table = columns.read(sheets.from_file(path, layout.score), layout, lambda _: False)
@@ -62,27 +62,28 @@ def _usable(folder: Path, layout: Layout, faults: list[ValueError]) -> list[Path
     return sorted(found)
 
 
-def _may_hold_truth(path: Path) -> bool:
-    """Whether a table is not empty, a competition's sample answer, or what `predict` wrote."""
+def _may_hold_labels(path: Path) -> bool:
+    """Whether a table is not empty, a competition's sample submission, or what `predict` wrote."""
     with path.open("rb") as file:
         start = file.read(40)
-    is_answers = b"image,label,probability" in start or "submission" in path.name.lower()
-    return bool(start) and not is_answers
+    is_predictions = b"image,label,probability" in start or "submission" in path.name.lower()
+    return bool(start) and not is_predictions
 
 
 def _warn_of_tables(root: Path) -> None:
     """Names the table, at any depth, that lists the most of the folder's images."""
     files = list(names.files(root))
     paths = [Path(path) for path in files if folders.is_table(path) and os.path.isfile(path)]
-    paths = sorted(filter(_may_hold_truth, paths), key=lambda path: len(path.parts))
+    paths = sorted(filter(_may_hold_labels, paths), key=lambda path: len(path.parts))
     stems = {_stem(os.path.basename(path)) for path in files if paths and is_named_as_image(path)}
     counts = {}
     for path in paths[:_MOST_TABLES]:
         with contextlib.suppress(ValueError):
-            words = re.finditer(r'[^,;|"/\\\t\r\n]+', delimited.text_of(path))
+            words = re.finditer(r'[^,;|"/\\\t\r\n]+', sheets.text_of(path))
             counts[path] = sum(_stem(word[0].strip()) in stems for word in words)
     if any(counts.values()):
-        best = max(counts, key=lambda x: (bool(counts[x]) and "train" in x.name.lower(), counts[x]))
+        listing = [path for path, count in counts.items() if count]
+        best = max(listing, key=lambda path: ("train" in path.name.lower(), counts[path]))
         name = best.relative_to(root)
         warn(
             f"The classes come from the folders of {root}, but a table lists its images too. To "

@@ -1,7 +1,10 @@
-"""Labels in a column for each class, whose cells say whether the image has it."""
+"""Labels as one-hot or multi-hot columns: a 0/1 column for each class."""
 
 import functools
-from collections import Counter
+import itertools
+
+import numpy as np
+import pandas as pd
 
 from keras_vit.config import some, warn
 from keras_vit.data.readers.tables import headings
@@ -10,22 +13,12 @@ from keras_vit.data.readers.tables.sheets import Sheet
 _OPTION = headings.option("label")
 
 
-def among(sheet: Sheet, columns: list[int]) -> list[int]:
-    """Returns the columns of flags. Mostly is enough, so that a slip is reported by its row."""
-    found = []
-    for index in columns:
-        values = Counter(_value(cell) for cell in sheet.column(index) if cell)
-        if values[None] < values.total() / 2:
-            found.append(index)
-    return found
-
-
 def guess(sheet: Sheet, others: list[int]) -> list[int]:
     """Returns the columns of classes in a table without a label column, if it has such."""
-    flags = among(sheet, others)
+    flags = _indicators(sheet, others)
     if len(flags) < 2 or len({sheet.header[i] for i in flags}) < len(flags):
         return []
-    if ignored := [sheet.header[i] for i in set(others) - set(flags) if any(sheet.column(i))]:
+    if ignored := [sheet.header[i] for i in set(others) - set(flags) if sheet.frame[i].count()]:
         warn(
             f"{sheet.name} has no usual label column, so its 0/1 columns are taken as the classes "
             f"and {some(sorted(ignored))} ignored. {_OPTION} names the right ones."
@@ -40,10 +33,11 @@ def guess(sheet: Sheet, others: list[int]) -> list[int]:
 
 def around(sheet: Sheet, label: int, others: list[int]) -> list[int]:
     """Returns the label column, or all the columns of classes if it is just one of them."""
-    flags = among(sheet, others) if among(sheet, [label]) else []
+    flags = _indicators(sheet, others) if _indicators(sheet, [label]) else []
     if not flags:
         return [label]
-    heading, is_one_hot = sheet.header[label], set(_sums(sheet, [label, *flags])) == {1}
+    heading = sheet.header[label]
+    is_one_hot = _values(sheet, [label, *flags]).eq(1).sum(axis=1).eq(1).all()
     if is_one_hot and len(flags) > 1:
         warn(
             f"Each row of {sheet.name} has one 1, so {heading!r} is taken as a class like the "
@@ -60,45 +54,53 @@ def around(sheet: Sheet, label: int, others: list[int]) -> list[int]:
 
 def read(sheet: Sheet, columns: list[int]) -> list[tuple[str, ...]]:
     """Returns the headings that are set in each row."""
-    values = {_value(cells[i]) for _, cells in sheet.records for i in columns}
-    allowed = (-1, 1) if values <= {-1, 1} else (0, 1)  # Beside zeros, -1 may mean "unsure".
-    faults = [
-        f"row {number}: {sheet.header[i]!r} is {cells[i]!r}, not 0 or 1"
-        for number, cells in ([] if values.issubset(allowed) else sheet.records)
-        for i in columns
-        if _value(cells[i]) not in allowed
-    ]
+    values = _values(sheet, columns)
+    is_signed = values.isin([-1, 1]).all(axis=None)  # Beside zeros, -1 may mean "unsure".
+    is_faulty = ~values.isin([-1, 1] if is_signed else [0, 1])
+    faults = []
+    for row, place in np.argwhere(is_faulty):
+        number, index = values.index[row], columns[place]
+        cell = str(sheet.frame.at[number, index])
+        faults.append(f"row {number}: {sheet.header[index]!r} is {cell!r}, not 0 or 1")
     advice = f". If these are not its columns of classes, name the labels with {_OPTION}"
-    if -1 in values:
+    if values.eq(-1).any(axis=None):
         advice = (
             ". Beside 0 or a blank, -1 may mean unsure. Replace it with what it is to count as, "
             "as in `data.load(pandas.read_csv(...).replace(-1, 0), images=...)`"
         )
     headings.refuse(sheet.name, "rows that cannot be read", faults, advice)
-    return [
-        tuple(sheet.header[i] for i in columns if _value(cells[i]) == 1)
-        for _, cells in sheet.records
-    ]
+    class_names = [sheet.header[i] for i in columns]
+    return [tuple(itertools.compress(class_names, row)) for row in values.eq(1).to_numpy()]
 
 
-def _sums(sheet: Sheet, columns: list[int]) -> list[int]:
-    return [sum(_value(cells[i]) == 1 for i in columns) for _, cells in sheet.records]
+def _indicators(sheet: Sheet, columns: list[int]) -> list[int]:
+    """Returns the 0/1 columns. Most cells are enough, so that a typo is reported by its row."""
+    invalid = (~_values(sheet, columns).isin([-1, 0, 1])).sum()
+    return [i for i in columns if invalid[i] < sheet.frame[i].count() / 2]
 
 
 def _odd_one_out(sheet: Sheet, flags: list[int]) -> str | None:
     """Names the column without which the others are one-hot, such as a flag for blurred images."""
-    extra = [total - 1 for total in _sums(sheet, flags)]
-    if len(flags) > 2 and set(extra) == {0, 1}:
-        for index in flags:
-            if [_value(cell) == 1 for cell in sheet.column(index)] == extra:
-                return sheet.header[index]
+    is_set = _values(sheet, flags).eq(1)
+    surplus = is_set.sum(axis=1) - 1
+    if len(flags) > 2 and set(surplus) == {0, 1}:
+        return next((sheet.header[i] for i in flags if is_set[i].eq(surplus).all()), None)
     return None
 
 
+def _values(sheet: Sheet, columns: list[int]) -> pd.DataFrame:
+    """Returns the columns as numbers. A blank is 0, and what is no number is NaN."""
+    values = {}
+    for index, cells in sheet.frame[columns].items():
+        values[index] = cells.map(_parse) if cells.dtype == object else cells.fillna(0)
+    return pd.DataFrame(values, sheet.frame.index, dtype=float)
+
+
 @functools.lru_cache(maxsize=64)
-def _value(cell: str) -> int | None:
-    """Reads -1, 0 or 1, however it is formatted. A blank is 0."""
+def _parse(cell: str | None) -> float:
+    if cell is None:
+        return 0.0
     try:
-        return {-1.0: -1, 0.0: 0, 1.0: 1}.get(float(cell.replace(",", ".")))
+        return float(cell.replace(",", "."))
     except ValueError:
-        return {"": 0, "false": 0, "true": 1}.get(cell.lower())
+        return {"false": 0.0, "true": 1.0}.get(cell.lower(), np.nan)

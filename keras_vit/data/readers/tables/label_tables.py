@@ -24,7 +24,9 @@ from keras_vit.images import is_named_as_image
 
 
 class _Example(NamedTuple):
-    labels: Labels
+    """An image's row. `labels` are class names, regression targets, or a mask's file."""
+
+    labels: tuple[Any, ...]
     split: str
     group: str | None
     table: str
@@ -35,7 +37,12 @@ Examples = dict[str, _Example]  # By their images' paths.
 
 
 class _Join:
-    """Gathers the examples of one table after another."""
+    """Matches the rows of one table after another to image files.
+
+    Attributes:
+        examples: One for each image, however many rows name it.
+        absent: Why each row without an image is skipped, by the path that it names.
+    """
 
     def __init__(
         self, files: image_lookup.Files, layout: Layout, by_cell: dict[str, Labels]
@@ -48,33 +55,34 @@ class _Join:
     def add(self, table: Table, split: str, may_leave: bool, may_skip: bool) -> None:
         """Finds the images of a table's rows, which are of `split` unless they name another."""
         missing, unclear, conflicts, repeats = {}, [], [], []
-        files, name, path = self.files, table.sheet.name, table.sheet.path
+        files, name, path = self.files, table.name, table.path
         base = path.parent if path else files.root or Path.cwd()
         own_split = (names.split_named(path.stem) or names.split_named(base.name)) if path else None
-        for row in table.rows:
+        for row in table.rows.itertuples():
             labels = self.by_cell[row.labels] if isinstance(row.labels, str) else row.labels
+            # Of several images with this name, one in the split's or the class's folder wins.
+            hints = (row.split or own_split, *(str(x) for x in labels[:1] if x is not None))
             found = files.outside(row.file, base) if may_leave else []
-            found = found or files.find(row.file, (row.split or own_split, *labels[:1]))
-            found = found or files.moved(row.file, self.classes)
-            if found[1:] and self.layout.holds(Masks):
+            found = found or files.find(row.file, hints) or files.moved(row.file, self.classes)
+            if len(found) > 1 and self.layout.holds(Masks):
                 found = [x for x in found if not mask_folders.is_mask(files.parts[x])] or found
             if not found:
-                missing[row.number] = row.file
-            elif len(found) > 1:
-                unclear.append(f"row {row.number}: {row.file!r} fits {some(found, 2)}")
-            else:
-                group = row.group and image_lookup.as_number(row.group)
-                new = _Example(labels, row.split or split, group, name, row.number)
-                old = self.examples.setdefault(found[0], new)
-                if old[1:3] == new[1:3] and self.layout.label_separator:
-                    merged = tuple(sorted({*old.labels, *labels}))
-                    self.examples[found[0]] = old._replace(labels=merged)
-                elif old[:3] != new[:3]:
-                    conflicts.append(
-                        f"{row.file!r}: {_stated(old, name)}, but {_stated(new, name)}"
-                    )
-                elif old is not new:
-                    repeats.append(row.number)
+                missing[row.Index] = row.file
+                continue
+            if len(found) > 1:
+                unclear.append(f"row {row.Index}: {row.file!r} fits {some(found, 2)}")
+                continue
+            group = row.group and image_lookup.as_number(row.group)
+            new = _Example(labels, row.split or split, group, name, row.Index)
+            old = self.examples.setdefault(found[0], new)
+            is_same_place = (old.split, old.group) == (new.split, new.group)
+            if is_same_place and self.layout.label_separator:
+                merged = tuple(sorted({*old.labels, *labels}))
+                self.examples[found[0]] = old._replace(labels=merged)
+            elif not is_same_place or old.labels != labels:
+                conflicts.append(f"{row.file!r}: {_stated(old, name)}, but {_stated(new, name)}")
+            elif old is not new:
+                repeats.append(row.Index)
 
         if not may_skip or len(missing) == len(table.rows):
             advice = (
@@ -109,13 +117,13 @@ def load(
 ) -> Dataset:
     """Joins tables, each with its split, to the images under `root`. Each must decode.
 
-    `named` gives the classes of masks.
+    `may_leave` lets a row name a file outside `root`. `named` gives the classes of masks.
     """
     files, first = image_lookup.Files(root), sheets[0][0]
     tables = [columns.read(sheet, layout, lambda x: files.find(x, ())) for sheet, _ in sheets]
-    by_cell, multi_label = (
-        ({}, False) if layout.task else cells.parse(tables, layout.label_separator)
-    )
+    by_cell, multi_label = dict[str, Labels](), False
+    if not layout.task:
+        by_cell, multi_label = cells.parse(tables, layout.label_separator)
     join = _Join(files, layout, by_cell)
     for table, (_, split) in zip(tables, sheets, strict=True):
         join.add(table, split, may_leave, may_skip=skip_corrupt)
@@ -131,7 +139,7 @@ def load(
     if not layout.task and class_names:
         multi_label = multi_label or any(len(example.labels) > 1 for example in examples.values())
         examples = _labelled(examples, multi_label)
-    if layout.split_column is None and len(tables) == 1 and not tables[0].rows[0].split:
+    if layout.split_column is None and len(tables) == 1 and tables[0].rows.split.isna().all():
         _warn_of_split_folders(first.name, [files.parts.get(path, ()) for path in examples])
     _check_groups(first.name, examples)
 
@@ -162,13 +170,15 @@ def load(
 
 def _stated(example: _Example, table: str) -> str:
     where = "" if example.table == table else f" of {example.table}"
-    labels, place = some(example.labels) or "no label", filter(None, example[1:3])
-    return f"row {example.row}{where} says {labels} ({', '.join(map(str, place))})"
+    labels = some([label for label in example.labels if label is not None]) or "no label"
+    place = ", ".join(filter(None, (example.split, example.group)))
+    return f"row {example.row}{where} says {labels} ({place})"
 
 
-def _without_secret_tests(examples: Examples) -> Examples:
+def _without_unlabelled_tests(examples: Examples) -> Examples:
+    """Leaves out a test split whose labels are all withheld, as a competition's are."""
     tests = [example for example in examples.values() if example.split == "test"]
-    if not tests or any(any(example.labels) for example in tests):
+    if not tests or any(label is not None for example in tests for label in example.labels):
         return examples
     warn(f"The test rows of {tests[0].table} have no labels and are left out.")
     return {path: example for path, example in examples.items() if example.split != "test"}
@@ -176,16 +186,16 @@ def _without_secret_tests(examples: Examples) -> Examples:
 
 def _filled(examples: Examples, tables: list[Table]) -> Examples:
     """Refuses a blank cell of numbers or masks, and tables that differ in those columns."""
-    examples, wanted = _without_secret_tests(examples), tables[0].headings
+    examples, wanted = _without_unlabelled_tests(examples), tables[0].headings
     for table in tables:
         if list(map(key, table.headings)) != list(map(key, wanted)):
             raise ValueError(
-                f"{tables[0].sheet.name} has its labels in {some(wanted)}, but {table.sheet.name} "
-                f"in {some(table.headings)}."
+                f"{tables[0].name} has its labels in {some(wanted)}, but {table.name} in "
+                f"{some(table.headings)}."
             )
-        blank = [x for x in examples.values() if x.table == table.sheet.name and "" in x.labels]
-        rows = [f"row {x.row} has no {wanted[x.labels.index('')]!r}" for x in blank]
-        refuse(table.sheet.name, "blank cells", rows, ". Fill them in, or remove their rows")
+        blank = [x for x in examples.values() if x.table == table.name and None in x.labels]
+        rows = [f"row {x.row} has no {wanted[x.labels.index(None)]!r}" for x in blank]
+        refuse(table.name, "blank cells", rows, ". Fill them in, or remove their rows")
     return examples
 
 
@@ -197,13 +207,11 @@ def _masks(
     masks = {}
     for path, example in examples.items():
         cell, base = example.labels[0], bases[example.table] or Path.cwd()
-        found = [
-            x for x in files.find(cell, (example.split,)) or files.moved(cell, ()) if x != path
-        ]
-        own = names.split_among(files.parts.get(path, ())[:-1])
-        found = [
-            x for x in found if not own or names.split_among(files.parts[x][:-1]) in (None, own)
-        ]
+        found = files.find(cell, (example.split,)) or files.moved(cell, ())
+        found = [x for x in found if x != path]
+        if split := names.split_among(files.parts.get(path, ())[:-1]):
+            # A mask in another split's folder belongs to another image of the same name.
+            found = [x for x in found if names.split_among(files.parts[x][:-1]) in (None, split)]
         found = [x for x in found if mask_folders.is_mask(files.parts[x])] or found
         if may_leave:
             found = files.outside(cell, base) or found
@@ -220,8 +228,8 @@ def _masks(
 
 
 def _labelled(examples: Examples, multi_label: bool) -> Examples:
-    """Leaves out a test split whose labels are secret. Elsewhere a blank must mean "none"."""
-    examples = _without_secret_tests(examples)
+    """Refuses a row without a class, unless the data is multi-label."""
+    examples = _without_unlabelled_tests(examples)
     if not multi_label and (blank := [x for x in examples.values() if not x.labels]):
         rows = [f"row {example.row}" for example in blank if example.table == blank[0].table]
         advice = '. Fill them in or remove them. If they mean "none", pass `label_separator="|"`'
@@ -232,7 +240,7 @@ def _labelled(examples: Examples, multi_label: bool) -> Examples:
 def _class_names(tables: list[Table], examples: Examples) -> list[str]:
     found = {label for example in examples.values() for label in example.labels}
     ordered = names.in_order(found.union(*(x.headings for x in tables if len(x.headings) > 1)))
-    name = tables[0].sheet.name
+    name = tables[0].name
     if twins := _twins(ordered):
         warn(
             f"{name} has labels that differ only in case or typography, and they are separate "
@@ -257,12 +265,13 @@ def _warn_of_split_folders(name: str, paths: list[image_lookup.Parts]) -> None:
 
 def _twins(values: list[str]) -> list[tuple[str, str]]:
     """Returns the pairs that may be one value, typed or exported in two ways."""
-    spellings: dict[str, str] = {}
-    firsts = (spellings.setdefault(names.loose(x).rstrip(".\0"), x) for x in values)
-    return [(first, value) for first, value in zip(firsts, values, strict=True) if first != value]
+    first_spellings: dict[str, str] = {}
+    pairs = [(first_spellings.setdefault(names.loose(x).rstrip(".\0"), x), x) for x in values]
+    return [(first, value) for first, value in pairs if first != value]
 
 
 def _check_groups(name: str, examples: Examples) -> None:
+    """Refuses a group, such as a patient, that would leak from one split into another."""
     firsts: dict[str, _Example] = {}
     crossing = {}
     for example in examples.values():
@@ -290,17 +299,18 @@ def _split(
     return Split(scanned.files(paths), targets, groups=groups)
 
 
-def _targets(cells: list[Any], class_names: list[str], task: str | None) -> Targets:
+def _targets(rows: list[Any], class_names: list[str], task: str | None) -> Targets:
     """Returns the targets of images whose rows have these labels."""
     kind = TARGETS[task or "classification"]
     if issubclass(kind, Numbers):
-        return kind(np.array(cells, "float64"), class_names)
+        return kind(np.array(rows, "float64"), class_names)
     if not class_names:
         return Targets()
     index = {name: label for label, name in enumerate(class_names)}
-    classes = [sorted(index[name] for name in names) for names in cells]
+    classes = [sorted(index[name] for name in row) for row in rows]
     labels = np.array([label for row in classes for label in row], int)
     if kind is Classes:
         return Classes(labels, class_names)
-    starts, ones = np.cumsum([0, *map(len, classes)]), np.ones(len(labels), "float32")
-    return Tags(sparse.csr_array((ones, labels, starts), (len(cells), len(index))), class_names)
+    row_starts, ones = np.cumsum([0, *map(len, classes)]), np.ones(len(labels), "float32")
+    multi_hot = sparse.csr_array((ones, labels, row_starts), (len(rows), len(class_names)))
+    return Tags(multi_hot, class_names)

@@ -34,7 +34,7 @@ def read_sheet(path: str | os.PathLike[str], file_column: str | None = None) -> 
     # A sample's headings may all be unusual. Then the first line of several cells is its header.
     usual = Layout(file_column).score
     sheet = sheets.from_file(path, lambda cells: 2 * usual(cells) or sum(map(bool, cells)) > 1)
-    if not sheet.records:
+    if sheet.frame.index.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")
     return sheet
 
@@ -49,9 +49,8 @@ def read_requests(path: str, images: str | None, file_column: str | None) -> Req
     files, split = image_lookup.Files(root), names.split_named(sheet.path.stem) or "test"
     # Images are often numbered afresh in each split, so train/2.jpg would fit a row of test.csv.
     own_place = None if images else _place_of(split, files)
-    paths, faults, unplaced = [], [], []
-    for number, cells in sheet.records:
-        name = cells[column]
+    paths, faults, unplaced = list[str](), [], []
+    for number, name in sheet.column(column).items():
         outside = files.outside(name, sheet.path.parent) if name else []
         found = outside or (name and (files.find(name, (split,)) or files.moved(name, ()))) or []
         paths += found[:1]
@@ -102,7 +101,7 @@ def _check_not_for_training(sheet: Sheet, wanted: list[str], file_column: str | 
         with contextlib.suppress(ValueError, OSError):
             training = read_sheet(entry, file_column)
             column = headings.find(training, "file", file_column, headings.FILE)
-            listed = [] if column is None else training.column(column)
+            listed = [] if column is None else training.column(column).tolist()
         if set(wanted) <= set(listed):
             raise ValueError(
                 f"Every row of {sheet.name} names an image that {entry.name} lists too. Pass the "

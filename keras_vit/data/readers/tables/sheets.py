@@ -1,74 +1,200 @@
-"""A table as text, from a delimited file, from JSON Lines or from a pandas DataFrame."""
+"""Reads a delimited file, JSON Lines or a user's DataFrame into a `Sheet`."""
 
+import csv
+import dataclasses
+import io
 import json
-import numbers
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import chardet
 import numpy as np
+import pandas as pd
 from PIL import Image
 
+from keras_vit.config import Limit, some
 from keras_vit.data import names
-from keras_vit.data.readers.tables import delimited
+
+BYTES = Limit("KERAS_VIT_MAX_LABEL_BYTES", 500 * 10**6, "bytes")
+
+_DELIMITERS = (",", ";", "\t", "|")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_HEADER_LINES, _HEADER_LENGTH = 100, 100_000  # How far the header is searched for.
+# How a spreadsheet's cell is kept from being taken for a number or a formula: ="007", and '=name.
+_ESCAPED = re.compile(r"=\"(.*)\"|'([=+@-].*)")
+
+HeaderScore = Callable[[list[str]], int]  # The higher, the likelier these cells are the header.
 
 
-class Sheet(NamedTuple):
-    """A header, and rows with their numbers. A DataFrame has no path."""
+@dataclasses.dataclass(frozen=True)
+class Sheet:
+    """A table whose columns have no roles yet.
+
+    Attributes:
+        path: `None` for a user's DataFrame.
+        frame: The cells, by row number and by position in `header`, since headings may repeat. A
+            blank cell is missing. A DataFrame's numeric columns stay numeric. All others hold
+            text with the dtype `object`, because pandas's `str` rejects some files' names.
+    """
 
     name: str
     path: Path | None
     header: list[str]
-    records: list[delimited.Row]
+    frame: pd.DataFrame
     delimiter: str | None = None
 
-    def column(self, index: int) -> list[str]:
-        """Returns a column's cells."""
-        return [cells[index] for _, cells in self.records]
+    def column(self, index: int) -> pd.Series:
+        """Returns a column as text, by row number. A blank cell is ""."""
+        cells = self.frame[index]
+        text = pd.Series(map(str, cells), cells.index, dtype=object)
+        return text.mask(cells.isna(), "")
 
 
-def from_file(path: Path, score: Callable[[list[str]], int]) -> Sheet:
-    """Reads a file. `score` rates a line of delimited text as the header."""
-    if path.suffix.lower() != ".jsonl":
-        header, records, delimiter = delimited.read(path, score)
-        return Sheet(str(path), path, header, list(records), delimiter)
+def from_file(path: Path, score: HeaderScore) -> Sheet:
+    """Reads a file. Its rows are numbered as a spreadsheet shows them."""
+    if path.suffix.lower() == ".jsonl":
+        header, rows = _read_json_lines(path)
+        delimiter = None
+    else:
+        text = io.StringIO(text_of(path), newline=None)
+        header, header_number, delimiter = _find_header(text, score)
+        if not any(header):
+            raise ValueError(f"{path} is empty.")
+        rows = _read_rows(path, _split_lines(text, delimiter), header, header_number)
+    cells = [[cell or None for cell in row] for row in rows.values()]
+    frame = pd.DataFrame(cells, index=list(rows), columns=range(len(header)), dtype=object)
+    return Sheet(str(path), path, header, frame, delimiter)
+
+
+def is_frame(source: Any) -> bool:
+    """Whether this is a pandas DataFrame, or has its interface."""
+    return hasattr(source, "iloc") and hasattr(source, "columns")
+
+
+def from_frame(frame: pd.DataFrame) -> Sheet:
+    """Reads a DataFrame. Rows are numbered as `iloc` has them, and a named index is a column."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    columns = {index: _frame_column(column) for index, (_, column) in enumerate(frame.items())}
+    header = [_text(name) for name in frame.columns]
+    return Sheet("The DataFrame", None, header, pd.DataFrame(columns))
+
+
+def _frame_column(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
+        return column.reset_index(drop=True)
+    pairs = zip(column.tolist(), column.isna(), strict=True)
+    cells = ["" if is_blank else _text(value) for value, is_blank in pairs]
+    return pd.Series([cell or None for cell in cells], dtype=object)
+
+
+def _text(value: Any) -> str:
+    """Writes a value as a CSV file would hold it, and what none could hold as its type."""
+    if value is None:
+        return ""
+    if isinstance(value, str | os.PathLike):
+        return names.visible(os.fspath(value)).strip()
+    if isinstance(value, list | tuple | set) or (isinstance(value, np.ndarray) and value.ndim == 1):
+        return repr([_text(item) for item in value])
+    is_content = isinstance(value, bytes | dict | np.ndarray | Image.Image)
+    return f"<{type(value).__name__}>" if is_content else str(value)
+
+
+def _read_json_lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
     objects = {}
-    for number, line in enumerate(delimited.text_of(path).split("\n"), 1):
+    for number, line in enumerate(text_of(path).split("\n"), 1):
         try:
             if line.strip():
                 objects[number] = {**json.loads(line)}
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"Line {number} of {path} is not a JSON object: {error}.") from None
     header = list(dict.fromkeys(key for fields in objects.values() for key in fields))
-    rows = [(n, [_text(fields.get(key)) for key in header]) for n, fields in objects.items()]
-    return Sheet(str(path), path, header, rows)
+    rows = {n: [_text(fields.get(key)) for key in header] for n, fields in objects.items()}
+    return header, rows
 
 
-def is_frame(source: Any) -> bool:
-    """Whether this is a pandas DataFrame. pandas is not imported to find out."""
-    return hasattr(source, "iloc") and hasattr(source, "columns")
+def _find_header(text: io.StringIO, score: HeaderScore) -> tuple[list[str], int, str]:
+    """Returns the header, its row number and the delimiter, and leaves `text` just below it.
+
+    The header is the first line, under any delimiter, that gets the highest score.
+    """
+    best, best_rank, end = (list[str](), 0, ","), (-1, 0), 0
+    for number in range(1, _HEADER_LINES + 1):
+        if not (line := text.readline(_HEADER_LENGTH)):
+            break
+        for delimiter in _DELIMITERS:
+            cells = next(_split_lines([line], delimiter))
+            points = score(cells)
+            # Among lines that score nothing, the widest is the one to show in the error.
+            rank = (points, 0 if points else sum(map(bool, cells)))
+            if rank > best_rank:
+                best, best_rank, end = (cells, number, delimiter), rank, text.tell()
+    text.seek(end)
+    return best
 
 
-def from_frame(frame: Any) -> Sheet:
-    """Reads a DataFrame. Rows are numbered as `iloc` has them, and a named index is a column."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    columns = []
-    for _, column in frame.items():
-        pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-        columns.append(["" if is_blank else _text(value) for value, is_blank in pairs])
-    rows = [(number, list(cells)) for number, cells in enumerate(zip(*columns, strict=True))]
-    return Sheet("The DataFrame", None, [_text(name) for name in frame.columns], rows)
+def _split_lines(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    # Not `pandas.read_csv`: it either refuses a row's surplus empty cells or drops filled ones.
+    for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
+        yield [_unescaped(cell.strip()) for cell in cells]
 
 
-def _text(value: Any) -> str:
-    """Writes a value as a CSV file would hold it, and what none could hold as its type."""
-    if isinstance(value, str | os.PathLike):
-        return names.visible(os.fspath(value)).strip()
-    if value is None or isinstance(value, numbers.Number):
-        return "" if value is None else str(value)
-    if isinstance(value, list | tuple | set) or (isinstance(value, np.ndarray) and value.ndim == 1):
-        return repr([_text(item) for item in value])
-    is_content = isinstance(value, bytes | dict | np.ndarray | Image.Image)
-    return f"<{type(value).__name__}>" if is_content else str(value)
+def _unescaped(cell: str) -> str:
+    match = _ESCAPED.fullmatch(cell) if cell.startswith(("=", "'")) else None
+    return match[match.lastindex or 0] if match else cell
+
+
+def _read_rows(
+    path: Path, lines: Iterator[list[str]], header: list[str], number: int
+) -> dict[int, list[str]]:
+    """Returns the rows below row `number` that are not empty, each as long as the header."""
+    width = max(index for index, heading in enumerate(header, 1) if heading)
+    rows = {}
+    try:
+        for cells in lines:
+            number += 1
+            if any(cells[len(header) :]):
+                raise ValueError(
+                    f"Row {number} of {path} has more cells than the header's {width}: "
+                    f"{some(cells, 8)}. Put quotes around a cell that holds the delimiter."
+                )
+            cells = cells[: len(header)] + [""] * (len(header) - len(cells))
+            is_header = cells[:width] == header[:width]  # Concatenated files repeat it.
+            if any(cells) and not is_header:
+                rows[number] = cells
+    except csv.Error as error:
+        raise ValueError(
+            f"Cannot read {path} past row {number}: {error}. Is a quote left open?"
+        ) from None
+    return rows
+
+
+def text_of(path: Path) -> str:
+    """Returns a label file's text."""
+    if path.stat().st_size > BYTES.value:
+        raise BYTES.error(str(path))
+    content = path.read_bytes().removesuffix(b"\x1a")  # How DOS programs end a file.
+    if not content:
+        return ""
+    if content.startswith((b"PAR1", b"ARROW1", b"\x89HDF")):
+        raise ValueError(f"{path} is not text. Read it into a pandas DataFrame, and pass that.")
+    if content.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
+        raise ValueError(f"{path} is a spreadsheet's own file. {names.FOR_WORKBOOKS}")
+    found = chardet.detect(content, max_bytes=len(content), include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise ValueError(
+            f"{path} is not text. Pass a folder, a zip, a tar, or a table in CSV, TSV or JSON "
+            "Lines. Read any other table, such as Parquet, into a pandas DataFrame and pass that."
+        )
+    try:
+        text = content.decode(found["encoding"])
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"{path} is not text in one of UTF-8, UTF-16 and Windows-1252: see line {line}. Save "
+            "it as CSV in UTF-8."
+        ) from None
+    return names.visible(text)

@@ -13,6 +13,7 @@ _USUAL = ("split", "subset", "partition", "set", "dataset")
 _FLAG = re.compile(r"(?:is|in|for|use)?(train|val|test)(?:ing|id|idation)?(?:img|image|set)?")
 _ABOUT_SPLITS = re.compile(rf"{_FLAG.pattern}|.*(?:split|partition|subset|fold)|phase")
 _NUMBERS = {"0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 1}
+# The splits that 0 and 1 mean in a column such as "is_train", "is_valid" or "is_test".
 _BY_FLAG = {"train": ("test", "train"), "val": ("train", "validation"), "test": ("train", "test")}
 
 
@@ -26,16 +27,16 @@ def find(sheet: Sheet, given: str | None, taken: Collection[int | None]) -> int 
     if given is not None:
         return headings.find(sheet, "split", given) if given else None
     # A column called "set" or "dataset" may hold something else.
-    first_row = zip(sheet.header, sheet.records[0][1], strict=False)
-    telling = {key(heading) for heading, cell in first_row if names.split_named(cell)}
-    usual = [name for name in _USUAL if name == "split" or name in telling]
+    first_row = zip(sheet.header, sheet.frame.iloc[0], strict=True)
+    with_splits = {key(heading) for heading, cell in first_row if names.split_named(str(cell))}
+    usual = [name for name in _USUAL if name == "split" or name in with_splits]
     if (found := headings.find(sheet, "split", None, usual)) is not None:
         return found
 
     certain, likely = [], []
     for index, heading in enumerate(sheet.header):
-        cells = set() if index in taken else set(sheet.column(index))
-        splits = {names.split_named(cell) for cell in cells} if len(cells) < 10 else set()
+        cells = [] if index in taken else sheet.frame[index].unique()
+        splits = {names.split_named(str(cell)) for cell in cells} if len(cells) < 10 else set()
         is_fold = key(heading).endswith("fold")
         if len(splits) > 1 and None not in splits:
             certain.append(index)
@@ -43,10 +44,10 @@ def find(sheet: Sheet, given: str | None, taken: Collection[int | None]) -> int 
             likely.append(index)
     if len(certain) == 1:
         return certain[0]
-    if doubted := [sheet.header[index] for index in certain or likely]:
+    if candidates := [sheet.header[index] for index in certain or likely]:
         warn(
-            f"{sheet.name} may have its splits in {some(doubted)}, which is ignored. Pass "
-            f'`split_column="{doubted[0]}"` (--split-column) to use it, or "" if it is no such.'
+            f"{sheet.name} may have its splits in {some(candidates)}, which is ignored. Pass "
+            f'`split_column="{candidates[0]}"` (--split-column) to use it, or "" if it is no such.'
         )
     return None
 
@@ -63,7 +64,7 @@ def read(sheet: Sheet, index: int, is_named: bool) -> list[str | None]:
         meanings = {cell: ("train", "validation", "test")[n] for cell, n in numbers.items()}
     faults = [
         f"row {number}: {cell!r} is not train, validation or test"
-        for (number, _), cell in zip(sheet.records, cells, strict=True)
+        for number, cell in cells.items()
         if meanings[cell] is None
     ]
     advice = (
@@ -71,6 +72,6 @@ def read(sheet: Sheet, index: int, is_named: bool) -> list[str | None]:
         'and test, and with "" the column is ignored. Replace other values with those names'
     )
     headings.refuse(sheet.name, "rows whose split cannot be read", faults, advice)
-    told = [f"{cell} is {split}" for cell, split in sorted(meanings.items()) if cell != split]
-    note(f"The splits are in {heading!r}{': ' if told else ''}{', '.join(told)}.")
+    aliases = [f"{cell} is {split}" for cell, split in sorted(meanings.items()) if cell != split]
+    note(f"The splits are in {heading!r}{': ' if aliases else ''}{', '.join(aliases)}.")
     return [meanings[cell] for cell in cells]

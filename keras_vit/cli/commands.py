@@ -63,11 +63,11 @@ def train(arguments: Namespace) -> None:
     if replicas.hosts()[0]:
         return
     for title, value in results.headlines(run.metrics, monitor):
-        print(f"{title}: {results.figure(value)}")
+        print(f"{title}: {results.format_metric(value)}")
     if arguments.teacher:
         header, rows = comparison.table(run.metrics)
         print(as_table(header, [list(map(cell_text, row)) for row in rows]))
-        print(comparison.sentence(run.metrics))
+        print(comparison.summary(run.metrics))
     print(f"The model, its metrics and its report.html are in {run.output}")
 
 

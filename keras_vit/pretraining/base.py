@@ -11,25 +11,26 @@ from keras_vit.config import ViTConfig, check_unmerged, headless, versions
 from keras_vit.models import ViT
 from keras_vit.tasks import Objectives
 
-if TYPE_CHECKING:  # As for `FitMethods`.
+if TYPE_CHECKING:  # The mixin uses attributes of `keras.Model` without inheriting from it.
     _Model: TypeAlias = Any
 else:
     _Model = object
 
 
 class AroundViT(_Model):
-    """For a Keras model that trains a `ViT` in place, and leaves its pooling and its head alone."""
+    """A mixin for a model that trains a `ViT` in place, apart from its pooling and its head."""
 
     _has_own_loss = True
-    _loss_advice: str  # The refusal of any other loss.
+    _loss_advice: str  # The error message for any other loss.
 
     def _objectives(self, given: Objectives) -> Objectives:
         if given.loss is not None:
             raise ValueError(self._loss_advice)
         return given
 
-    def _hold(self, vit: ViT) -> None:
-        # A function hides the ViT from Keras, which would ask for its head's gradients.
+    def _attach(self, vit: ViT) -> None:
+        # Keras must track only the encoder, or it would expect gradients for the head too.
+        # So the ViT itself is hidden in a function.
         self._get_vit = functools.partial(lambda model: model, vit)
         body = vit.layers[1 : vit.layers.index(vit.get_layer("pooling"))]
         self.encoder = {layer.name: layer for layer in body}
@@ -44,10 +45,10 @@ class AroundViT(_Model):
         """The ViT's settings without its head, as `data.prepare` reads them."""
         return headless(self.vit.config)
 
-    def _config_with(self, **own: Any) -> dict[str, Any]:
+    def _config_with(self, **settings: Any) -> dict[str, Any]:
         vit = keras.saving.serialize_keras_object(self.vit)
         vit.pop("compile_config", None)
-        return versions.stamped({"vit": vit, "name": self.name} | own)
+        return versions.stamped({"vit": vit, "name": self.name} | settings)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
@@ -58,7 +59,8 @@ class AroundViT(_Model):
 def mean_loss(losses: Tensor, sample_weight: Tensor) -> Tensor:
     """Returns a batch's loss from each image's."""
     loss = ops.mean(losses if sample_weight is None else losses * sample_weight)
-    return loss / replicas.count() if replicas.strategy() else loss  # Gradients are added.
+    # TensorFlow sums the replicas' gradients.
+    return loss / replicas.count() if replicas.strategy() else loss
 
 
 def check_maskable(vit: ViT, subject: str) -> None:

@@ -2,22 +2,38 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.backend import Tensor
-from keras_vit.config import checks, give_place, needs_grid, register, weight_channels
+from keras_vit.backend import Tensor, replicas
+from keras_vit.config import ViTConfig, checks, give_place, needs_grid, register, weight_channels
 from keras_vit.data import image_sources
 from keras_vit.inference import prefetched
 from keras_vit.layers import DecoderConfig, Patches, PixelNormalization, Restorer
 from keras_vit.models import Encoder, FitMethods, ViT, guards
 from keras_vit.optimization import AdamW
 from keras_vit.pretraining.base import AroundViT, check_maskable, mean_loss
-from keras_vit.pretraining.reconstruction import BATCH, EPSILON, Reconstruction, reconstructed
 from keras_vit.pretraining.stored_decoders import StoredDecoder
+
+_EPSILON = 1e-6  # Added to a patch's variance.
+_BATCH = 16
+_GREY = 128  # Hidden patches are drawn in this.
+
+
+class Reconstruction(NamedTuple):
+    """Three versions of each image, as `(images, height, width, channels)` from 0 to 255.
+
+    Example:
+        >>> autoencoder.reconstruct("cat.jpg").restored.shape  # doctest: +SKIP
+        (1, 224, 224, 3)
+    """
+
+    original: np.ndarray
+    masked: np.ndarray
+    restored: np.ndarray
 
 
 @register
@@ -67,14 +83,16 @@ class MaskedAutoencoder(AroundViT, FitMethods, keras.Model):
                 "visible. It must hide some and leave some."
             )
 
-        self._hold(vit)
+        self._attach(vit)
         settings = DecoderConfig.beside(config, **decoder or {})
-        values = config.patch_size**2 * weight_channels(config)
-        self.decoder = Restorer(settings, config, values, name="decoder", dtype=self.dtype_policy)
+        patch_dim = config.patch_size**2 * weight_channels(config)
+        self.decoder = Restorer(
+            settings, config, patch_dim, name="decoder", dtype=self.dtype_policy
+        )
         self.decoder.build((None, None, config.hidden_dim))
         give_place(self.decoder.weights, config.num_layers + 1, "norm")  # No layer decay.
         give_place(self.decoder.head.weights, 0, "head")
-        # The ViT's own two layers may round to half precision.
+        # The targets need float32, and the ViT's own layers may compute in half precision.
         self.exact_pixels = PixelNormalization(config.mean, config.std, dtype="float32")
         self.exact_patches = Patches(config.patch_size, dtype="float32")
         self.seeds = keras.random.SeedGenerator()
@@ -132,7 +150,8 @@ class MaskedAutoencoder(AroundViT, FitMethods, keras.Model):
         """
         guards.check_batch(self.vit.config, images)
         if hidden is None:
-            shape, seed = (ops.shape(images)[0], self.num_patches), self.seeds if training else 0
+            shape = (ops.shape(images)[0], self.num_patches)
+            seed = self.seeds if training else 0
             hidden = keras.random.uniform(shape, dtype="float32", seed=seed)
         if tuple(hidden.shape[1:]) != (self.num_patches,):
             raise ValueError(
@@ -140,7 +159,8 @@ class MaskedAutoencoder(AroundViT, FitMethods, keras.Model):
                 f"Received the shape {tuple(hidden.shape)}."
             )
         order = ops.argsort(ops.cast(hidden, "float32"), axis=1)
-        ranks, visible = ops.argsort(order, axis=1), order[:, : self.num_visible]
+        visible = order[:, : self.num_visible]  # (batch, visible) indices of patches
+        ranks = ops.argsort(order, axis=1)  # (batch, patches), the inverse of `order`
         tokens = Encoder.of(self.vit)(images, keep=visible, training=training).tokens
         predictions = self.decoder(tokens, ranks, training=training)
         return {
@@ -158,9 +178,10 @@ class MaskedAutoencoder(AroundViT, FitMethods, keras.Model):
     ) -> Tensor:
         targets = self.exact_patches(self.exact_pixels(x))
         if self.decoder.settings.normalize_pixels:
-            centred, count = targets - ops.mean(targets, -1, keepdims=True), targets.shape[-1]
+            centred = targets - ops.mean(targets, -1, keepdims=True)
+            count = targets.shape[-1]
             variance = ops.sum(ops.square(centred), -1, keepdims=True) / max(count - 1, 1)
-            targets = centred / ops.sqrt(variance + EPSILON)
+            targets = centred / ops.sqrt(variance + _EPSILON)
         errors = ops.mean(ops.square(y_pred["predictions"] - targets), axis=-1)
         total = ops.sum(errors * y_pred["hidden"], axis=1)
         return mean_loss(total / (self.num_patches - self.num_visible), sample_weight)
@@ -180,11 +201,45 @@ class MaskedAutoencoder(AroundViT, FitMethods, keras.Model):
             >>> restored.shape
             (1, 16, 16, 3)
         """
-        read = [
-            pixels.result() for _, pixels in prefetched(image_sources(images), self.config, BATCH)
-        ]
+        futures = prefetched(image_sources(images), self.config, _BATCH)
+        pixels = [future.result() for _, future in futures]
         shape = (-1, *self.config.image_size, self.config.channels)
-        return reconstructed(self, np.array(read, "float32").reshape(shape))
+        return reconstruct_pixels(self, np.array(pixels, "float32").reshape(shape))
 
     def get_config(self) -> dict[str, Any]:
         return self._config_with(mask_rate=self.mask_rate, decoder=self.decoder.settings.to_dict())
+
+
+def reconstruct_pixels(autoencoder: keras.Model, images: np.ndarray) -> Reconstruction:
+    """Hides and restores images that already have the model's size."""
+    config = autoencoder.config
+    original = images.astype("float32")
+    masked, restored = original.copy(), original.copy()
+    for start in range(0, len(original), _BATCH):
+        batch = slice(start, start + _BATCH)
+        outputs = replicas.forward(autoencoder, original[batch], _BATCH, alone=True)
+        hidden = np.repeat(outputs["hidden"][..., None], config.patch_size**2, axis=-1)
+        is_hidden = _unpatchify(hidden, config) > 0
+        masked[batch] = np.where(is_hidden, _GREY, original[batch])
+        predicted = _as_pixels(autoencoder, outputs["predictions"], original[batch])
+        restored[batch] = np.where(is_hidden, predicted, original[batch])
+    return Reconstruction(original, masked, restored)
+
+
+def _as_pixels(autoencoder: keras.Model, predictions: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Undoes each patch's normalisation, and then the model's."""
+    config = autoencoder.config
+    if autoencoder.decoder.settings.normalize_pixels:
+        patches = replicas.to_host(autoencoder.exact_patches(autoencoder.exact_pixels(images)))
+        std = np.sqrt(patches.var(axis=-1, ddof=1, keepdims=True) + _EPSILON)
+        predictions = predictions * std + patches.mean(axis=-1, keepdims=True)
+    pixels = 255 * (_unpatchify(predictions, config) * config.std + config.mean)
+    is_repeated = pixels.shape[-1] != config.channels  # Grey, for weights that read RGB.
+    return np.clip(pixels.mean(axis=-1, keepdims=True) if is_repeated else pixels, 0, 255)
+
+
+def _unpatchify(patches: np.ndarray, config: ViTConfig) -> np.ndarray:
+    """Lays `(batch, patches, values)` out as images."""
+    (rows, columns), size = config.grid, config.patch_size
+    cells = patches.reshape(len(patches), rows, columns, size, size, -1).swapaxes(2, 3)
+    return cells.reshape(len(patches), rows * size, columns * size, -1)

@@ -56,13 +56,13 @@ class MaskedPatchModel(AroundViT, FitMethods, keras.Model):
                 "patches. It must select some and leave some."
             )
 
-        self._hold(vit)
+        self._attach(vit)
         self.mask_embedding = self.add_weight(
             name="mask_embedding", shape=(config.hidden_dim,), initializer=normal(0.02)
         )
-        values = config.patch_size**2 * config.channels
-        outputs = {"mean_color": COLORS, "downsampled": 16 * COLORS, "pixels": values}[mask_target]
-        self.decoder = dense(self, "head", outputs, kernel_initializer="zeros")
+        patch_dim = config.patch_size**2 * config.channels
+        widths = {"mean_color": COLORS, "downsampled": 16 * COLORS, "pixels": patch_dim}
+        self.decoder = dense(self, "head", widths[mask_target], kernel_initializer="zeros")
         self.decoder.build((None, config.hidden_dim))
         self.seeds = keras.random.SeedGenerator()
         self.built = True
@@ -94,13 +94,14 @@ class MaskedPatchModel(AroundViT, FitMethods, keras.Model):
         draw = functools.partial(keras.random.uniform, shape, dtype="float32", seed=self.seeds)
         order = ops.argsort(draw(), axis=1)
         is_selected = ops.argsort(order, axis=1) < count
-        # A selected patch is never a donor: its copy would give its own answer away.
-        picks = keras.random.randint(shape, count, self.num_patches, seed=self.seeds)
-        donors = gather(embeddings, ops.take_along_axis(order, picks, axis=1))
+        # A selected patch is never a donor: its copy would leak its target.
+        donor_ranks = keras.random.randint(shape, count, self.num_patches, seed=self.seeds)
+        donors = gather(embeddings, ops.take_along_axis(order, donor_ranks, axis=1))
 
-        fate = ops.where(is_selected, draw(), 1.0)[..., None]
+        # Below 0.8 a patch is masked, below 0.9 it is replaced, and otherwise it stays.
+        choice = ops.where(is_selected, draw(), 1.0)[..., None]
         mask = ops.cast(self.mask_embedding, embeddings.dtype)
-        corrupted = ops.where(fate < 0.8, mask, ops.where(fate < 0.9, donors, embeddings))
+        corrupted = ops.where(choice < 0.8, mask, ops.where(choice < 0.9, donors, embeddings))
         return corrupted, order[:, :count]
 
     def _targets(self, images: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ class MaskedPatchModel(AroundViT, FitMethods, keras.Model):
         sums = ops.reshape(sums, (-1, self.num_patches, cells * cells, config.channels))
         if self.mask_target == "pixels":
             return ops.reshape(sums / 127.5 - 1, (-1, self.num_patches, size**2 * config.channels))
-        levels = ops.clip(ops.cast(sums, "int32") // (32 * side * side), 0, 7)
+        levels = ops.clip(ops.cast(sums, "int32") // (32 * side * side), 0, 7)  # 3-bit means
         red, green, blue = (levels[..., i % config.channels] for i in range(3))
         return 64 * red + 8 * green + blue
 
@@ -127,15 +128,15 @@ class MaskedPatchModel(AroundViT, FitMethods, keras.Model):
         sample_weight: Tensor = None,
         training: bool = True,
     ) -> Tensor:
-        targets, predictions = gather(self._targets(x), y_pred["selected"]), y_pred["predictions"]
+        targets = gather(self._targets(x), y_pred["selected"])
+        predictions = y_pred["predictions"]
         if self.mask_target == "pixels":
             losses = ops.square(predictions - targets)
         else:
-            probs = ops.log_softmax(ops.reshape(predictions, (-1, COLORS)))
-            losses = -ops.take_along_axis(probs, ops.reshape(targets, (-1, 1)), axis=1)
-        return mean_loss(
-            ops.mean(ops.reshape(losses, (ops.shape(x)[0], -1)), axis=1), sample_weight
-        )
+            log_probs = ops.log_softmax(ops.reshape(predictions, (-1, COLORS)))
+            losses = -ops.take_along_axis(log_probs, ops.reshape(targets, (-1, 1)), axis=1)
+        per_image = ops.mean(ops.reshape(losses, (ops.shape(x)[0], -1)), axis=1)
+        return mean_loss(per_image, sample_weight)
 
     def get_config(self) -> dict[str, Any]:
         return self._config_with(mask_target=self.mask_target, mask_rate=self.mask_rate)

@@ -19,7 +19,7 @@ from keras_vit.config import versions
 from keras_vit.layers import Restorer
 
 FILE = "decoder.npz"
-_MISFIT = (
+_MISMATCH_ADVICE = (
     "A decoder keeps its sizes, its `channels` and its class token. To change those, start a new "
     "one from the encoder alone: `ViT.from_preset(...)`."
 )
@@ -27,7 +27,7 @@ _MISFIT = (
 
 @dataclasses.dataclass(frozen=True)
 class StoredDecoder:
-    """A decoder's settings, and a function from the outline of its weights to their readers."""
+    """A decoder's settings. `read` maps the expected shapes to a lazy reader for each weight."""
 
     settings: Mapping[str, Any]
     read: Callable[[Mapping[str, Outline]], Mapping[str, Callable[[], np.ndarray]]]
@@ -38,8 +38,8 @@ class StoredDecoder:
         if model := checkpoints.keras_file(preset):
             is_of_run = model.name == "model.keras" and model.with_name(FILE).is_file()
             return cls._load(model.with_name(FILE)) if is_of_run else None
-        is_row = preset in checkpoints.PRESETS
-        if is_row and checkpoints.PRESETS[str(preset)].family not in checkpoints.WITH_DECODER:
+        is_preset = preset in checkpoints.PRESETS
+        if is_preset and checkpoints.PRESETS[str(preset)].family not in checkpoints.WITH_DECODER:
             return None
         files = checkpoints.files_of(preset)
         if files is None or (settings := mae.decoder_settings(files)) is None:
@@ -74,13 +74,14 @@ class StoredDecoder:
     def fill(self, decoder: Restorer) -> None:
         """Gives a decoder these weights."""
         named = _named(decoder)
-        wanted = {name: Outline(tuple(weight.shape), "block") for name, weight in named.items()}
+        expected = {name: Outline(tuple(weight.shape), "block") for name, weight in named.items()}
         try:
-            arrays = {name: read() for name, read in self.read(wanted).items()}
+            arrays = {name: read() for name, read in self.read(expected).items()}
         except ValueError as error:
-            raise ValueError(f"{error} {_MISFIT}") from error
-        if {name: x.shape for name, x in arrays.items()} != {n: x.shape for n, x in wanted.items()}:
-            raise ValueError(f"The stored decoder's weights have other shapes. {_MISFIT}")
+            raise ValueError(f"{error} {_MISMATCH_ADVICE}") from error
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if shapes != {name: outline.shape for name, outline in expected.items()}:
+            raise ValueError(f"The stored decoder's weights have other shapes. {_MISMATCH_ADVICE}")
         for name, weight in named.items():
             weight.assign(arrays[name].astype(weight.dtype, order="C"))
 

@@ -1,4 +1,4 @@
-"""The callbacks that watch over a run."""
+"""A run's callbacks: checkpoints, the check for divergence, and weight averaging."""
 
 import dataclasses
 import math
@@ -33,8 +33,8 @@ class Progress:
     """How far a run has come. With the variables, this is all that resuming needs."""
 
     epoch: int = 0
-    batch: int = 0  # Updates of that epoch that are done,
-    partial: Logs = dataclasses.field(default_factory=dict)  # and their mean logs.
+    batch: int = 0  # Completed updates of the current epoch.
+    partial: Logs = dataclasses.field(default_factory=dict)  # The mean logs of those updates.
     history: list[Logs] = dataclasses.field(default_factory=list)
     best_epoch: int | None = None
     best_score: float | None = None
@@ -48,7 +48,7 @@ class Progress:
 
 
 class RunCallbacks(keras.callbacks.CallbackList):
-    """Shows a run's `fit` calls, one for each epoch, to its callbacks as a single training."""
+    """Makes a run's `fit` calls, one for each epoch, look like one `fit` to its callbacks."""
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         """Ignores the start of a `fit`."""
@@ -66,46 +66,53 @@ class RunCallbacks(keras.callbacks.CallbackList):
 
 
 class Checkpointer(keras.callbacks.Callback):
-    """Tracks the place within an epoch, saves it by the clock, and stops on a non-finite loss."""
+    """Tracks the position in an epoch, saves at intervals, and stops on a non-finite loss."""
 
     def __init__(
-        self, progress: Progress, save: Callable[[], None], interval: float, seed: int, parts: int
+        self,
+        progress: Progress,
+        save: Callable[[], None],
+        interval: float,
+        seed: int,
+        accumulation: int,
     ) -> None:
         super().__init__()
         self.progress, self.save, self.interval, self.seed = progress, save, interval, seed
-        self.parts = parts  # Batches in an update.
+        self.accumulation = accumulation  # Micro-batches in an update.
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        self.first, self.earlier = self.progress.batch * self.parts, self.progress.partial
+        # Micro-batches done before a resumption. Keras counts the rest from 0.
+        self.offset = self.progress.batch * self.accumulation
+        self.earlier_logs = self.progress.partial
         self.saved_at = time.monotonic()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
-        place = (self.seed, self.progress.epoch, self.first + batch, replicas.hosts()[0])
-        seed_dropout(hash(place) % 2**63)
+        position = (self.seed, self.progress.epoch, self.offset + batch, replicas.hosts()[0])
+        seed_dropout(hash(position) % 2**63)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         assert logs is not None
         if not math.isfinite(logs["loss"]):
             raise DivergenceError("The loss", self.progress.epoch)
-        count = min(batch + 1, self.params["steps"])  # A call of several steps may end early.
-        done = self.first + count
-        if done % self.parts:
+        count = min(batch + 1, self.params["steps"])  # `steps_per_execution` may overshoot.
+        done = self.offset + count
+        if done % self.accumulation:
             return
-        self.progress.batch = done // self.parts
+        self.progress.batch = done // self.accumulation
         self.progress.partial = {
-            key: (self.earlier.get(key, 0.0) * self.first + float(value) * count) / done
+            key: (self.earlier_logs.get(key, 0.0) * self.offset + float(value) * count) / done
             for key, value in logs.items()
         }
         is_due = time.monotonic() - self.saved_at >= self.interval
         if replicas.gather(np.int32(is_due)).any() and count < self.params["steps"]:
-            _ = self.model  # On JAX, reading this brings the variables up to date.
+            _ = self.model  # On JAX, this property syncs the variables with the training state.
             self.save()
             self.saved_at = time.monotonic()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         assert logs is not None
         # Keras's metrics cover every replica, but not the batches before a resumption.
-        logs.update({k: v for k, v in self.progress.partial.items() if self.first or k == "loss"})
+        logs.update({k: v for k, v in self.progress.partial.items() if self.offset or k == "loss"})
         if not math.isfinite(logs.get("val_loss", 0.0)):
             raise DivergenceError("The validation loss", epoch)
         check_finite(self.model.trainable_variables, epoch)
@@ -113,13 +120,13 @@ class Checkpointer(keras.callbacks.Callback):
 
 
 def check_finite(variables: Sequence[keras.Variable], epoch: int) -> None:
-    """The loss comes before an update, so it cannot vouch for the weights after it."""
+    """Checks the weights, since a finite loss was computed before the last update."""
     if not all(ops.all(ops.isfinite(variable)) for variable in variables):
         raise DivergenceError("A weight", epoch)
 
 
 class Averaging(keras.callbacks.Callback):
-    """Puts the averaged weights into the model for validation, and for whoever then saves it."""
+    """Swaps the averaged weights into the model for validation and for saving."""
 
     def __init__(self, optimizer: LayerwiseOptimizer) -> None:
         super().__init__()
@@ -136,7 +143,7 @@ class Averaging(keras.callbacks.Callback):
         if averaged != self.in_model:
             pairs = zip(self.model.trainable_variables, self.optimizer.averages, strict=False)
             for weight, average in pairs:
-                held = ops.copy(weight)
+                current = ops.copy(weight)
                 weight.assign(ops.copy(average))
-                average.assign(held)
+                average.assign(current)
             self.in_model = averaged

@@ -15,11 +15,11 @@ from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measure
 from keras_vit.tasks import write_rows
 from keras_vit.training import manifest
-from keras_vit.training.build import apart_from_output
+from keras_vit.training.build import disambiguate_preset
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import verbosity
 from keras_vit.training.recipe import is_self_supervised
-from keras_vit.training.results import figure, headlines
+from keras_vit.training.results import format_metric, headlines
 from keras_vit.training.run_folder import FOLDS, RunFolder
 from keras_vit.training.train import train
 
@@ -43,39 +43,36 @@ def train_each(
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
     if is_self_supervised(get_recipe(recipe, **fields)):
         raise ValueError("Folds measure a model against labels, and this recipe learns without.")
-    start = apart_from_output(start, output)
+    start = disambiguate_preset(start, output)
     if "preset" in options:
-        options["preset"] = apart_from_output(options["preset"], output)
+        options["preset"] = disambiguate_preset(options["preset"], output)
     folds = dataset.folds(count, seed)
     with RunFolder(output) as folder:
         folder.claim({"recipe": {}, "folds": count, "seed": seed}, lambda saved: saved)
         folder.check_free(_OUT_OF_FOLD)
-        places = [RunFolder(folder.path / f"fold_{n}") for n in range(1, count + 1)]
-        if not any(place.has_work() for place in places):
-            for place, fold in zip(places, folds, strict=True):
-                # Now, so that all agree even if images are lost.
-                manifest.remember(place, fold)
+        fold_folders = [RunFolder(folder.path / f"fold_{n}") for n in range(1, count + 1)]
+        if not any(fold_folder.has_work() for fold_folder in fold_folders):
+            for fold_folder, fold in zip(fold_folders, folds, strict=True):
+                # Record every fold now, so that they stay disjoint if an image is lost later.
+                manifest.remember(fold_folder, fold)
 
         metrics, rows = defaultdict(list), []
-        for number, (place, fold) in enumerate(zip(places, folds, strict=True), 1):
+        for number, (fold_folder, fold) in enumerate(zip(fold_folders, folds, strict=True), 1):
             if verbosity(options.get("verbose", "auto")):
                 say(f"Fold {number} of {count}")
-            fold = manifest.with_stored_split(place, fold)
+            fold = manifest.with_stored_split(fold_folder, fold)
             assert fold.draw is not None
-            indices = np.flatnonzero(fold.draw.held).tolist()  # They name images that are no files.
-            if (
-                not place.has_work()
-                and manifest.is_kept(place)
-                and not manifest.as_begun(place, fold)
-            ):
+            indices = np.flatnonzero(fold.draw.held).tolist()  # Name images without paths.
+            is_pending = not fold_folder.has_work() and manifest.lists_files(fold_folder)
+            if is_pending and not manifest.as_begun(fold_folder, fold):
                 raise ValueError(f"{folder.path} holds folds of other data. Choose another folder.")
-            run = train(start, fold, recipe, place.path, seed=seed, **options)
+            run = train(start, fold, recipe, fold_folder.path, seed=seed, **options)
             if not folder.has(FOLDS):
-                folder.write_json(FOLDS, {})  # From here on the folder holds work worth keeping.
+                folder.write_json(FOLDS, {})  # This makes `folder.has_work()` true.
             for name, value in run.metrics.items():
                 if name.startswith(("validation_", "test_")) and not name.endswith("_examples"):
                     metrics[name].append(value)
-            fold = manifest.as_begun(place, fold) or fold
+            fold = manifest.as_begun(fold_folder, fold) or fold
             split = (manifest.without_unreadable(fold) or fold).validation
             assert split is not None
             images = split.paths or indices
@@ -83,14 +80,14 @@ def train_each(
                 rows.append({"image": image, "fold": number, **row})
 
         folder.change(lambda: write_rows(folder.path / _OUT_OF_FOLD, rows))
-        found: dict[str, Any] = {"folds": count}
+        results: dict[str, Any] = {"folds": count}
         for name, values in metrics.items():
             if len(values) < count:  # A fold with one class has no AUC.
                 continue
             spread = {"mean": statistics.fmean(values), "std": statistics.stdev(values)}
-            found[name] = spread | {"each": values}
-        folder.write_json(FOLDS, found)
-    return found
+            results[name] = spread | {"each": values}
+        folder.write_json(FOLDS, results)
+    return results
 
 
 def _rows(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
@@ -98,12 +95,11 @@ def _rows(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
     return measure(model, model.config, split, outputs).rows()
 
 
-def summary(found: dict[str, Any], output: object, monitor: str | None) -> str:
-    """Words what `train_each` returned."""
+def summary(results: dict[str, Any], output: object, monitor: str | None) -> str:
+    """Formats the result of `train_each` for the terminal."""
     lines = []
-    for title, figures in headlines(found, monitor):
-        mean, std, each = figure(figures["mean"]), figure(figures["std"]), figures["each"]
-        lines.append(
-            f"{title}: {mean} ± {std} over {found['folds']} folds ({', '.join(map(figure, each))})"
-        )
+    for title, stats in headlines(results, monitor):
+        mean, std = format_metric(stats["mean"]), format_metric(stats["std"])
+        each = ", ".join(map(format_metric, stats["each"]))
+        lines.append(f"{title}: {mean} ± {std} over {results['folds']} folds ({each})")
     return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_OUT_OF_FOLD} are in {output}"])

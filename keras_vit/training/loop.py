@@ -1,4 +1,4 @@
-"""Takes a model through a recipe's epochs with `fit`, from wherever its folder left off."""
+"""Runs a recipe's epochs with `fit`, resuming from the folder's checkpoint if there is one."""
 
 import dataclasses
 import math
@@ -41,7 +41,7 @@ class Loop:
         folder: RunFolder,
         options: Options,
     ) -> None:
-        # Masks that are not learned from would only limit the augmentation.
+        # Drop targets that the procedure ignores, since masks would restrict the augmentation.
         if train.task not in (None, *CLASSIFIERS) and options.procedure.task is None:
             train, validation = train.without_labels(), validation and validation.without_labels()
         self.model, self.train, self.recipe = model, train, recipe
@@ -59,6 +59,8 @@ class Loop:
             )
 
         keras.utils.set_random_seed(options.seed)
+        # `network` is the model on the run's devices, and may be a copy. `training_model` is what
+        # `fit` sees: the network, or a pre-training model around it.
         self.network = options.placement.place(model, **training_changes(recipe))
         self.training_model = options.procedure.training_model(self.network, recipe)
         self.optimizer = recipe.make_optimizer(self.updates)
@@ -72,9 +74,10 @@ class Loop:
         )
         self.training_model.optimizer.build(self.training_model.trainable_variables)
         self.validation: TFDataset = validation and self._validation_batches(validation)
-        self.validation_split, self.progress = validation, Progress()
+        self.validation_split = validation
+        self.progress = Progress()
         self.monitor = recipe.monitor or next(iter(options.procedure.monitors), "loss")
-        self.reported = [self.monitor]  # What each epoch logs of the validation split, at least.
+        self.required_metrics = [self.monitor]  # Validation metrics that every epoch must log.
         if recipe.monitor and validation is None:
             warn(f"There is no validation split for {recipe.monitor}, so the last epoch is kept.")
 
@@ -88,16 +91,16 @@ class Loop:
         """Trains until the last epoch, or until a callback stops the training."""
         if self.folder.has(CHECKPOINT):
             self.progress = Progress(**self.folder.read_checkpoint(self._variables()))
-            place = f"batch {self.progress.batch:,} of epoch {self.progress.epoch + 1}"
-            self.options.say(f"Resuming after {place}.")
+            position = f"batch {self.progress.batch:,} of epoch {self.progress.epoch + 1}"
+            self.options.say(f"Resuming after {position}.")
             return self._train()
         variables = self.model.variables if self.network is self.model else []
-        start = [np.array(replicas.to_host(variable)) for variable in variables]
+        initial_values = [np.array(replicas.to_host(variable)) for variable in variables]
         try:
             return self._train()
         except BaseException:
-            if not self.folder.has(CHECKPOINT):  # The next try starts over, and so must the model.
-                for variable, value in zip(variables, start, strict=True):
+            if not self.folder.has(CHECKPOINT):  # A retry starts over, so undo the updates.
+                for variable, value in zip(variables, initial_values, strict=True):
                     variable.assign(value)
             raise
 
@@ -105,12 +108,13 @@ class Loop:
         progress, options = self.progress, self.options
         self.started = time.monotonic() - progress.seconds
 
-        seconds, parts = 60 * options.checkpoint_minutes, self.optimizer.accumulation
-        watch = Checkpointer(progress, self._checkpoint, seconds, options.seed, parts)
+        interval = 60 * options.checkpoint_minutes
+        parts = self.optimizer.accumulation
+        checkpointer = Checkpointer(progress, self._checkpoint, interval, options.seed, parts)
         averaging = Averaging(self.optimizer)
         params = {"epochs": self.epochs, "verbose": options.verbose}
         callbacks = RunCallbacks(
-            [watch, averaging, *options.callbacks],
+            [checkpointer, averaging, *options.callbacks],
             add_history=True,
             add_progbar=options.verbose > 0,
             model=self.training_model,
@@ -118,7 +122,7 @@ class Loop:
             **params,
         )
         if progress.epoch < self.epochs and Augmenter(self.recipe.augment).layers:
-            # Keras reads some batches to build its loss, which would advance those layers' seeds.
+            # Build the loss now. Keras reads batches for that, which advances the layers' seeds.
             self.training_model.fit(self._batches(), epochs=0, verbose=0)
         callbacks.begin()
         while progress.epoch < self.epochs and not progress.stopped:
@@ -132,13 +136,13 @@ class Loop:
                     callbacks=callbacks,
                     shuffle=False,
                 )
-            logs = watch.logs
-            missing = [name for name in self.reported if f"val_{name}" not in logs]
+            logs = checkpointer.logs
+            missing = [name for name in self.required_metrics if f"val_{name}" not in logs]
             if self.validation is not None and missing:
                 logs = logs | self._measure(missing)
             if self.model.count_params() > 20e6:  # Writing this much is a noticeable pause.
                 options.say("Saving the run.")
-            self._record(logs)
+            self._end_epoch(logs)
             averaging.use(False)
             self._checkpoint()
             self.folder.write_json(HISTORY, progress.by_key())
@@ -147,25 +151,24 @@ class Loop:
 
     def _steps(self) -> range:
         """The micro-batches that remain in this epoch."""
-        left = self.updates - self.progress.epoch * self.updates_per_epoch
-        updates = min(self.updates_per_epoch, left)
-        parts = self.optimizer.accumulation
-        return range(self.progress.batch * parts, updates * parts)
+        remaining = self.updates - self.progress.epoch * self.updates_per_epoch
+        updates = min(self.updates_per_epoch, remaining)
+        accumulation = self.optimizer.accumulation
+        return range(self.progress.batch * accumulation, updates * accumulation)
 
     def _image_size(self) -> tuple[int, int]:
         sizes = self.recipe.curriculum
-        growing = int(self.recipe.curriculum_fraction * self.epochs) if sizes else 0
-        if self.progress.epoch < growing:
-            return sizes[self.progress.epoch * len(sizes) // growing]
+        curriculum_epochs = int(self.recipe.curriculum_fraction * self.epochs) if sizes else 0
+        if self.progress.epoch < curriculum_epochs:
+            return sizes[self.progress.epoch * len(sizes) // curriculum_epochs]
         return self.model.image_size
 
     def _batches(self) -> TFDataset:
-        """The rest of this epoch: a function of the seed, the epoch and the place in it."""
-        return self._read(
-            self.training_model.config.replace(image_size=self._image_size()), self._steps()
-        )
+        """The rest of this epoch, which depends only on the seed, the epoch and the step."""
+        config = self.training_model.config.replace(image_size=self._image_size())
+        return self._augmented_batches(config, self._steps())
 
-    def _read(self, config: ModelConfig, steps: range) -> TFDataset:
+    def _augmented_batches(self, config: ModelConfig, steps: range) -> TFDataset:
         seed = tf.constant([self.options.seed, self.progress.epoch], tf.int64)
         return pipeline.batches(
             self.train,
@@ -177,8 +180,8 @@ class Loop:
             self.recipe.batch_size if self.recipe.epochs else None,
         )
 
-    def _record(self, logs: dict[str, Any]) -> None:
-        """Closes an epoch, and saves its model if it is the best so far."""
+    def _end_epoch(self, logs: dict[str, Any]) -> None:
+        """Adds an epoch to the history, and saves its model if it is the best so far."""
         progress = self.progress
         entry = {
             key: float(value) for key, value in logs.items() if isinstance(value, numbers.Real)
@@ -191,18 +194,18 @@ class Loop:
         progress.stopped = bool(self.training_model.stop_training)
 
         if self.validation is None:
-            score, is_best = None, progress.stopped or progress.epoch == self.epochs
+            score = None
+            is_best = progress.stopped or progress.epoch == self.epochs
         else:
-            score = (
-                self.options.procedure.monitors.get(self.monitor, -1) * entry[f"val_{self.monitor}"]
-            )
+            sign = self.options.procedure.monitors.get(self.monitor, -1)  # -1 if lower is better.
+            score = sign * entry[f"val_{self.monitor}"]
             is_best = progress.best_score is None or score >= progress.best_score
         if is_best:
             progress.best_epoch, progress.best_score = progress.epoch, score
-            # A copy has the user's own settings, and no optimiser to triple the file.
-            own = {key: getattr(self.model.config, key) for key in training_changes(self.recipe)}
+            # Save a copy without the training-only settings, or the optimiser's large state.
+            reset = {key: getattr(self.model.config, key) for key in training_changes(self.recipe)}
             with replicas.on_host():
-                copy = self.network.reconfigure(dtype=saved_precision(self.model), **own)
+                copy = self.network.reconfigure(dtype=saved_precision(self.model), **reset)
                 self.folder.write(MODEL, copy.save)
             for name, save in self.options.procedure.extra_files(self.training_model).items():
                 self.folder.write(name, save)
@@ -224,19 +227,21 @@ class Loop:
         return logs
 
     def _variables(self) -> dict[str, keras.Variable]:
-        """Weights, the optimiser's state and each random generator's, by their lasting names."""
-        model, inner = self.training_model, set(map(id, self.optimizer.variables))
+        """The weights, the optimiser's state and the seeds, by their names in a checkpoint."""
+        model = self.training_model
         names = {id(weight): name for name, weight in named_weights(model).items()}
         others = [weight for weight in model.weights if id(weight) not in names]
         names |= {id(weight): f"other/{i}" for i, weight in enumerate(others)}  # A Keras stem's.
-        random = [v for v in model.non_trainable_variables if id(v) not in names]
-        scaling = [v for v in model.optimizer.variables if id(v) not in inner]
+        seeds = [v for v in model.non_trainable_variables if id(v) not in names]
+        # In float16, Keras wraps our optimiser in one that scales the loss.
+        inner = {id(v) for v in self.optimizer.variables}
+        loss_scale = [v for v in model.optimizer.variables if id(v) not in inner]
         return {
             **{f"weights/{names[id(weight)]}": weight for weight in model.weights},
             **{f"{kind}/{names[id(w)]}": v for w, kind, v in lasting_state(self.optimizer)},
             "iterations": self.optimizer.iterations,
-            **{f"random/{i}": variable for i, variable in enumerate(random)},
-            **{f"loss_scale/{i}": variable for i, variable in enumerate(scaling)},
+            **{f"random/{i}": variable for i, variable in enumerate(seeds)},
+            **{f"loss_scale/{i}": variable for i, variable in enumerate(loss_scale)},
         }
 
     def _checkpoint(self) -> None:

@@ -1,8 +1,8 @@
-"""Which images and labels a run began with, so that it can go on when a few images go bad.
+"""Records a run's images and labels, so that it can resume after a few become unreadable.
 
-To load the data again without them would draw another validation split, and mix the two.
+Reloading the data without them would draw another validation split, with images already trained on.
 
-For each split NAME the file has `NAME` with its `_keys`, `NAME_targets` and `NAME_groups`. Release
+For each split NAME the file has `NAME` (see `_keys`), `NAME_targets` and `NAME_groups`. Release
 0.2.0 wrote only the first. Where the validation split was drawn, `held` marks its images.
 """
 
@@ -22,19 +22,22 @@ from keras_vit.data import SPLITS, Dataset, Draw, ImageFiles, Split, names, unre
 from keras_vit.training.run_folder import SKIPPED, RunFolder
 
 _FILE = f"{outputs.OWN}/roster.npz"
-_FEW, _SHARE = 3, 0.01  # More than both at once is a fault of the disk, and not of a file.
+# More unreadable images than both limits suggest a missing disk, so the run stops.
+_MAX_LOST, _MAX_LOST_FRACTION = 3, 0.01
 
 Arrays = dict[str, np.ndarray]
 
 
 def remember(folder: RunFolder, dataset: Dataset) -> None:
-    """Records the images of each split, and all that is known of them."""
-    arrays: dict = {f"{name}_targets": _targets(split) for name, split in _splits(dataset).items()}
-    for name, split in _of_files(dataset).items():
+    """Records each split's images, targets and groups, and how the validation split was drawn."""
+    arrays: dict = {
+        f"{name}_targets": _target_hashes(split) for name, split in _splits(dataset).items()
+    }
+    for name, split in _file_splits(dataset).items():
         arrays |= {name: _keys(split), f"{name}_groups": _groups(split)}
     arrays["is_validation_drawn"] = dataset.draw is not None or dataset.full_train is not None
-    if (draw := dataset.draw) is not None:
-        arrays |= {"draw": _draw_key(draw), "held": draw.held}
+    if dataset.draw is not None:
+        arrays |= {"draw": _draw_key(dataset.draw), "held": dataset.draw.held}
     if _splits(dataset):
         folder.write(_FILE, lambda path: np.savez(path, **arrays))
 
@@ -44,65 +47,65 @@ def with_stored_split(folder: RunFolder, dataset: Dataset) -> Dataset:
 
     The same images, fraction and seed may give another split in a later release.
     """
-    begun, draw = _read(folder), dataset.draw
-    if draw is None or "held" not in begun or np.array_equal(begun["held"], draw.held):
+    stored, draw = _read(folder), dataset.draw
+    if draw is None or "held" not in stored or np.array_equal(stored["held"], draw.held):
         return dataset
-    if begun["draw"] != _draw_key(draw):
+    if stored["draw"] != _draw_key(draw):
         return dataset
-    how = {"fraction": draw.fraction, "fold": draw.fold}
-    train, validation = draw.whole.divide(begun["held"], draw.seed, **how)
+    options = {"fraction": draw.fraction, "fold": draw.fold}
+    train, validation = draw.whole.divide(stored["held"], draw.seed, **options)
     return dataclasses.replace(dataset, train=train, validation=validation)
 
 
 def _draw_key(draw: Draw) -> str:
-    """Describes all that a draw was made from."""
+    """Identifies the images and the options from which a validation split was drawn."""
     groups = None if draw.whole.groups is None else _hash(draw.whole.groups.tolist())
     images = draw.whole.fingerprint(), draw.whole.content_digest(), groups
     return ascii((images, draw.seed, draw.fraction, draw.fold))
 
 
-def is_kept(folder: RunFolder) -> bool:
+def lists_files(folder: RunFolder) -> bool:
     """Whether the folder has a record of image files."""
     return "train" in _read(folder)
 
 
 def as_begun(folder: RunFolder, dataset: Dataset) -> Dataset | None:
-    """Returns the run's own splits, if the data has lost only images that are known to be bad.
+    """Returns the splits that the run began with, if the data lacks only known unreadable images.
 
-    For any other data it returns `None`, and the run's settings then show the difference. They
-    would miss some corrections, so for those it raises if the folder holds work.
+    For any other data it returns `None`, and `RunFolder.claim` then reports the difference. That
+    would miss some changed labels, weights and groups, so this raises for them once a run has work.
     """
-    begun, splits = _read(folder), _of_files(dataset)
+    stored, splits = _read(folder), _file_splits(dataset)
     if not splits:
         for name, split in _splits(dataset).items():
-            recorded = begun.get(f"{name}_targets", ())
-            if len(recorded) and not np.array_equal(recorded, _targets(split)):
-                _refuse_if_begun(folder, f"the {name} split has other labels or sample weights")
+            recorded = stored.get(f"{name}_targets", ())
+            if len(recorded) and not np.array_equal(recorded, _target_hashes(split)):
+                _refuse_if_started(folder, f"the {name} split has other labels or sample weights")
         return None
-    if "train" not in begun:
+    if "train" not in stored:
         return None
 
     parts = {name: splits[name] for name in SPLITS if name in splits}
-    whole, starts = _joined(parts)
-    is_same = splits.keys() == begun.keys() & {*SPLITS, "full_train"} and all(
-        np.array_equal(_keys(split), begun[name]) for name, split in splits.items()
+    whole, starts = _concatenate(parts)
+    is_same = splits.keys() == stored.keys() & {*SPLITS, "full_train"} and all(
+        np.array_equal(_keys(split), stored[name]) for name, split in splits.items()
     )
-    if is_same and "train_targets" not in begun:
+    if is_same and "train_targets" not in stored:  # Release 0.2.0 stored no more to compare.
         return None if folder.has_work() else dataset
     bad = dataset.skipped | (folder.read_json(SKIPPED) if folder.has(SKIPPED) else {})
     if is_same:
-        places = {name: starts[name] + np.arange(len(split)) for name, split in parts.items()}
+        indices = {name: starts[name] + np.arange(len(split)) for name, split in parts.items()}
     else:
-        places = _places(begun, whole, bad) if bad else {}
-    if not places:
+        indices = _current_indices(stored, whole, bad) if bad else {}
+    if not indices:
         return None
-    if "train_targets" in begun and (change := _correction(begun, places, whole, parts)):
-        _refuse_if_begun(folder, change)
+    if "train_targets" in stored and (change := _first_change(stored, indices, whole, parts)):
+        _refuse_if_started(folder, change)
         return None
-    return dataset if is_same else _restored(dataset, begun, places, whole, bad)
+    return dataset if is_same else _restore_splits(dataset, stored, indices, whole, bad)
 
 
-def _refuse_if_begun(folder: RunFolder, change: str) -> None:
+def _refuse_if_started(folder: RunFolder, change: str) -> None:
     if folder.has_work():
         raise ValueError(
             f"{folder.path} holds a run with other settings: {change}. To train on the data as it "
@@ -110,84 +113,95 @@ def _refuse_if_begun(folder: RunFolder, change: str) -> None:
         )
 
 
-def _places(begun: Arrays, whole: Split, bad: Mapping[str, str]) -> Arrays:
-    """Returns where in `whole` each split's images are now, with -1 for a bad one.
+def _current_indices(stored: Arrays, whole: Split, bad: Mapping[str, str]) -> Arrays:
+    """Returns the index in `whole` of each stored split's images, with -1 for an unreadable one.
 
-    It is empty unless some are lost, all of those are bad, and no image is new.
+    The result is empty unless some images are missing, all of those are in `bad`, and none is new.
     """
-    candidates, targets = defaultdict(list), _targets(whole)
-    for place, key in enumerate(_keys(whole)[:, 1].tolist()):
-        candidates[key].append(place)  # Copies of an image may have one name too.
-    excused, places = {_hash(_stem(path)) for path in bad}, {}
-    for name in (name for name in SPLITS if name in begun):
-        recorded, found = begun.get(f"{name}_targets"), []
-        for row, (stem, key, _) in enumerate(begun[name].tolist()):
-            copies = candidates[key]
-            if not copies and stem not in excused:
+    targets = _target_hashes(whole)
+    candidates = defaultdict(list)
+    for index, key in enumerate(_keys(whole)[:, 1].tolist()):
+        candidates[key].append(index)  # Duplicates may share a name, and so a key.
+    bad_stems = {_hash(_stem(path)) for path in bad}
+    indices = {}
+    for name in SPLITS:
+        if name not in stored:
+            continue
+        stored_targets = stored.get(f"{name}_targets")
+        matches = []
+        for row, (stem, key, _) in enumerate(stored[name].tolist()):
+            duplicates = candidates[key]
+            if duplicates:
+                target = None if stored_targets is None else stored_targets[row]
+                match = next((x for x in duplicates if targets[x] == target), duplicates[0])
+                duplicates.remove(match)
+                matches.append(match)
+            elif stem in bad_stems:
+                matches.append(-1)
+            else:
                 return {}
-            alike = [x for x in copies if recorded is None or targets[x] == recorded[row]]
-            found.append((alike or copies or [-1])[0])
-            if copies:
-                copies.remove(found[-1])
-        places[name] = np.array(found, int)
-    is_any_lost = any((found < 0).any() for found in places.values())
-    return places if is_any_lost and not any(candidates.values()) else {}
+        indices[name] = np.array(matches, int)
+    is_any_lost = any((matches < 0).any() for matches in indices.values())
+    return indices if is_any_lost and not any(candidates.values()) else {}
 
 
-def _correction(
-    begun: Arrays, places: Arrays, whole: Split, parts: Mapping[str, Split]
+def _first_change(
+    stored: Arrays, indices: Arrays, whole: Split, parts: Mapping[str, Split]
 ) -> str | None:
-    """Names an image that is the same file as when the run began, but is described otherwise."""
-    targets, groups = _targets(whole), _groups(whole)
+    """Describes the first image whose target, split or group has changed since the run began."""
+    targets, groups = _target_hashes(whole), _groups(whole)
     split_of = [name for name, split in parts.items() for _ in range(len(split))]
-    redrawn = {"train", "validation"} if begun["is_validation_drawn"] else set()
-    # A group's number shifts when another group is lost, so only the pairing must stay.
+    redrawn = {"train", "validation"} if stored["is_validation_drawn"] else set()
+    # Groups are renumbered when one is lost, so old and new need only map one to one.
     new_group: dict[Hashable, int] = {}
     old_group: dict[int, Hashable] = {}
-    for name, found in places.items():
-        recorded = zip(begun[f"{name}_targets"], begun[f"{name}_groups"].tolist(), strict=True)
-        for place, (target, number) in zip(found.tolist(), recorded, strict=True):
-            if place < 0:
+    for name, split_indices in indices.items():
+        recorded = zip(stored[f"{name}_targets"], stored[f"{name}_groups"].tolist(), strict=True)
+        for index, (target, group) in zip(split_indices.tolist(), recorded, strict=True):
+            if index < 0:
                 continue
-            path, old, new = _files(whole).paths[place], (name, number), int(groups[place])
-            if targets[place] != target:
+            path = _files(whole).paths[index]
+            old, new = (name, group), int(groups[index])
+            if targets[index] != target:
                 return f"{path} has another label or sample weight"
-            if split_of[place] != name and not {name, split_of[place]} <= redrawn:
-                return f"{path} has moved from the {name} split to the {split_of[place]} split"
+            if split_of[index] != name and not {name, split_of[index]} <= redrawn:
+                return f"{path} has moved from the {name} split to the {split_of[index]} split"
             if new_group.setdefault(old, new) != new or old_group.setdefault(new, old) != old:
                 return f"{path} is in another group"
     return None
 
 
-def _restored(
-    dataset: Dataset, begun: Arrays, places: Arrays, whole: Split, bad: dict[str, str]
+def _restore_splits(
+    dataset: Dataset, stored: Arrays, indices: Arrays, whole: Split, bad: dict[str, str]
 ) -> Dataset:
-    if whole.groups is not None and "train_groups" in begun:  # A sweep divides by their numbers.
-        for name, found in places.items():
-            whole.groups[found[found >= 0]] = begun[f"{name}_groups"][found >= 0]
-    if "full_train" in begun:
-        place_of = {key: place for place, key in enumerate(_keys(whole)[:, 1].tolist())}
-        wanted = begun["full_train"][:, 1].tolist()
-        places = places | {"full_train": np.array([place_of.get(key, -1) for key in wanted])}
+    # Restore the groups' numbers, because a sweep draws its development split by them.
+    if whole.groups is not None and "train_groups" in stored:
+        for name, split_indices in indices.items():
+            present = split_indices >= 0
+            whole.groups[split_indices[present]] = stored[f"{name}_groups"][present]
+    if "full_train" in stored:
+        index_of = {key: index for index, key in enumerate(_keys(whole)[:, 1].tolist())}
+        keys = stored["full_train"][:, 1].tolist()
+        indices = indices | {"full_train": np.array([index_of.get(key, -1) for key in keys])}
     changes: dict = dict.fromkeys((*SPLITS, "full_train"))
-    for name, found in places.items():
-        changes[name] = _mended(name, whole, found, begun[name][:, 2])
+    for name, split_indices in indices.items():
+        changes[name] = _without_lost(name, whole, split_indices, stored[name][:, 2])
     return dataclasses.replace(dataset, **changes, skipped=bad)
 
 
 def without_unreadable(dataset: Dataset) -> Dataset | None:
-    """Returns the data without the files that have gone bad since it was loaded, if any have."""
-    splits = _of_files(dataset)
+    """Returns the data without files that have become unreadable, or `None` if none has."""
+    splits = _file_splits(dataset)
     bad = {
-        path: why
+        path: reason
         for split in splits.values()
-        for path, why in unreadable_files(_files(split)).items()
+        for path, reason in unreadable_files(_files(split)).items()
     }
     if not bad:
         return None
-    lines = listed(f"{path}: {why}" for path, why in list(bad.items())[:50])
+    lines = listed(f"{path}: {reason}" for path, reason in list(bad.items())[:50])
     total = sum(len(split) for name, split in splits.items() if name in SPLITS)
-    if len(bad) > max(_FEW, _SHARE * total):
+    if len(bad) > max(_MAX_LOST, _MAX_LOST_FRACTION * total):
         raise OSError(
             f"{len(bad):,} images can no longer be read. Is their disk still there? Once they are "
             "back, the same command resumes the run. To go on without them, add "
@@ -196,27 +210,30 @@ def without_unreadable(dataset: Dataset) -> Dataset | None:
     warn(f"{len(bad):,} of the images can no longer be read, and the run goes on without:{lines}")
     changes: dict = {}
     for name, split in splits.items():
-        found = np.array([-1 if path in bad else i for i, path in enumerate(_files(split).paths)])
-        changes[name] = _mended(name, split, found, _keys(split)[:, 2])
+        indices = np.array([-1 if path in bad else i for i, path in enumerate(_files(split).paths)])
+        changes[name] = _without_lost(name, split, indices, _keys(split)[:, 2])
     return dataclasses.replace(dataset, **changes, skipped=dataset.skipped | bad)
 
 
-def _mended(name: str, source: Split, found: np.ndarray, labels: np.ndarray) -> Split | None:
-    """Returns the images at `found`, where -1 marks a lost one.
+def _without_lost(
+    name: str, source: Split, indices: np.ndarray, labels: np.ndarray
+) -> Split | None:
+    """Returns the images at `indices`, where -1 marks a lost one.
 
-    In training, the nearest image of its class stands in, so that the steps stay as they were.
+    A training split repeats the nearest image of the same class in its place, so that the number of
+    steps and the order of the other images do not change.
     """
-    sound = np.flatnonzero(found >= 0)
-    if not len(sound):
+    readable = np.flatnonzero(indices >= 0)
+    if not len(readable):
         return None
     if "train" not in name:
-        return source.at(found[sound])
-    found = found.copy()
-    for lost in np.flatnonzero(found < 0):
-        alike = sound[labels[sound] == labels[lost]]
-        choices = alike if len(alike) else sound
-        found[lost] = found[choices[np.abs(choices - lost).argmin()]]
-    return source.at(found)
+        return source.at(indices[readable])
+    indices = indices.copy()
+    for lost in np.flatnonzero(indices < 0):
+        same_class = readable[labels[readable] == labels[lost]]
+        choices = same_class if len(same_class) else readable
+        indices[lost] = indices[choices[np.abs(choices - lost).argmin()]]
+    return source.at(indices)
 
 
 def _read(folder: RunFolder) -> Arrays:
@@ -231,7 +248,7 @@ def _splits(dataset: Dataset) -> dict[str, Any]:
     return {name: split for name, split in splits.items() if split is not None}
 
 
-def _of_files(dataset: Dataset) -> Mapping[str, Split]:
+def _file_splits(dataset: Dataset) -> Mapping[str, Split]:
     splits = _splits(dataset)
     return splits if all(isinstance(x.images, ImageFiles) for x in splits.values()) else {}
 
@@ -241,7 +258,7 @@ def _files(split: Split) -> ImageFiles:
     return split.images
 
 
-def _joined(parts: Mapping[str, Split]) -> tuple[Split, dict[str, int]]:
+def _concatenate(parts: Mapping[str, Split]) -> tuple[Split, dict[str, int]]:
     """Returns the splits as one, with their groups and weights, and where each starts in it."""
     splits = list(parts.values())
     paths = [path for split in splits for path in _files(split).paths]
@@ -251,8 +268,8 @@ def _joined(parts: Mapping[str, Split]) -> tuple[Split, dict[str, int]]:
     if any(split.weights is not None for split in splits):
         whole.weights = np.concatenate([_weights(split) for split in splits])
     if any(split.groups is not None for split in splits):  # No group is in two splits.
-        apart = [_groups(split) * len(splits) + index for index, split in enumerate(splits)]
-        whole.groups = np.concatenate(apart)
+        disjoint = [_groups(split) * len(splits) + index for index, split in enumerate(splits)]
+        whole.groups = np.concatenate(disjoint)
     starts = itertools.accumulate(map(len, splits), initial=0)
     return whole, dict(zip(parts, starts, strict=False))
 
@@ -265,15 +282,17 @@ def _weights(split: Split) -> np.ndarray:
     return np.ones(len(split)) if split.weights is None else split.weights.astype("float64")
 
 
-def _targets(split: Split) -> np.ndarray:
+def _target_hashes(split: Split) -> np.ndarray:
     """Returns a hash of each image's exact label and its sample weight."""
     signatures = split.targets.store.signatures(_weights(split).tolist())
     return np.array([_hash(signature) for signature in signatures], "<u8")
 
 
 def _keys(split: Split) -> np.ndarray:
-    """Returns a row for each image, with hashes of its name, of all about it, and of its label."""
-    files, labels, rows = _files(split), split.targets.keys() or [None] * len(split), []
+    """Returns `(images, 3)` hashes: of the name; of the name, content and label; of the label."""
+    files = _files(split)
+    labels = split.targets.keys() or [None] * len(split)
+    rows = []
     for path, info, label in zip(files.paths, files.infos, labels, strict=True):
         stem = _stem(path)
         rows.append((_hash(stem), _hash((stem, info.digest, label)), _hash(label)))

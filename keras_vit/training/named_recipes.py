@@ -8,7 +8,7 @@ from keras_vit.data import FixedCrop, Flip, MixUp, PadCrop, RandAugment, RandomC
 from keras_vit.optimization import CLIP_NORM, WEIGHT_DECAY
 from keras_vit.training.recipe import Recipe
 
-# A checkpoint that the user gives by its path is there for its weights, whatever the recipe.
+# A preset gives only its architecture. A checkpoint that is given by its path keeps its weights.
 _FROM_SCRATCH: dict[str, Any] = {"load_weights": False, "checkpoint_decides": ("load_weights",)}
 
 _FINETUNE = Recipe(
@@ -95,9 +95,9 @@ _COMPACT = Recipe(
     label_smoothing=0.1,
     augment=(PadCrop(), Flip(), RandomErasing()),
 )
-_OF_MUON = ("batch_size", "optimizer", "warmup", "decay", "weight_decay", "clip_norm")
+_MUON_FIELDS = ("batch_size", "optimizer", "warmup", "decay", "weight_decay", "clip_norm")
 
-# arXiv 2106.05237. A student with weights of its own is fine-tuned, and a new one needs patience.
+# arXiv 2106.05237. A pre-trained student is fine-tuned. A random one needs a longer schedule.
 _DISTILL = _FINETUNE.replace(
     preset="vit_compact",
     epochs=10,
@@ -106,14 +106,14 @@ _DISTILL = _FINETUNE.replace(
     augment=(RandomCrop(min_area=0.3), Flip(), MixUp(1.0)),
     by_preset={
         "scratch": {
-            **{name: getattr(_COMPACT, name) for name in (*USUAL_RATES, *_OF_MUON)},
+            **{name: getattr(_COMPACT, name) for name in (*USUAL_RATES, *_MUON_FIELDS)},
             "load_weights": False,
             "steps": 4000,
         }
     },
 )
 
-# arXiv 2111.06377, whose rate is 1.5e-4 for each 256 images of a batch.
+# arXiv 2111.06377, whose learning rate is 1.5e-4 for each 256 images of a batch.
 _MAE = Recipe(
     preset="mae_b16",
     epochs=10,
@@ -194,7 +194,7 @@ _RECIPES = {
         loss="masked",
         augment=_PAPER_AUGMENT,
     ),
-    # arXiv 2205.01580. Its weight decay of 1e-4 is not multiplied by the rate, so here it is 0.1.
+    # arXiv 2205.01580. Its weight decay, 1e-4, is not scaled by the learning rate: here it is 0.1.
     "imagenet_s16": Recipe(
         preset="vit_s16",
         **_FROM_SCRATCH,
@@ -223,7 +223,7 @@ _RECIPES = {
     "cifar_mae": _CIFAR.replace(loss="autoencoder", mask_rate=0.75, beta_2=0.95, epochs=20),
     "mae": _MAE,
     "distill": _DISTILL,
-    # A strong crop would change the answer, and the teacher is not there to say so.
+    # The teacher's logits are for the whole image, so crop only mildly.
     "distill_once": _DISTILL.replace(
         fixed_targets=True, augment=(RandomCrop(min_area=0.6), Flip())
     ),

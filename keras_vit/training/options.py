@@ -12,7 +12,7 @@ from keras_vit.config import say
 from keras_vit.training.distillation.inputs import DistillationInputs
 from keras_vit.training.procedures.base import Procedure
 
-_SETS_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+_SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for callback in self.callbacks:
-            if isinstance(callback, _SETS_THE_RATE):
+            if isinstance(callback, _SCHEDULERS):
                 raise ValueError(
                     f"A recipe has its own schedule, which {type(callback).__name__} cannot "
                     "change. Set `decay` and `warmup`, or use `model.compile()` and `model.fit`."

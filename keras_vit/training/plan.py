@@ -1,7 +1,7 @@
 """A run's plan: what it trains, on which split and by which recipe, with every default filled in.
 
-The plan is stored in the run's folder. A run that is asked for again in the same words takes the
-stored values for all that was left to a default, so it ends as it would have under its own release.
+The plan is stored in the run's folder. A run that is resumed with the same arguments uses the
+stored defaults, so a later release that changes a default does not change the run's result.
 """
 
 import dataclasses
@@ -18,9 +18,9 @@ from keras_vit.models import ImageModel
 from keras_vit.training import manifest
 from keras_vit.training.build import (
     Start,
-    apart_from_output,
     check_built_as_asked,
     choose_procedure,
+    disambiguate_preset,
     is_random,
 )
 from keras_vit.training.distillation.inputs import (
@@ -30,15 +30,15 @@ from keras_vit.training.distillation.inputs import (
 )
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.procedures.base import Procedure
-from keras_vit.training.procedures.pretraining import unwrapped
+from keras_vit.training.procedures.pretraining import unwrap_autoencoder
 from keras_vit.training.recipe import FREE_FIELDS, Recipe, for_preset, is_self_supervised
 from keras_vit.training.run_folder import FOLDS, RunFolder
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
-_QUICK = {"image_size": 64, "epochs": 2}
+_SAMPLE_OVERRIDES = {"image_size": 64, "epochs": 2}
 # The fields of a recipe that say how the model is built.
 MODEL_FIELDS = ("preset", "load_weights", "architecture", "image_size")
-# A model's settings that a preset or the data decides, where the recipe does not.
+# The preprocessing settings that a preset or the data decides, where the recipe does not.
 _INPUT = ("image_size", "mean", "std", "interpolation", "crop_fraction", "stretch_before_crop")
 
 
@@ -60,7 +60,7 @@ class RunPlan:
     request: dict[str, Any]
 
     def record(self) -> dict[str, Any]:
-        """Returns what a run's settings keep of the plan, beside what they compare."""
+        """Returns the part of the plan that `settings.json` stores without comparing it."""
         fields = self.recipe.to_dict()
         return {"request": self.request, "model": {name: fields[name] for name in MODEL_FIELDS}}
 
@@ -75,13 +75,13 @@ def plan_run(
     unlabelled: Any = None,
     folder: RunFolder | None = None,
 ) -> RunPlan:
-    """Resolves the arguments of `train`. If the folder holds a run, its stored plan takes part."""
+    """Resolves the arguments of `train`. If the folder holds a run, uses its stored defaults."""
     # Validate the options first, because scanning the data can take minutes.
     checks.integer("seed", seed, 0)
     recipe = distillation_recipe(recipe, overrides, teacher is not None)
     output = folder.path if folder else None
-    given = apart_from_output(model, output)
-    start, recipe, overrides = unwrapped(given, recipe, overrides)
+    given = disambiguate_preset(model, output)
+    start, recipe, overrides = unwrap_autoencoder(given, recipe, overrides)
     request = {
         "model": None if start is None else "given",
         "recipe": recipe if isinstance(recipe, str) else None,
@@ -96,12 +96,13 @@ def plan_run(
     recipe, procedure = resolve_recipe(start, dataset, recipe, overrides, distillation)
     plan = RunPlan(start, dataset, recipe, seed, procedure, distillation, request)
     if folder is not None:
-        plan = _as_stored(plan, folder, overrides)
+        plan = _with_stored_plan(plan, folder, overrides)
 
-    if plan.recipe.preset in PRESETS:  # A folder of the same name is not meant.
-        name = apart_from_output(plan.recipe.preset, output)
+    if plan.recipe.preset in PRESETS:  # Do not mistake a folder of that name for the preset.
+        name = disambiguate_preset(plan.recipe.preset, output)
         recipe = plan.recipe.replace(preset=name if "preset" in overrides else PresetName(name))
         plan = dataclasses.replace(plan, recipe=recipe)
+    # `given` differs from `start` for an autoencoder, whose decoder is always taken over.
     is_from_scratch = given is start and is_random(start, plan.recipe)
     if not is_from_scratch:
         procedure.start_from(given or plan.recipe.preset)
@@ -117,12 +118,14 @@ def resolve_recipe(
 ) -> tuple[Recipe, Procedure]:
     """Returns the recipe for this model and this data, and the procedure that it asks for."""
     if recipe == "finetune" and start is None and "preset" not in overrides and is_sample(dataset):
-        recipe = get_recipe(recipe, **_QUICK)
+        recipe = get_recipe(recipe, **_SAMPLE_OVERRIDES)
     name = recipe if isinstance(recipe, str) else None
     recipe = get_recipe(recipe, **overrides)
     if isinstance(start, ImageModel):
         check_built_as_asked(start, recipe, overrides)
-    preset = start.config.source if isinstance(start, ImageModel) else start or recipe.preset
+        preset: Any = start.config.source
+    else:
+        preset = start or recipe.preset
     recipe = for_preset(recipe, preset and str(preset), is_random(start, recipe))
 
     procedure = choose_procedure(start, dataset, recipe)
@@ -130,31 +133,33 @@ def resolve_recipe(
     if distillation is not None:
         recipe, procedure = distillation.for_student(start, dataset, recipe, procedure)
         class_names = class_names or list(distillation.teacher.config.class_names or ())
-    stated = {*overrides, "epochs"} if "steps" in overrides else set(overrides)
-    recipe = procedure.adjust_recipe(recipe, name, stated)
+    user_fields = {*overrides, "epochs"} if "steps" in overrides else set(overrides)
+    recipe = procedure.adjust_recipe(recipe, name, user_fields)
 
     if recipe.adapt_augment and not is_self_supervised(recipe):
-        kind = TARGETS[procedure.task.name if procedure.task else "classification"]
-        steps = kind.safe_steps(recipe.augment, class_names)
+        target_type = TARGETS[procedure.task.name if procedure.task else "classification"]
+        steps = target_type.safe_steps(recipe.augment, class_names)
         recipe = recipe.replace(augment=steps, adapt_augment=True)
     if recipe.monitor is not None:
         checks.choice("monitor", recipe.monitor, dict.fromkeys(("loss", *procedure.monitors)))
     return recipe, procedure
 
 
-def _as_stored(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any]) -> RunPlan:
+def _with_stored_plan(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any]) -> RunPlan:
     """Returns the plan with the defaults and the split that the folder's run began with."""
     saved = folder.settings() if folder.has_work() else {}
     dataset = manifest.with_stored_split(folder, plan.dataset) if saved else plan.dataset
     if migrations.held_out_ignoring_copies(saved):
         dataset = _held_out_ignoring_copies(dataset)
-    if (names := migrations.class_order(saved, dataset.class_names)) != dataset.class_names:
+    names = migrations.class_order(saved, dataset.class_names)
+    if names != dataset.class_names:
         dataset = _with_class_order(plan.start, dataset, names)
 
-    if (folder.path.parent / FOLDS).is_file():  # All folds must agree, to be an ensemble.
+    if (folder.path.parent / FOLDS).is_file():  # Folds form an ensemble, so all follow the first.
         first = RunFolder(folder.path.parent / "fold_1")
         saved = first.settings() if first.has_work() else {}
-    recipe, has_floats = plan.recipe, bool(dataset.train and dataset.train.images.extremes(True))
+    recipe = plan.recipe
+    has_floats = bool(dataset.train and dataset.train.images.extremes(True))
     if saved.get("plan", {}).get("request") == plan.request and plan.request["recipe"]:
         recipe = _stored_recipe(plan, saved, overrides)
     elif rules := migrations.input_rules(saved, has_floats):
@@ -163,21 +168,26 @@ def _as_stored(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any]) -> R
 
 
 def _stored_recipe(plan: RunPlan, saved: dict[str, Any], overrides: dict[str, Any]) -> Recipe:
-    """What the user states stays as it is now, so that a change to it is seen and refused."""
+    """Returns the recipe with the stored value of each field that was left to its default.
+
+    The user's own fields keep their new values, so that `RunFolder.claim` refuses a change.
+    """
     stored = saved["recipe"] | saved["plan"]["model"]
-    stated = {*overrides, *(("epochs", "steps") if {"epochs", "steps"} & overrides.keys() else ())}
-    today = json.loads(json.dumps(plan.recipe.to_dict()))
-    fields = {k: v for k, v in stored.items() if k not in stated and v != today[k]}
+    user_fields = set(overrides)
+    if user_fields & {"epochs", "steps"}:  # Setting one clears the other.
+        user_fields |= {"epochs", "steps"}
+    current = json.loads(json.dumps(plan.recipe.to_dict()))
+    fields = {k: v for k, v in stored.items() if k not in user_fields and v != current[k]}
     recipe = plan.recipe.replace(**fields)
-    if isinstance(plan.start, ImageModel):  # It is trained as it is.
+    if isinstance(plan.start, ImageModel):  # A model object is not rebuilt.
         return recipe
     inputs = {name: saved["model"][name] for name in _INPUT}
-    asked = {name: plan.recipe.architecture[name] for name in plan.request["architecture"]}
-    return dataclasses.replace(recipe, architecture=inputs | stored["architecture"] | asked)
+    requested = {name: plan.recipe.architecture[name] for name in plan.request["architecture"]}
+    return dataclasses.replace(recipe, architecture=inputs | stored["architecture"] | requested)
 
 
 def _format_1_recipe(plan: RunPlan, saved: dict[str, Any], rules: dict[str, Any]) -> Recipe:
-    """Such a run stored no plan. A model object takes the run's rules for its input in place."""
+    """Restores the preprocessing of a run that stored no plan. A model is changed in place."""
     recipe = plan.recipe
     if isinstance(plan.start, ImageModel):
         plan.start.config = plan.start.config.replace(**rules)
@@ -188,7 +198,8 @@ def _format_1_recipe(plan: RunPlan, saved: dict[str, Any], rules: dict[str, Any]
 
 
 def _held_out_ignoring_copies(dataset: Dataset) -> Dataset:
-    if (draw := dataset.draw) is None or draw.fraction is None:
+    draw = dataset.draw
+    if draw is None or draw.fraction is None:
         return dataset
     train, validation = hold_out(draw.whole, draw.fraction, draw.seed)
     return dataclasses.replace(dataset, train=train, validation=validation)
@@ -203,6 +214,7 @@ def _with_class_order(start: Start, dataset: Dataset, names: list[str]) -> Datas
     new_label = np.array([names.index(name) for name in dataset.class_names])
     changes: dict[str, Any] = {}
     for name in (*SPLITS, "full_train"):
-        if (split := getattr(dataset, name)) and isinstance(split.images, ImageFiles):
+        split = getattr(dataset, name)
+        if split and isinstance(split.images, ImageFiles):
             changes[name] = Split(split.images, Classes(new_label[split.labels], names))
     return dataclasses.replace(dataset, class_names=names, **changes)

@@ -29,7 +29,7 @@ def train(
 ) -> Progress:
     """Trains a head by the recipe, and leaves the model with that head in the folder."""
     if task_of(model.config).is_dense:  # Each patch's features would be too many to keep.
-        return _with_the_rest_frozen(model, split, validation, recipe, folder, options)
+        return _train_with_frozen_encoder(model, split, validation, recipe, folder, options)
     options.say(f"Computing the features of {len(split) + len(validation or ()):,} images.")
     placed = options.placement.place(model)
     parts = [part for part in (split, validation) if part is not None]
@@ -38,35 +38,35 @@ def train(
     train_features = embedded[0].features
     mean, std = train_features.mean(axis=0), train_features.std(axis=0) + 1e-6
 
-    # To a run, a feature vector is an image of one pixel.
-    kind, splits = type(split.targets), []
+    # To reuse `Loop`, treat a feature vector as a 1x1 image with a channel for each feature.
+    target_type = type(split.targets)
+    splits = []
     for features, labels, weights in embedded:
         images = ImageArray(((features - mean) / std)[:, None, None])
-        splits.append(Split(images, kind(labels, model.class_names or []), weights))
+        splits.append(Split(images, target_type(labels, model.class_names or []), weights))
     config = model.config
     classes = {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
-    pixel = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
-    as_they_are: dict[str, Any] = {"image_size": 1, "channels": len(mean), "float_range": (0, 255)}
-    head = Wrapped(stem=pixel, dtype="float32", **as_they_are, **classes)
+    identity = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
+    inputs: dict[str, Any] = {"image_size": 1, "channels": len(mean), "float_range": (0, 255)}
+    head = Wrapped(stem=identity, dtype="float32", **inputs, **classes)
     for layer in head_of(head)[1:]:  # What follows the dense layer, such as the targets' scale.
         layer.set_weights(model.get_layer(layer.name).get_weights())
-    exact = dataclasses.replace(options, placement=options.placement.in_float32())
+    float32_options = dataclasses.replace(options, placement=options.placement.in_float32())
+    held_out = splits[1] if validation else None
     with folder.part("probe") as inner:
-        progress = Loop(
-            head, splits[0], splits[1] if validation else None, recipe, inner, exact
-        ).run()
+        progress = Loop(head, splits[0], held_out, recipe, inner, float32_options).run()
         saved = inner.file(MODEL)
         with replicas.on_host():
             kernel, bias = ImageModel.from_preset(saved).get_weights()[:2]
             result = model.reconfigure()
-    kernel = kernel / std[:, None]
+    kernel = kernel / std[:, None]  # Fold the standardisation into the head.
     result.get_layer("head").set_weights([kernel, bias - mean @ kernel])
     folder.write(MODEL, result.save)
     folder.discard("probe")
     return progress
 
 
-def _with_the_rest_frozen(
+def _train_with_frozen_encoder(
     model: ImageModel,
     split: Split,
     validation: Split | None,
@@ -103,8 +103,9 @@ def _embed(model: ImageModel, split: Split, options: Options) -> _Embedded:
             yield images, labels
 
     has_weights = len(batches.element_spec) == 3
-    found = outputs_for_batches(
+    outputs = outputs_for_batches(
         without_head(model), unweighted() if has_weights else batches, options.verbose == 1
     )
-    labels, features = map(np.concatenate, zip(*(batch[1:] for batch in found), strict=True))
+    label_batches, feature_batches = zip(*[batch[1:] for batch in outputs], strict=True)
+    labels, features = np.concatenate(label_batches), np.concatenate(feature_batches)
     return _Embedded(features, labels, np.concatenate(weights) if has_weights else None)

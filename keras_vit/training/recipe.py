@@ -53,20 +53,20 @@ class Recipe(Record):
         rematerialize: Saves memory by computing a ViT's blocks again in the backward pass.
         optimizer: "adamw", "muon", or "sgd" with momentum 0.9.
         beta_2: The momentum of Adam's squared gradients.
-        learning_rate: The peak rate. Several are each tried on a development split, and the
-            best is then run on all the training data.
+        learning_rate: The peak learning rate. Several are each tried on a development split, and
+            the best is then run on all the training data.
         dev_fraction: The share of the training data in that development split.
         warmup: Updates of linear warm-up or, below 1, their share of the run.
         decay: "cosine", "linear" or "constant".
-        end_learning_rate: The rate at the last update.
+        end_learning_rate: The learning rate at the last update.
         weight_decay: On kernels only, and multiplied by the learning rate as in AdamW.
         clip_norm: The limit on the global norm of the gradients.
-        layer_decay: Each block's rate is this times the rate of the block above.
-        head_rate: The rate of the head and of LoRA adapters, as a multiple of `learning_rate`.
+        layer_decay: Each block's learning rate is this times that of the block above.
+        head_rate: The multiple of `learning_rate` that the head and LoRA adapters get.
         averaging: The momentum of the Polyak average that is validated and saved.
-        monitor: The measure on the validation split that picks the best epoch: "loss", or a figure
-            of the task's report such as "balanced_accuracy", "macro_f1", "auc" or "log_loss". The
-            default is the accuracy, the mean IoU, or for regression the loss.
+        monitor: The validation metric that picks the best epoch: "loss", or one from the task's
+            report such as "balanced_accuracy", "macro_f1", "auc" or "log_loss". The default is the
+            accuracy, the mean IoU, or for regression the loss.
         loss: "softmax", "sigmoid", "masked" for masked patch prediction, or "autoencoder" for a
             masked autoencoder.
         label_smoothing: The share of each label that is spread over all classes.
@@ -77,8 +77,8 @@ class Recipe(Record):
         decoder: Settings of a masked autoencoder's decoder; see `MaskedAutoencoder`.
         temperature: What a teacher's and its student's logits are divided by. With one, the loss
             is their divergence, and `train` needs a `teacher`.
-        fixed_targets: Whether the teacher answers once for each whole image, and not for each crop
-            and blend that the student sees.
+        fixed_targets: Whether the teacher's logits are computed once for each whole image, and not
+            for each crop and mixup that the student sees.
         augment: As for `data.prepare`.
         adapt_augment: Whether a run leaves out steps that would change its labels, such as a flip
             for the class "left". It holds until you set `augment`.
@@ -141,13 +141,8 @@ class Recipe(Record):
             raise ValueError("A recipe needs either `epochs` or `steps`, and not both.")
         for name in ("warmup", "end_learning_rate", "weight_decay"):
             check_field(self, name, checks.number, 0)
-        for name in (
-            "dev_fraction",
-            "label_smoothing",
-            "mask_rate",
-            "curriculum_fraction",
-            "beta_2",
-        ):
+        fractions = ("dev_fraction", "label_smoothing", "mask_rate", "curriculum_fraction")
+        for name in (*fractions, "beta_2"):
             check_field(self, name, checks.rate)
         flags = ("load_weights", "rematerialize", "balance_classes", "linear_probe")
         for name in (*flags, "fixed_targets", "adapt_augment"):
@@ -160,13 +155,13 @@ class Recipe(Record):
         check_field(self, "checkpoint_decides", _decided_fields)
         check_field(self, "batch_size", bounds.batch_size)
         check_field(self, "optimizer", checks.choice, _OPTIMIZERS)
-        check_field(self, "learning_rate", _rates)
+        check_field(self, "learning_rate", _learning_rates)
         check_field(self, "decay", checks.choice, DECAYS)
         check_field(self, "clip_norm", checks.positive, optional=True)
         check_field(self, "layer_decay", checks.positive, 1)
         check_field(self, "head_rate", checks.positive)
         check_field(self, "averaging", checks.rate, optional=True)
-        check_field(self, "monitor", _measure, optional=True)
+        check_field(self, "monitor", _monitor, optional=True)
         check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *_SELF_SUPERVISED))
         check_field(self, "mask_target", checks.choice, TARGETS)
         if self.augment is None or self.augment is True:
@@ -195,13 +190,13 @@ class Recipe(Record):
         if "architecture" in changes:
             added = _mapping("architecture", changes["architecture"])
             changes["architecture"] = {**self.architecture, **added}
-        if "by_preset" not in changes:  # What the user sets holds for every preset.
+        if "by_preset" not in changes:  # An explicit field wins over the presets' entries.
             changes["by_preset"] = {
                 name: {key: value for key, value in fields.items() if key not in changes}
                 for name, fields in self.by_preset.items()
             }
-        left = tuple(name for name in self.checkpoint_decides if name not in changes)
-        return super().replace(**{"checkpoint_decides": left} | changes)
+        still_undecided = tuple(name for name in self.checkpoint_decides if name not in changes)
+        return super().replace(**{"checkpoint_decides": still_undecided} | changes)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values, which the constructor takes back."""
@@ -214,9 +209,9 @@ class Recipe(Record):
     def accumulation(self) -> int:
         """The fewest equal micro-batches that make up a batch and each fit the devices."""
         replicas.check_batch_size(self.batch_size)
-        each = self.batch_size // replicas.count()
-        fewest = math.ceil(each / (self.device_batch_size or each))
-        return next(n for n in range(fewest, each + 1) if each % n == 0)
+        per_device = self.batch_size // replicas.count()
+        fewest = math.ceil(per_device / (self.device_batch_size or per_device))
+        return next(n for n in range(fewest, per_device + 1) if per_device % n == 0)
 
     def make_optimizer(self, steps: int) -> LayerwiseOptimizer:
         """Returns the optimiser, with its schedule, for a run of this many updates.
@@ -257,8 +252,8 @@ def is_self_supervised(recipe: Recipe) -> bool:
     return recipe.loss in _SELF_SUPERVISED
 
 
-def open_rates(recipe: Recipe) -> list[str]:
-    """Returns the rates that are left to the checkpoint, and that nobody has changed."""
+def checkpoint_rate_fields(recipe: Recipe) -> list[str]:
+    """Names the learning-rate fields that are still left to the checkpoint's defaults."""
     usual = [name for name in USUAL_RATES if getattr(recipe, name) == USUAL_RATES[name]]
     return [name for name in usual if name in recipe.checkpoint_decides]
 
@@ -266,8 +261,9 @@ def open_rates(recipe: Recipe) -> list[str]:
 def for_preset(recipe: Recipe, preset: str | None, is_random: bool = False) -> Recipe:
     """Returns the recipe with its `by_preset` entry for that preset applied."""
     entries = [v for k, v in recipe.by_preset.items() if f"{preset}_".startswith(f"{k}_")]
-    entries += [recipe.by_preset.get("scratch", {})] if is_random else []
-    return recipe.replace(**(entries[0] if entries else {}), by_preset={})
+    fallback = recipe.by_preset.get("scratch", {}) if is_random else {}
+    fields = entries[0] if entries else fallback
+    return recipe.replace(**fields, by_preset={})
 
 
 def deciding_fields(recipe: Recipe) -> dict[str, Any]:
@@ -275,8 +271,8 @@ def deciding_fields(recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in recipe.to_dict().items() if key not in FREE_FIELDS}
 
 
-def _measure(name: str, value: Any) -> str:
-    """Keras's callbacks spell it with "val_" in front."""
+def _monitor(name: str, value: Any) -> str:
+    """Also accepts a name with "val_" in front, as Keras's callbacks spell it."""
     known = dict.fromkeys(key for task in TASKS.values() for key in ("loss", *task.monitors))
     bare = re.sub("^val(idation)?_", "", value.lower()) if isinstance(value, str) else value
     return checks.choice(name, bare, known)
@@ -294,7 +290,7 @@ def _decided_fields(name: str, value: Any) -> tuple[str, ...]:
     return tuple(checks.choice(name, field, (*USUAL_RATES, "load_weights")) for field in value)
 
 
-def _rates(name: str, value: Any) -> float | tuple[float, ...]:
+def _learning_rates(name: str, value: Any) -> float | tuple[float, ...]:
     given = value if isinstance(value, list | tuple) and value else [value]
     rates = tuple(checks.positive(name, rate) for rate in given)
     return rates if len(rates) > 1 else rates[0]

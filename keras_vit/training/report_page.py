@@ -17,7 +17,7 @@ from keras_vit.training.recipe import Recipe
 _SPLITS = ("validation", "test")
 
 
-def as_call(
+def format_call(
     model: Any,
     dataset: Any,
     recipe: Any,
@@ -26,20 +26,22 @@ def as_call(
     seed: int,
     overrides: Mapping[str, Any],
 ) -> str:
-    """Writes a call of `train` out. An object stands as the name of its argument."""
+    """Formats a call of `train` as source code. An object appears as its argument's name."""
 
-    def written(name: str, value: Any) -> str:
+    def format_value(name: str, value: Any) -> str:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         return repr(value) if value is None or isinstance(value, str) else name
 
     given = {"model": model, "dataset": dataset, "recipe": recipe, "output": output}
-    arguments = [written(name, value) for name, value in given.items()]
-    arguments += [f"{name}={written(name, x)}" for name, x in optional.items() if x is not None]
+    arguments = [format_value(name, value) for name, value in given.items()]
+    arguments += [
+        f"{name}={format_value(name, x)}" for name, x in optional.items() if x is not None
+    ]
     arguments += [f"{name}={value!r}" for name, value in {"seed": seed, **overrides}.items()]
     return f"keras_vit.training.train({', '.join(arguments)})"
 
 
-def as_applied(recipe: Recipe, start: Any, model: ImageModel) -> Recipe:
+def effective_recipe(recipe: Recipe, start: Any, model: ImageModel) -> Recipe:
     """Returns the recipe with the model that `train` was given in place of its own."""
     if start is None:
         return recipe
@@ -72,14 +74,14 @@ def page(
 
     document.heading("Results")
     splits = [split for split in _SPLITS if f"{split}_loss" in metrics or getattr(dataset, split)]
-    measured = (key.partition("_") for key in metrics)
-    names = dict.fromkeys(name for split, _, name in measured if split in _SPLITS)
+    key_parts = (key.partition("_") for key in metrics)
+    names = dict.fromkeys(name for split, _, name in key_parts if split in _SPLITS)
     rows = [[title_of(name), *(metrics.get(f"{x}_{name}") for x in splits)] for name in names]
     if rows:
         document.table(["", *splits], rows)
     if options.distillation:
         document.table(*comparison.table(metrics))
-        document.text(comparison.sentence(metrics))
+        document.text(comparison.summary(metrics))
     if report is not None:
         images = f"{report.examples:,} {'test' if dataset.test else 'validation'} images"
         document.text(f"The sections after the curves are about the {images}.")

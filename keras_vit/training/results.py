@@ -41,34 +41,36 @@ def write_results(
         "seconds": round(progress.seconds, 1),
         **{f"validation_{key[4:]}": value for key, value in best.items() if key.startswith("val_")},
     }
-    report, name = None, "test" if dataset.test is not None else "validation"
-    split, model = getattr(dataset, name), options.placement.place(model)
+    report = None
+    name = "test" if dataset.test is not None else "validation"
+    split = getattr(dataset, name)
+    model = options.placement.place(model)
     model.compile()  # This also frees the run's optimiser, twice the model's memory.
     if options.procedure.task:
         if split is not None:
-            report, measured = _measure(model, split, recipe, options)
-            metrics |= {
-                f"{name}_{key}": value
-                for key, value in measured.items()
-                if f"{name}_{key}" not in metrics
-            }
+            report, split_metrics = _measure(model, split, recipe, options)
+            for key, value in split_metrics.items():
+                metrics.setdefault(f"{name}_{key}", value)
         if dataset.test is not None:
             metrics["test_examples"] = len(dataset.test)
         picture = predictions(model, split or dataset.train)
     else:
         picture = options.procedure.plot(model, recipe, _some_images(model, split or dataset.train))
-    if shown := b"" if picture is None else as_png(picture):
-        folder.write(PREDICTIONS, lambda path: path.write_bytes(shown))
+    png = b"" if picture is None else as_png(picture)
+    if png:
+        folder.write(PREDICTIONS, lambda path: path.write_bytes(png))
     if options.distillation:
-        metrics.pop("test_loss", None)  # It is of the labels, and the other loss is of the teacher.
-        metrics |= comparison.compare(
-            model, TeacherLogits(options.distillation.teacher, folder, options), dataset
-        )
-    folder.write(CURVES, curves(history := progress.by_key()).savefig)
-    drawn = (curves(history, [name]) for name in _measures(history))  # Apart, to suit a phone.
-    page = report_page.page(model, dataset, recipe, options, metrics, report, drawn, shown)
+        # The test loss is against the labels, and the validation loss against the teacher.
+        metrics.pop("test_loss", None)
+        teacher_logits = TeacherLogits(options.distillation.teacher, folder, options)
+        metrics |= comparison.compare(model, teacher_logits, dataset)
+    history = progress.by_key()
+    folder.write(CURVES, curves(history).savefig)
+    # The page gets a figure for each metric, so that it fits a phone's screen.
+    curve_figures = (curves(history, [name]) for name in _metric_names(history))
+    page = report_page.page(model, dataset, recipe, options, metrics, report, curve_figures, png)
     folder.write(PAGE, lambda path: path.write_text(page, "utf-8", "backslashreplace"))
-    folder.write_json(HISTORY, progress.by_key())
+    folder.write_json(HISTORY, history)
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
 
 
@@ -76,13 +78,12 @@ def _measure(
     model: ImageModel, split: Split, recipe: Recipe, options: Options
 ) -> tuple[Any, dict[str, Any]]:
     """Returns the task's report and every metric, from one pass of the model over a split."""
-    task, logs = task_of(model.config), dict[str, Any]()
+    logs: dict[str, Any] = {}  # `measuring` fills it as the batches pass.
     batches = prepare(split, model, recipe.batch_size // recipe.accumulation)
     outputs = measuring(model, outputs_for_batches(model, batches, options.verbose == 1), logs)
     report = measure(model, model.config, split, outputs)
-    return report, logs | {
-        name: value for name in task.monitors if (value := getattr(report, name, None)) is not None
-    }
+    monitored = {name: getattr(report, name, None) for name in task_of(model.config).monitors}
+    return report, logs | {name: value for name, value in monitored.items() if value is not None}
 
 
 def headlines(metrics: dict[str, Any], monitor: str | None = None) -> list[tuple[str, Any]]:
@@ -98,35 +99,36 @@ def headlines(metrics: dict[str, Any], monitor: str | None = None) -> list[tuple
     ]
 
 
-def figure(value: float) -> str:
-    """Writes a metric, which may be a share or be in a label's own units."""
+def format_metric(value: float) -> str:
+    """Formats a metric, which may be a fraction or be in the targets' own units."""
     return f"{value:.3g}" if 0 < value < 0.001 else f"{value:,.3f}"
 
 
 def predictions(model: ImageModel, split: Any) -> Figure:
     """Has the model's task draw evenly spaced images of a split."""
-    outputs = outputs_for_batches(model, prepare(_spread(split), model, 6), verbose=False)
+    outputs = outputs_for_batches(model, prepare(_evenly_spaced(split), model, 6), verbose=False)
     return task_of(model.config).plot(model.config, outputs)
 
 
 def _some_images(model: ImageModel, split: Any) -> np.ndarray:
-    batches = prepare(_spread(split).without_labels(), headless(model.config), 18)
+    batches = prepare(_evenly_spaced(split).without_labels(), headless(model.config), 18)
     return next(batches.as_numpy_iterator())[0]
 
 
-def _spread(split: Split) -> Split:
+def _evenly_spaced(split: Split) -> Split:
     return split.subset(even_spread(len(split), 18))
 
 
-def _measures(history: dict[str, list[Any]]) -> list[str]:
+def _metric_names(history: dict[str, list[Any]]) -> list[str]:
     names = dict.fromkeys(x.removeprefix("val_") for x in history if x not in _BOOKKEEPING)
     return sorted(names, key=lambda name: name != "loss")
 
 
 def curves(history: dict[str, list[Any]], names: list[str] | None = None) -> Figure:
     """Draws the loss and each metric of each epoch, or just those that are named."""
-    names = names or _measures(history)
-    figure, axes = plotting.panels(len(names), 2, *((4.5, 3.4) if names[1:] else (3.6, 2.8)))
+    names = names or _metric_names(history)
+    width, height = (4.5, 3.4) if len(names) > 1 else (3.6, 2.8)
+    figure, axes = plotting.panels(len(names), 2, width, height)
     epochs = np.arange(1, len(history["loss"]) + 1)
     for name, ax in zip(names, axes, strict=True):
         for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):

@@ -35,7 +35,7 @@ class RunFolder:
     """Holds a folder for one run, for as long as a `with` block lasts.
 
     Several hosts all make the same calls, but only the first changes the folder or looks for a
-    file in it. A shared disk caches a file's absence, so the others could get another answer.
+    file in it. A shared disk caches a file's absence, so the others could see stale results.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -48,7 +48,7 @@ class RunFolder:
 
     def __enter__(self) -> "RunFolder":
         self._lock: filelock.BaseFileLock | None = None
-        self.change(self._take)
+        self.change(self._acquire_lock)
         try:
             self._wait_until((self.path / _LOCK).exists, self.path)
         except BaseException:
@@ -71,7 +71,7 @@ class RunFolder:
                 "that they share, such as an NFS or a Cloud Storage FUSE mount."
             )
 
-    def _take(self) -> None:
+    def _acquire_lock(self) -> None:
         (self.path / outputs.OWN).mkdir(parents=True, exist_ok=True)
         # The system releases this lock when its process dies, so none is ever left behind.
         self._lock = filelock.FileLock(self.path / _LOCK)
@@ -88,7 +88,7 @@ class RunFolder:
 
     def change(self, action: Callable[[], object]) -> None:
         """Runs an action on the first host, while the others wait. If it fails, all stop."""
-        replicas.gather(np.int32(0))  # No host is still reading.
+        replicas.gather(np.int32(0))  # A barrier: wait until no host is reading.
         try:
             if not replicas.hosts()[0]:
                 with outputs.reporting_disk_faults(self.path):
@@ -137,14 +137,14 @@ class RunFolder:
     def claim(
         self,
         settings: dict[str, Any],
-        as_today: Callable[[dict[str, Any]], dict[str, Any]],
+        migrate: Callable[[dict[str, Any]], dict[str, Any]],
         results: Sequence[str] = _RESULTS,
         notes: Mapping[str, Any] = {},
     ) -> None:
         """Records the settings, or raises if the folder holds work done under others.
 
-        `as_today` gives saved settings the defaults of those that an earlier release lacked.
-        `notes` are recorded with the settings, and may differ.
+        `migrate` brings saved settings up to date, with defaults for those that they lack.
+        `notes` are recorded with the settings, but are not compared.
         """
         if not self.has(SETTINGS):
             self.change(self._discard_parts)
@@ -157,26 +157,27 @@ class RunFolder:
                 )
         else:
             saved = {key: value for key, value in self.settings().items() if key not in notes}
-            # What cannot be rebuilt is of another kind of run, as its differences will show.
+            # Settings that fail to migrate are another kind of run's, and will show as different.
             with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-                saved = as_today(saved)
-            listed = list(_differences(*json.loads(json.dumps([saved, settings]))))
-            if listed and (present or "recipe" not in saved):
+                saved = migrate(saved)
+            before, after = json.loads(json.dumps([saved, settings]))  # Tuples become lists.
+            differences = list(_differences(before, after))
+            if differences and (present or "recipe" not in saved):
                 raise ValueError(
                     f"{self.path} holds a run with other settings. Repeat its settings to resume "
-                    "it, or choose another folder.\n  " + "\n  ".join(listed[:20])
+                    "it, or choose another folder.\n  " + "\n  ".join(differences[:20])
                 )
-            if not listed and METRICS not in present:
+            if not differences and METRICS not in present:
                 self.change(lambda: self._adopt([*present, SKIPPED, DECODER, SETTINGS]))
             if present:
                 return
         self.write_json(SETTINGS, versions.stamped({**settings, **notes}))
 
     def _adopt(self, names: list[str]) -> None:
-        """Takes over the files of a stopped run that no digest vouches for.
+        """Lets a stopped run replace those of its files that have no full digest.
 
-        Those are all of release 0.1.0, and the large ones of 0.2.0. Nothing tells whether the user
-        has edited one, so each is copied first, but for the checkpoint that the run goes on from.
+        That is all files of release 0.1.0, and the large ones of 0.2.0. The user may have edited
+        one, so each is backed up first, except the checkpoint that the run resumes from.
         """
         paths = [self.path / name for name in names]
         paths = [path for path in paths if path.is_file() and not outputs.is_recorded(path)]
@@ -193,8 +194,9 @@ class RunFolder:
             warn(f"Resuming rewrites {some(copied)}. Copies are kept in {self.path / _BACKUP}.")
 
     def _discard_parts(self) -> None:
-        """`rm run/*` leaves the hidden folder, and a new run must not go on from what is in it."""
-        for part in _parts_in(self.path / outputs.OWN):
+        """`rm run/*` leaves the hidden folder, and a new run must not resume from its contents."""
+        hidden = self.path / outputs.OWN
+        for part in [hidden / "probe", *hidden.glob("sweep_*")]:
             shutil.rmtree(part, ignore_errors=True)
 
     def settings(self) -> dict[str, Any]:
@@ -209,10 +211,11 @@ class RunFolder:
         self.change(lambda: self._replace(name, save))
 
     def _replace(self, name: str, save: Callable[[Path], object]) -> None:
-        path, is_hidden = self.path / name, self._is_part or name.startswith(outputs.OWN)
+        path = self.path / name
+        is_hidden = self._is_part or name.startswith(outputs.OWN)
         try:
             if is_hidden and path.exists() and not outputs.is_recorded(path):
-                outputs.adopt(path)  # An earlier release wrote it, where no user's file lies.
+                outputs.adopt(path)  # Users keep nothing here, so an earlier release wrote it.
             outputs.write(path, save)
         except outputs.DiskError as error:
             raise outputs.DiskError(f"{error} The same command resumes the run.") from error
@@ -241,7 +244,7 @@ class RunFolder:
 
     def write_checkpoint(self, variables: Variables, state: dict[str, Any]) -> None:
         """Saves variables and their state as one file, so that the two always agree."""
-        arrays: Any = ((name, replicas.to_host(v)) for name, v in _files(variables).items())
+        arrays: Any = ((name, replicas.to_host(v)) for name, v in _by_file_name(variables).items())
         if replicas.hosts()[1] > 1:  # Every host must help to gather a sharded variable.
             arrays = list(arrays)
 
@@ -259,7 +262,8 @@ class RunFolder:
         path = self.file(CHECKPOINT)
         try:
             with zipfile.ZipFile(path) as archive:
-                named, saved = _files(variables), set(archive.namelist()) - {"state.json"}
+                named = _by_file_name(variables)
+                saved = set(archive.namelist()) - {"state.json"}
                 # Only float16 has a loss scale, and a run may resume on other devices.
                 if any(not name.startswith("loss_scale/") for name in saved ^ named.keys()):
                     raise ValueError("it holds another model's variables")
@@ -275,11 +279,7 @@ class RunFolder:
             ) from error
 
 
-def _parts_in(folder: Path) -> list[Path]:
-    return [folder / "probe", *folder.glob("sweep_*")]
-
-
-def _files(variables: Variables) -> Variables:
+def _by_file_name(variables: Variables) -> Variables:
     return {f"{name}.npy": variable for name, variable in variables.items()}
 
 

@@ -25,8 +25,8 @@ def lines() -> Iterator[str]:
     """Yields each finding as soon as it is known, and raises at the first fault."""
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     for name in _PACKAGES:
-        for found in metadata.distributions(name=name):
-            yield f"{name} {found.version}"
+        for distribution in metadata.distributions(name=name):
+            yield f"{name} {distribution.version}"
             break
     placement = Placement.for_run(None)
     yield str(placement)
@@ -36,7 +36,7 @@ def lines() -> Iterator[str]:
 
 
 def _small_run(devices: int) -> str:
-    """Takes the paths that differ between devices: odd lengths, accumulation, recomputation."""
+    """Exercises what differs between devices: odd token counts, accumulation, rematerialisation."""
     labels, names = np.arange(32) % 2, ["dark", "light"]
     noise = np.random.default_rng(0).integers(0, 96, (32, 16, 16, 3))
     images = (noise + 160 * labels[:, None, None, None]).astype("uint8")

@@ -8,19 +8,12 @@ import keras
 from keras_vit import migrations
 from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, create, fields_of
-from keras_vit.data import (
-    SPLITS,
-    pipeline,
-)
+from keras_vit.data import SPLITS, pipeline
 from keras_vit.models import ImageModel, saved_precision, state_of, weights
 from keras_vit.training import manifest
 from keras_vit.training.options import Options
 from keras_vit.training.plan import MODEL_FIELDS, RunPlan
-from keras_vit.training.recipe import (
-    Recipe,
-    deciding_fields,
-    open_rates,
-)
+from keras_vit.training.recipe import Recipe, checkpoint_rate_fields, deciding_fields
 from keras_vit.training.run_folder import RunFolder
 
 
@@ -29,33 +22,33 @@ def claim_run_folder(
 ) -> RunPlan:
     """Records the plan, or refuses a folder that holds another run.
 
-    Returns the plan with the model's default rates, and without images that have gone bad.
+    Returns the plan with the checkpoint's default learning rates, and without unreadable images.
     """
     recipe, dataset, distillation = plan.recipe, plan.dataset, plan.distillation
-    earlier = folder.settings() if folder.has_work() else {}
-    if not model.config.pixel_range:  # The file that decided it may have gone bad since.
-        model.config = model.config.replace(pixel_range=earlier.get("model", {}).get("pixel_range"))
+    stored = folder.settings() if folder.has_work() else {}
+    if not model.config.pixel_range:  # The image that decided it may be unreadable by now.
+        model.config = model.config.replace(pixel_range=stored.get("model", {}).get("pixel_range"))
     pipeline.adopt_range(model, dataset.train)
-    if earlier:
-        options.placement.resume_in(earlier.get("precision"))
-    left_open = open_rates(recipe)
-    # A family's rates are a set: DINOv2's head rate suits only its own low learning rate.
-    rates = fine_tuning_rates(model.config) if "learning_rate" in left_open else USUAL_RATES
-    rates = rates | migrations.default_rates(earlier, USUAL_RATES)
-    recipe = recipe.replace(**{name: rates[name] for name in left_open})
+    if stored:
+        options.placement.resume_in(stored.get("precision"))
+    default_fields = checkpoint_rate_fields(recipe)
+    # Take all of a family's rates or none: DINOv2's `head_rate` suits only its low learning rate.
+    rates = fine_tuning_rates(model.config) if "learning_rate" in default_fields else USUAL_RATES
+    rates = rates | migrations.default_rates(stored, USUAL_RATES)
+    recipe = recipe.replace(**{name: rates[name] for name in default_fields})
 
-    own = manifest.as_begun(folder, dataset)
-    dataset = own or dataset
-    of_data: dict[str, Any] = {"data": dict.fromkeys(SPLITS), "pictures": dict.fromkeys(SPLITS)}
+    original = manifest.as_begun(folder, dataset)
+    dataset = original or dataset
+    digests: dict[str, Any] = {"data": dict.fromkeys(SPLITS), "pictures": dict.fromkeys(SPLITS)}
     for name, split in dataset.splits.items():
-        of_data["data"][name] = split.fingerprint()
-        of_data["pictures"][name] = split.content_digest()
-    if own and dataset.skipped:  # The manifest has vouched for it, image by image.
-        of_data |= {key: earlier[key] for key in of_data if key in earlier}
+        digests["data"][name] = split.fingerprint()
+        digests["pictures"][name] = split.content_digest()
+    if original and dataset.skipped:  # The digests differ, but the manifest matched each image.
+        digests |= {key: stored[key] for key in digests if key in stored}
     settings = {
         "recipe": _recipe_record(recipe),
         "seed": plan.seed,
-        **of_data,
+        **digests,
         **(distillation.record(folder) if distillation else {}),
         "model": {
             "class": type(model).__name__,
@@ -66,14 +59,14 @@ def claim_run_folder(
         },
     }
 
-    def as_today(saved: dict[str, Any]) -> dict[str, Any]:
-        saved = migrations.run_settings(saved, of_data["pictures"], model.config.float_range)
+    def migrate(saved: dict[str, Any]) -> dict[str, Any]:
+        saved = migrations.run_settings(saved, digests["pictures"], model.config.float_range)
         return _with_new_defaults(saved, model.config)
 
     precision = options.placement.devices.precision
-    notes = {"plan": plan.record(), "default_rates": left_open, "precision": precision}
-    folder.claim(settings, as_today, notes=notes)
-    if own is None:
+    notes = {"plan": plan.record(), "default_rates": default_fields, "precision": precision}
+    folder.claim(settings, migrate, notes=notes)
+    if original is None:
         manifest.remember(folder, dataset)
     if distillation:
         distillation.begin(folder, dataset, options.say)
@@ -81,11 +74,11 @@ def claim_run_folder(
 
 
 def _with_new_defaults(saved: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Builds a saved run's records again, so that each setting that they lack gets its default."""
+    """Rebuilds a saved run's records, so that settings added since then get their defaults."""
     model = saved["model"]
     fields = {key: value for key, value in model.items() if key in fields_of(config)}
     described = {}
-    if isinstance(model.get("stem"), str):  # A Keras model, of which there is only a description.
+    if isinstance(model.get("stem"), str):  # A Keras stem is stored only as a description.
         fields["stem"], described = config.stem, {"stem": model["stem"]}
     return saved | {
         "recipe": _recipe_record(create(Recipe, saved["recipe"])),
@@ -101,7 +94,7 @@ def _recipe_record(recipe: Recipe) -> dict[str, Any]:
 
 def _model_record(config: ModelConfig) -> dict[str, Any]:
     record = config.to_dict()
-    del record["family"]  # It has become the recipe's rates.
+    del record["family"]  # It only chooses the learning rates, which the recipe records.
     if isinstance(stem := getattr(config, "stem", None), keras.Model):
         record["stem"] = f"A Keras model of {stem.count_params()} weights"
     return record

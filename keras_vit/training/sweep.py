@@ -13,10 +13,10 @@ from keras_vit.training.recipe import Recipe
 from keras_vit.training.run_folder import SWEEP, RunFolder
 
 
-def best_rate(
+def best_learning_rate(
     model: ImageModel, data: Split, recipe: Recipe, folder: RunFolder, options: Options
 ) -> float:
-    """Trains a copy of the model at each of the recipe's rates, and returns the best rate."""
+    """Trains a copy of the model at each of the recipe's learning rates, and returns the best."""
     assert isinstance(recipe.learning_rate, tuple)
     # The paper takes the last images, which in a folder would all be of one class.
     train, dev = hold_out(data, recipe.dev_fraction, options.seed)
@@ -27,19 +27,18 @@ def best_rate(
         )
     scores = folder.read_json(SWEEP) if folder.has(SWEEP) else {}
     if not scores:
-        folder.write_json(SWEEP, scores)  # From here on the folder holds work worth keeping.
+        folder.write_json(SWEEP, scores)  # This makes `folder.has_work()` true.
     for rate in recipe.learning_rate:
         part = f"sweep_{rate}"
         if str(rate) not in scores:
             options.say(f"Trying the learning rate {rate} against {len(dev):,} held-out images.")
             keras.utils.set_random_seed(options.seed)
-            trial, quiet = (
-                recipe.replace(learning_rate=rate),
-                dataclasses.replace(options, callbacks=()),
-            )
+            trial = recipe.replace(learning_rate=rate)
+            no_callbacks = dataclasses.replace(options, callbacks=())
             try:
                 with folder.part(part) as inner:
-                    loop = loop_for(options)(model.reconfigure(), train, dev, trial, inner, quiet)
+                    copy = model.reconfigure()
+                    loop = loop_for(options)(copy, train, dev, trial, inner, no_callbacks)
                     score = loop.run().best_score
             except DivergenceError:
                 score = None

@@ -25,7 +25,7 @@ from keras_vit.training.options import Options, verbosity
 from keras_vit.training.plan import RunPlan, plan_run
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.report_page import as_applied, as_call
+from keras_vit.training.report_page import effective_recipe, format_call
 from keras_vit.training.results import write_results
 from keras_vit.training.run_folder import (
     CHECKPOINT,
@@ -98,7 +98,7 @@ def train(
             name of a preset, a run, a run of folds or an export. A SigLIP or a CLIP without a
             head classifies by the names of the data's classes. Data without labels takes the
             teacher's classes. With a teacher, the default recipe is "distill".
-        unlabelled: More images for the teacher to answer for: anything that `data.load` or
+        unlabelled: More images for the teacher to label: anything that `data.load` or
             `data.prepare` takes.
         seed: Decides new weights, the data's order, augmentation and dropout.
         callbacks: Keras callbacks.
@@ -124,7 +124,7 @@ def train(
         "steps_per_execution": checks.integer("steps_per_execution", steps_per_execution),
         "jit_compile": jit_compile,
     }
-    teaching = {"teacher": teacher, "unlabelled": unlabelled}
+    optional = {"teacher": teacher, "unlabelled": unlabelled}
     folder = None if output is None else RunFolder(output)
 
     # Plan.
@@ -138,7 +138,7 @@ def train(
         checkpoint_minutes=checks.number("checkpoint_minutes", checkpoint_minutes, 0),
         verbose=verbosity(verbose),
         compile_options=compile_options,
-        command=command or as_call(model, dataset, recipe, output, teaching, seed, overrides),
+        command=command or format_call(model, dataset, recipe, output, optional, seed, overrides),
     )
 
     # Build.
@@ -149,58 +149,58 @@ def train(
     placement.adopt(model, saved_precision(model))
 
     with contextlib.ExitStack() as stack:
-        place = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
-        plan = claim_run_folder(stack.enter_context(place), plan, model, options)
+        run_folder = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
+        plan = claim_run_folder(stack.enter_context(run_folder), plan, model, options)
 
         # Fit and test, unless that has been done.
-        if place.has(METRICS):
-            options.say(f"The run in {place.path} is already complete.")
-            _load_best(model, place, plan.procedure)
+        if run_folder.has(METRICS):
+            options.say(f"The run in {run_folder.path} is already complete.")
+            _load_best(model, run_folder, plan.procedure)
         else:
-            place.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
+            run_folder.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
             options.say(f"{plan.dataset}\n{placement}")
             with placement.scope():
                 if plan.distillation:
                     plan.distillation.teacher.move(placement)
-                _fit_past_bad_files(model, plan, place, options)
+                _fit_skipping_unreadable(model, plan, run_folder, options)
 
         # Report.
-        model.compile()  # The run's own optimiser has decayed to a rate of zero.
-        place.remove(CHECKPOINT)
+        model.compile()  # Replace the run's optimiser, whose learning rate has decayed to zero.
+        run_folder.remove(CHECKPOINT)
         if plan.distillation:
-            place.discard(teacher_logits.PART)
-        metrics, history = place.read_json(METRICS), place.read_json(HISTORY)
+            run_folder.discard(teacher_logits.PART)
+        metrics, history = run_folder.read_json(METRICS), run_folder.read_json(HISTORY)
     if plan.procedure.task and not replicas.hosts()[0]:
         plan.procedure.task.warn_if_near_chance(plan.dataset, metrics, history)
     state_of(model).measured = weights.digest(model), metrics
     return Run(model, metrics, history, folder.path if folder else None)
 
 
-def _fit_past_bad_files(
+def _fit_skipping_unreadable(
     model: ImageModel, plan: RunPlan, folder: RunFolder, options: Options
 ) -> None:
-    """Completes the run. When a file goes bad, it resumes from its checkpoint without it."""
+    """Fits and tests. If an image becomes unreadable, resumes from the checkpoint without it."""
     dataset = plan.dataset
     while True:
         if dataset.skipped:
             folder.write_json(SKIPPED, dataset.skipped)
         try:
-            divided = _as_the_recipe_divides(dataset, plan.recipe)
-            recipe, progress = _fit(model, divided, plan.recipe, folder, options)
-            recipe = as_applied(recipe, plan.start, model)
-            write_results(folder, model, divided, recipe, progress, options)
+            splits = _splits_for_recipe(dataset, plan.recipe)
+            recipe, progress = _fit(model, splits, plan.recipe, folder, options)
+            recipe = effective_recipe(recipe, plan.start, model)
+            write_results(folder, model, splits, recipe, progress, options)
             return
         except tf.errors.OpError:
-            if replicas.hosts()[1] > 1:  # One of several hosts cannot turn back alone.
+            if replicas.hosts()[1] > 1:  # The other hosts would not restart with this one.
                 raise
             if readable := manifest.without_unreadable(dataset):
                 dataset = readable
-            elif not (plan.distillation and plan.distillation.drops_unreadable(folder)):
+            elif not (plan.distillation and plan.distillation.drop_unreadable(folder)):
                 raise
 
 
-def _as_the_recipe_divides(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:
-    """The paper's run after a sweep trains on the held-out images too, so none can measure it."""
+def _splits_for_recipe(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:
+    """After a sweep the paper trains on the held-out images too, which leaves no validation."""
     if not isinstance(recipe.learning_rate, tuple) or dataset.full_train is None:
         return dataset
     return dataclasses.replace(dataset, train=dataset.full_train, validation=None, full_train=None)
@@ -209,19 +209,19 @@ def _as_the_recipe_divides(dataset: data.Dataset, recipe: Recipe) -> data.Datase
 def _fit(
     model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
 ) -> tuple[Recipe, Progress]:
-    """Leaves the best epoch's weights in the model. The recipe comes back with one rate."""
+    """Trains, and loads the best epoch. The returned recipe has the sweep's learning rate."""
     split, validation = dataset.train, dataset.validation
     assert split is not None
     if isinstance(recipe.learning_rate, tuple):
-        rate = sweep.best_rate(model, split, recipe, folder, options)
-        recipe = recipe.replace(learning_rate=rate)
+        learning_rate = sweep.best_learning_rate(model, split, recipe, folder, options)
+        recipe = recipe.replace(learning_rate=learning_rate)
 
     replicas.check_batch_size(recipe.batch_size)
     count = len(options.distillation.pool(split) if options.distillation else split)
-    more = f" and {count - len(split):,} more without labels" if count > len(split) else ""
+    extra = f" and {count - len(split):,} more without labels" if count > len(split) else ""
     options.say(
         f"Training {model.config.source or 'a ' + type(model).__name__} "
-        f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{more} at "
+        f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{extra} at "
         f"{'x'.join(map(str, model.image_size))}."
     )
     if recipe.linear_probe:

@@ -1,4 +1,4 @@
-"""Sets a student beside its teacher: accuracy, agreement, size and speed."""
+"""Compares a student with its teacher: accuracy, agreement, size and speed."""
 
 from typing import Any
 
@@ -13,58 +13,64 @@ from keras_vit.tasks import task_of
 from keras_vit.training.distillation.teacher import images_per_second
 from keras_vit.training.distillation.teacher_logits import BATCH, TeacherLogits
 
-_MOST_IMAGES = 2000  # A teacher is slow, and these give an accuracy to within two points.
+_MAX_IMAGES = 2000  # A teacher is slow, and these give an accuracy to within two points.
 
 
 def compare(student: ImageModel, targets: TeacherLogits, dataset: Dataset) -> dict[str, Any]:
-    """Returns the figures for `metrics.json`. Those of answers need held-out images."""
-    found: dict[str, Any] = {}
-    if (split := dataset.test or dataset.validation) is not None:
-        found = _of_answers(student, targets, split.subset(even_spread(len(split), _MOST_IMAGES)))
+    """Returns the entries for `metrics.json`. Accuracy and agreement need held-out images."""
+    metrics: dict[str, Any] = {}
+    split = dataset.test or dataset.validation
+    if split is not None:
+        subset = split.subset(even_spread(len(split), _MAX_IMAGES))
+        metrics = _compare_predictions(student, targets, subset)
     for role, model in (("teacher", targets.teacher.model), ("student", student)):
-        found[f"{role}_weights"] = _weights(model)
+        metrics[f"{role}_weights"] = _count_parameters(model)
         speed = images_per_second(model, BATCH * replicas.count(), repeats=3)
-        found[f"{role}_images_per_second"] = round(speed, 1)
-    return found
+        metrics[f"{role}_images_per_second"] = round(speed, 1)
+    return metrics
 
 
-def _of_answers(student: ImageModel, targets: TeacherLogits, split: Split) -> dict[str, Any]:
-    has_labels, config = targets.options.procedure.task is not None, student.config
-    size, shown = BATCH * replicas.count(), split if has_labels else split.without_labels()
-    batches = outputs_for_batches(
-        student, pipeline.batches(shown, config, size, Augmenter([])), False
-    )
-    labels, own = map(np.concatenate, zip(*(batch[1:] for batch in batches), strict=True))
-    teacher_outputs = targets.of_whole_images(split, "held-out")
+def _compare_predictions(
+    student: ImageModel, targets: TeacherLogits, split: Split
+) -> dict[str, Any]:
+    config = student.config
+    has_labels = targets.options.procedure.task is not None
+    inputs = split if has_labels else split.without_labels()
+    batches = pipeline.batches(inputs, config, BATCH * replicas.count(), Augmenter([]))
+    outputs = outputs_for_batches(student, batches, verbose=False)
+    label_batches, logit_batches = zip(*[batch[1:] for batch in outputs], strict=True)
+    labels, student_logits = np.concatenate(label_batches), np.concatenate(logit_batches)
+    teacher_logits = targets.for_split(split, "held-out")
 
-    def decided(scores: np.ndarray, threshold: float = 0) -> np.ndarray:
+    def decisions(scores: np.ndarray, threshold: float = 0) -> np.ndarray:
         """Returns a row for each image: its one class, or a yes or a no for each."""
         if scores.ndim == 1:
             return scores[:, None]
-        picks_one = task_of(config).activation(config) == "softmax"
-        return scores.argmax(axis=1, keepdims=True) if picks_one else scores > threshold
+        is_softmax = task_of(config).activation(config) == "softmax"
+        return scores.argmax(axis=1, keepdims=True) if is_softmax else scores > threshold
 
-    def share_alike(first: np.ndarray, second: np.ndarray) -> float:
+    def match_rate(first: np.ndarray, second: np.ndarray) -> float:
         return float((first == second).all(axis=1).mean())
 
-    found = {
+    metrics = {
         "compared_on": len(split),
-        "agreement": share_alike(decided(own), decided(teacher_outputs)),
+        "agreement": match_rate(decisions(student_logits), decisions(teacher_logits)),
     }
-    for role, logits in (("teacher", teacher_outputs), ("student", own)) if has_labels else ():
-        found[f"{role}_accuracy"] = share_alike(decided(logits), decided(labels, 0.5))
-    return found
+    if has_labels:
+        for role, logits in (("teacher", teacher_logits), ("student", student_logits)):
+            metrics[f"{role}_accuracy"] = match_rate(decisions(logits), decisions(labels, 0.5))
+    return metrics
 
 
-def _weights(model: Any) -> int | None:
-    """An export does not say."""
+def _count_parameters(model: Any) -> int | None:
+    """Returns `None` for an export, which does not record the count."""
     if isinstance(model, Ensemble):
-        return sum(_weights(member) or 0 for member in model.models) or None
+        return sum(_count_parameters(member) or 0 for member in model.models) or None
     return model.count_params() if isinstance(model, keras.Model) else None
 
 
 def table(metrics: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
-    """Returns the header and the rows that show those figures."""
+    """Returns the header and the rows that show the metrics of `compare`."""
     rows = [
         [title, *(metrics[f"{role}_{name}"] for role in ("teacher", "student"))]
         for name, title in (("accuracy", "Accuracy"), ("weights", "Weights"))
@@ -75,8 +81,8 @@ def table(metrics: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
     return ["", "teacher", "student"], rows
 
 
-def sentence(metrics: dict[str, Any]) -> str:
-    """Words what the table does not show."""
+def summary(metrics: dict[str, Any]) -> str:
+    """Describes the speed-up and the agreement, which the table does not show."""
     ratio = metrics["student_images_per_second"] / max(metrics["teacher_images_per_second"], 0.1)
     text = f"The student runs {ratio:.1f} times as fast as the teacher."
     if "agreement" in metrics:

@@ -9,13 +9,7 @@ import numpy as np
 
 from keras_vit import data, outputs
 from keras_vit.config import CLASSIFIERS
-from keras_vit.data import (
-    ConcatenatedImages,
-    Dataset,
-    ImageStream,
-    Split,
-    pipeline,
-)
+from keras_vit.data import ConcatenatedImages, Dataset, ImageStream, Split, pipeline
 from keras_vit.training import manifest
 from keras_vit.training.build import Start, is_random
 from keras_vit.training.distillation.teacher import Teacher
@@ -25,8 +19,8 @@ from keras_vit.training.procedures.distillation import UnlabelledDistillation
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.run_folder import SETTINGS, SKIPPED, RunFolder
 
-# The usual student is made for 32 pixels. For images past that first side, it gets the second.
-_SMALL_SIDE, _SIZE_FOR_PHOTOS = 48, 64
+# The default student is built for 32 pixels, which is too few for larger photos.
+_MAX_SMALL_SIDE, _SIZE_FOR_PHOTOS = 48, 64
 
 
 class DistillationInputs:
@@ -50,70 +44,75 @@ class DistillationInputs:
                 "answers could not be matched to them. Remove its `shuffle` and any random `map`, "
                 "and call `list_files` with `shuffle=False`. The run shuffles and augments itself."
             )
-        self._known: set[int] = set()
-        self._chosen: Split | None = None
+        self._known_digests: set[int] = set()
+        self._new_images: Split | None = None
 
     def for_student(
         self, start: Start, dataset: Dataset, recipe: Recipe, procedure: Procedure
     ) -> tuple[Recipe, Procedure]:
-        """Returns the recipe and the task as this student needs them, or refuses the student."""
+        """Adapts the recipe and the procedure to this student, or refuses the student."""
         freezes = recipe.architecture.get("lora_rank") or recipe.architecture.get("frozen_blocks")
         if freezes and is_random(start, recipe):
             raise ValueError(
                 "LoRA and frozen blocks would keep this student's weights random. Choose a student "
                 "that has trained ones, such as `vit_ti16` (--preset)."
             )
-        is_usual_student = (start or recipe.preset) == get_recipe("distill").preset
-        if is_usual_student and not recipe.image_size and _side_of(dataset) > _SMALL_SIDE:
+        is_default_student = (start or recipe.preset) == get_recipe("distill").preset
+        if is_default_student and not recipe.image_size and _median_side(dataset) > _MAX_SMALL_SIDE:
             recipe = recipe.replace(image_size=_SIZE_FOR_PHOTOS)
         if dataset.num_classes < 2:
             procedure = UnlabelledDistillation(self.teacher.config)
         return recipe, procedure
 
     def record(self, folder: RunFolder) -> dict[str, Any]:
-        """Returns what a run's settings say of the course. Images that went bad are excused."""
-        earlier = folder.settings() if folder.has(SETTINGS) else {}
-        answers = self.teacher.sign(earlier.get("teacher", {}).get("test_answers"))
+        """Returns what identifies the teacher and the unlabelled images in `settings.json`."""
+        stored = folder.settings() if folder.has(SETTINGS) else {}
+        signature = self.teacher.compute_signature(stored.get("teacher", {}).get("test_answers"))
         split = self.extra.train
-        described = None if split is None else f"{len(split)} images, {split.content_digest()}"
-        if folder.has_work() and (own := manifest.as_begun(_place(folder), self.extra)):
-            self.extra, described = own, earlier["unlabelled"]
-        return {"teacher": {"test_answers": answers}, "unlabelled": described}
+        description = None if split is None else f"{len(split)} images, {split.content_digest()}"
+        original = folder.has_work() and manifest.as_begun(_manifest_folder(folder), self.extra)
+        if original:  # At most unreadable images are missing, so the run may resume.
+            self.extra, description = original, stored["unlabelled"]
+        return {"teacher": {"test_answers": signature}, "unlabelled": description}
 
     def begin(self, folder: RunFolder, dataset: Dataset, say: Callable[[str], None]) -> None:
         """Records the unlabelled images, and finds those that the data set has too."""
         if self.extra.train is None:
             return
         if not folder.has_work():
-            manifest.remember(_place(folder), self.extra)
+            manifest.remember(_manifest_folder(folder), self.extra)
         splits = dataset.splits.values()
-        self._known = {digest for split in splits for digest in split.images.digests()}
-        self._choose(folder)
-        if copies := len(self.extra.train) - len(self._chosen or ()):
-            say(f"{copies:,} unlabelled images are left out, since {dataset.name} has them too.")
+        self._known_digests = {digest for split in splits for digest in split.images.digests()}
+        self._select_new_images(folder)
+        if count := len(self.extra.train) - len(self._new_images or ()):
+            say(f"{count:,} unlabelled images are left out, since {dataset.name} has them too.")
 
-    def drops_unreadable(self, folder: RunFolder) -> bool:
-        """Leaves out the unlabelled files that have gone bad, and says whether there were any."""
-        if (sound := manifest.without_unreadable(self.extra)) is None or sound.train is None:
+    def drop_unreadable(self, folder: RunFolder) -> bool:
+        """Drops the unlabelled files that are now unreadable. Returns whether there were any."""
+        readable = manifest.without_unreadable(self.extra)
+        if readable is None or readable.train is None:
             return False
-        self.extra = sound
-        self._choose(folder)
+        self.extra = readable
+        self._select_new_images(folder)
         return True
 
-    def _choose(self, folder: RunFolder) -> None:
-        """An exact copy of one of the data set's images is left out, since that may be held out."""
+    def _select_new_images(self, folder: RunFolder) -> None:
+        """Leaves out exact duplicates of the data set's images, since those may be held out."""
         if self.extra.skipped:
-            _place(folder).write_json(SKIPPED, self.extra.skipped)
+            _manifest_folder(folder).write_json(SKIPPED, self.extra.skipped)
         split = self.extra.train
         assert split is not None
-        is_new = np.array([digest not in self._known for digest in split.images.digests()])
-        self._chosen = split if is_new.all() else split.subset(is_new) if is_new.any() else None
+        is_new = np.array([digest not in self._known_digests for digest in split.images.digests()])
+        if is_new.all():
+            self._new_images = split
+        else:
+            self._new_images = split.subset(is_new) if is_new.any() else None
 
     def pool(self, train: Split) -> Split:
         """Returns all the images to learn from."""
-        if self._chosen is None:
+        if self._new_images is None:
             return train
-        return Split(ConcatenatedImages(train.images, self._chosen.images))
+        return Split(ConcatenatedImages(train.images, self._new_images.images))
 
 
 def distillation_inputs(
@@ -146,18 +145,18 @@ def distillation_recipe(
             "its export, or a SigLIP or a CLIP that classifies by the classes' names."
         )
     if has_teacher and not given.temperature:
-        usual = get_recipe("distill").temperature
-        recipe = get_recipe(recipe, temperature=usual, label_smoothing=0.0)
-        get_recipe(recipe, **overrides)
+        temperature = get_recipe("distill").temperature
+        recipe = get_recipe(recipe, temperature=temperature, label_smoothing=0.0)
+        get_recipe(recipe, **overrides)  # Only to validate them.
     return recipe
 
 
-def _side_of(dataset: Dataset) -> float:
-    """Returns the usual shorter side of the first few training images."""
+def _median_side(dataset: Dataset) -> float:
+    """Returns the median shorter side of the first few training images."""
     if dataset.train is None:
         return 0
     return statistics.median(min(x.shape[:2]) for x in dataset.train.images.decoded().take(9))
 
 
-def _place(folder: RunFolder) -> RunFolder:
+def _manifest_folder(folder: RunFolder) -> RunFolder:
     return RunFolder(folder.path / outputs.OWN / "unlabelled")

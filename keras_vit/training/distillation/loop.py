@@ -1,4 +1,4 @@
-"""Distillation (arXiv 2106.05237): a run whose labels are a teacher's answers."""
+"""Distillation (arXiv 2106.05237): a run whose targets are a teacher's predictions."""
 
 import time
 
@@ -17,13 +17,14 @@ from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe, deciding_fields
 from keras_vit.training.run_folder import RunFolder
 
-_LONG = 600  # Seconds of a teacher's work that are worth a word beforehand.
+_LONG_SECONDS = 600  # If the teacher will take longer, the run prints an estimate.
 
 
 class DistillationLoop(Loop):
-    """The teacher answers for an epoch's batches, and then the student trains on the same ones.
+    """Computes the teacher's logits for an epoch's batches, then trains the student on them.
 
-    The batches are a function of the seed, so both see one crop and one blend, each at its size.
+    The batches depend only on the seed, so both models see the same crops and mixup, each at its
+    own image size.
     """
 
     def __init__(
@@ -46,11 +47,11 @@ class DistillationLoop(Loop):
         self._say_if_long(len(pool))
 
         self.monitor = recipe.monitor or "loss"  # With few labels it is far steadier than accuracy.
-        self.reported = [*list(options.procedure.monitors)[:1], self.monitor]
-        began = time.monotonic()
+        self.required_metrics = [*list(options.procedure.monitors)[:1], self.monitor]
+        start_time = time.monotonic()
         if recipe.fixed_targets:
-            self.train = self._taught(pool, "training")
-        self.progress.seconds = time.monotonic() - began
+            self.train = self._with_soft_targets(pool, "training")
+        self.progress.seconds = time.monotonic() - start_time
 
     def _objectives(self) -> Objectives:
         assert self.activation is not None
@@ -59,14 +60,13 @@ class DistillationLoop(Loop):
         return Objectives(loss, weighted_metrics=[Unweighted(agreement)])
 
     def _validation_batches(self, split: Split) -> TFDataset:
-        return pipeline.prepare(
-            self._taught(split, "validation"), self.training_model, self.device_batch
-        )
+        split = self._with_soft_targets(split, "validation")
+        return pipeline.prepare(split, self.training_model, self.device_batch)
 
-    def _taught(self, split: Split, what: str) -> Split:
-        return split.relabelled(self._softened(self.targets.of_whole_images(split, what)))
+    def _with_soft_targets(self, split: Split, name: str) -> Split:
+        return split.relabelled(self._soften(self.targets.for_split(split, name)))
 
-    def _softened(self, logits: np.ndarray) -> np.ndarray:
+    def _soften(self, logits: np.ndarray) -> np.ndarray:
         return probabilities(logits / self.temperature, self.activation).astype("float32")
 
     def _batches(self) -> TFDataset:
@@ -76,27 +76,27 @@ class DistillationLoop(Loop):
         view = self.targets.view(self.model.config)
         data = (len(self.train), self.train.content_digest())
         key = (deciding_fields(self.recipe), view.to_dict(), data, self.options.seed, epoch)
-        shown = self._read(view, range(steps.stop))
-        logits = self.targets.of_batches(shown, self.device_batch, key, "augmented")
-        answers = tf.data.Dataset.from_tensor_slices(self._softened(logits[steps.start :]))
-        in_place = graph_function(lambda batch, answer: (batch[0], answer, *batch[2:]))
-        batches = tf.data.Dataset.zip(super()._batches(), answers).map(in_place)
+        teacher_batches = self._augmented_batches(view, range(steps.stop))
+        logits = self.targets.for_batches(teacher_batches, self.device_batch, key, "augmented")
+        soft_targets = tf.data.Dataset.from_tensor_slices(self._soften(logits[steps.start :]))
+        replace_labels = graph_function(lambda batch, targets: (batch[0], targets, *batch[2:]))
+        batches = tf.data.Dataset.zip(super()._batches(), soft_targets).map(replace_labels)
         batches.pixels_checked = True
         return batches
 
     def _say_if_long(self, images: int) -> None:
         teacher, recipe = self.targets.teacher, self.recipe
-        shown = images if recipe.fixed_targets else self.updates * recipe.batch_size
-        if shown < 100 * BATCH:  # To time the teacher would add too much.
+        count = images if recipe.fixed_targets else self.updates * recipe.batch_size
+        if count < 100 * BATCH:  # Timing the teacher would be a large part of the run.
             return
-        rate = images_per_second(teacher.model, BATCH * replicas.count(), repeats=1)
-        if shown / rate < _LONG:
+        speed = images_per_second(teacher.model, BATCH * replicas.count(), repeats=1)
+        if count / speed < _LONG_SECONDS:
             return
-        message = f"The teacher needs about {_duration(shown / rate)} for its {shown:,} answers."
-        if shown > images:
+        message = f"The teacher needs about {_duration(count / speed)} for its {count:,} answers."
+        if count > images:
             message += (
                 ' With the recipe "distill_once" it answers once for each image, in '
-                f"{_duration(images / rate)}."
+                f"{_duration(images / speed)}."
             )
         self.options.say(message)
 

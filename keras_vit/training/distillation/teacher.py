@@ -1,5 +1,6 @@
-"""The model that a student learns from: how it is opened, and what it answers."""
+"""The model that a student learns from: opening it, and computing its logits."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -15,15 +16,15 @@ from keras_vit.config import ModelConfig, config_of, some
 from keras_vit.data import class_labels
 from keras_vit.inference import forward, gives_probabilities
 from keras_vit.models import ImageModel, PredictionMethods, guards, zero_shot
-from keras_vit.training.any_model import open_model
+from keras_vit.training.build import open_model
 
-_SIGNED = 32  # The most outputs in a signature.
+_SIGNATURE_CLASSES = 32  # The most classes whose outputs go into a signature.
 
 
 class Teacher:
     """Any classifier, as a function from images to logits for the student's classes.
 
-    It runs beside the training step and never in it, so the student holds nothing of it.
+    It runs outside the training step, so it is no part of the student's graph or saved file.
     """
 
     def __init__(self, source: Any, class_names: Sequence[str], multi_label: bool) -> None:
@@ -31,8 +32,8 @@ class Teacher:
         self.model = source
         if isinstance(source, str | os.PathLike):
             self.model = open_model(source)
-            is_bare = not self.model.config.num_classes
-            if is_bare and self.model.config.family in WITH_TEXT and class_names[1:]:
+            is_headless = not self.model.config.num_classes
+            if is_headless and self.model.config.family in WITH_TEXT and len(class_names) > 1:
                 self.model = zero_shot(source, class_names, multi_label=multi_label)
         elif not isinstance(source, keras.Model | PredictionMethods):
             raise TypeError(f"`teacher` must be a model, or the name of one. Received {source!r}.")
@@ -54,16 +55,14 @@ class Teacher:
         self._signature: list[float] = []
 
     def meet(self, student: ImageModel) -> None:
-        """Matches its outputs to the student's by their names."""
+        """Checks the student, and maps the teacher's outputs to its classes by their names."""
         if student is self.model:
             raise ValueError("A model cannot teach itself. Pass `teacher=model.reconfigure()`.")
         if not student.config.is_classifier:
             raise ValueError(
                 f'A student must classify, and this one\'s task is "{student.config.task}".'
             )
-        is_ours = isinstance(
-            self.model, PredictionMethods
-        )  # Any other model does not say what it does.
+        is_ours = isinstance(self.model, PredictionMethods)  # Other models declare no task.
         if student.config.multi_label and is_ours and not self.config.multi_label:
             raise ValueError(
                 "The student gives an image several labels, but the teacher picks one class. Use "
@@ -79,39 +78,42 @@ class Teacher:
 
     def __call__(self, images: np.ndarray, batch_size: int) -> np.ndarray:
         """Returns the logits of a batch at the teacher's own size."""
-        found = forward(self.model, images.astype("float32"), batch_size)
-        is_single = found.shape[-1] == 1
+        logits = forward(self.model, images.astype("float32"), batch_size)
+        is_single = logits.shape[-1] == 1
         if gives_probabilities(self.model):
-            squashed = np.clip(found.astype("float64"), 1e-12, 1 - 1e-12)
-            found = (special.logit if is_single or self._student.multi_label else np.log)(squashed)
+            probs = np.clip(logits.astype("float64"), 1e-12, 1 - 1e-12)
+            is_sigmoid = is_single or self._student.multi_label
+            logits = special.logit(probs) if is_sigmoid else np.log(probs)
         if is_single and self._student.num_classes == 2:  # One output decides between two classes.
-            found = np.hstack([np.zeros_like(found), found])
-        return (found if self._columns is None else found[:, self._columns]).astype("float32")
+            logits = np.hstack([np.zeros_like(logits), logits])
+        if self._columns is not None:
+            logits = logits[:, self._columns]
+        return logits.astype("float32")
 
-    def sign(self, earlier: Any) -> list[float]:
-        """Returns a few outputs. They tell teachers apart, and any kind of model can give them.
+    def compute_signature(self, stored: Any) -> list[float]:
+        """Returns a few outputs for fixed images, which identify a teacher of any kind.
 
-        Another machine rounds differently, so an `earlier` signature that is close comes back.
+        Another machine rounds differently, so a `stored` signature that is close is kept.
         """
-        step = -(-self.config.num_classes // _SIGNED)
-        found = forward(self.model, _noise(self.config, 3), 3)[:, ::step].ravel()
-        is_same = np.shape(earlier) == found.shape and np.allclose(
-            found, earlier, rtol=0, atol=0.02 * np.ptp(found)
+        step = math.ceil(self.config.num_classes / _SIGNATURE_CLASSES)
+        outputs = forward(self.model, _synthetic_images(self.config, 3), 3)[:, ::step].ravel()
+        is_same = np.shape(stored) == outputs.shape and np.allclose(
+            outputs, stored, rtol=0, atol=0.02 * np.ptp(outputs)
         )
-        self._signature = earlier if is_same else found.tolist()
+        self._signature = stored if is_same else outputs.tolist()
         return self._signature
 
     @property
     def float_range(self) -> tuple[float, float] | None:
-        """How it reads images of floats: in its own way if it has one, or else as the student."""
+        """The pixel range of float images: the teacher's own, or else the student's."""
         return self.config.float_range or self._student.float_range
 
     @property
     def identity(self) -> Any:
-        """What its answers depend on beside the images, as JSON values."""
+        """All that its logits depend on beside the images, as JSON values for a cache key."""
         own, student = self.config, self._student
-        sides = (own.class_names, own.num_classes, student.class_names, student.num_classes)
-        return self._signature, *sides, student.multi_label
+        classes = (own.class_names, own.num_classes, student.class_names, student.num_classes)
+        return self._signature, *classes, student.multi_label
 
 
 def _columns(teacher: ModelConfig, student: ModelConfig) -> np.ndarray | None:
@@ -155,18 +157,19 @@ def _columns_of_one_output(own: Sequence[str] | None, names: list[str]) -> np.nd
     return np.array([1, 0])
 
 
-def _noise(config: ModelConfig, count: int) -> np.ndarray:
+def _synthetic_images(config: ModelConfig, count: int) -> np.ndarray:
     """Returns the same blotchy pictures each time, and each with a colour of its own."""
-    random, (height, width) = np.random.RandomState(0), config.image_size
+    random = np.random.RandomState(0)
     colours = random.uniform(0, 128, (count, 1, 1, config.channels))
     blotches = random.uniform(0, 127, (count, 8, 8, config.channels)) + colours
-    rows, columns = (np.arange(side) * 8 // side for side in (height, width))
+    rows, columns = (np.arange(side) * 8 // side for side in config.image_size)
     return blotches[:, rows][:, :, columns].astype("float32")
 
 
 def images_per_second(model: Any, batch_size: int, repeats: int) -> float:
     """Returns the best of a few timings of a model alone, after one call to warm it up."""
-    images, seconds = _noise(config_of(model), batch_size), []
+    images = _synthetic_images(config_of(model), batch_size)
+    seconds = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
         forward(model, images, batch_size)

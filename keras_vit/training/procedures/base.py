@@ -17,7 +17,7 @@ from keras_vit.training.recipe import Recipe
 class Procedure:
     """A way to train a model. A task says what a model predicts, and this says how it learns."""
 
-    task: Task | None = None  # Of the labels that it learns from, and that measure it.
+    task: Task | None = None  # `None` if the procedure uses no labels.
 
     @property
     def monitors(self) -> Mapping[str, int]:
@@ -27,7 +27,7 @@ class Procedure:
     def adjust_recipe(self, recipe: Recipe, name: str | None, stated: set[str]) -> Recipe:
         """Returns the recipe as this procedure needs it, or refuses it.
 
-        `name` is the recipe's, if it was asked for by one, and `stated` are the user's own fields.
+        `name` is set for a named recipe. `stated` holds the fields that the user overrode.
         """
         return recipe
 
@@ -46,12 +46,12 @@ class Procedure:
         return config
 
     def start_from(self, start: Any) -> None:
-        """Takes any further weights from the model or the name that `train` was given."""
+        """Loads weights beyond the model's own, such as an MAE decoder, from `train`'s `model`."""
 
     # Fitting
 
     def training_model(self, model: keras.Model, recipe: Recipe) -> keras.Model:
-        """Returns what a run fits in order to train the model."""
+        """Returns the model to call `fit` on: this one, or a pre-training model around it."""
         return model
 
     def objectives(self, config: ModelConfig, recipe: Recipe, split: Split) -> Objectives:
@@ -59,7 +59,7 @@ class Procedure:
         return self.task.run_objectives(config, recipe, split) if self.task else Objectives()
 
     def extra_files(self, training_model: keras.Model) -> dict[str, Callable[[Path], object]]:
-        """Returns the files that a run keeps beside its best model, each with what writes it."""
+        """Returns a writer for each file that is saved beside the best model, by its name."""
         return {}
 
     def restore(self, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Learning from the images alone, by hiding some of their patches."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,16 +19,16 @@ from keras_vit.pretraining import (
     MaskedAutoencoder,
     MaskedPatchModel,
     StoredDecoder,
-    reconstructed,
+    reconstruct_pixels,
 )
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.recipe import Recipe
 
-_SHOWN = 6
+_PLOTTED_IMAGES = 6
 
 
 class Pretraining(Procedure):
-    """Labels go unused, and the model that holds the ViT brings the head and the loss."""
+    """Labels are ignored. The training model wraps the ViT, and has its own head and loss."""
 
     def adjust_recipe(self, recipe: Recipe, name: str | None, stated: set[str]) -> Recipe:
         if recipe.curriculum:
@@ -46,14 +47,14 @@ class MaskedPatches(Pretraining):
 
 
 class Autoencoding(Pretraining):
-    """A run's model is the ViT. Its decoder comes from the same start, and is kept beside it."""
+    """MAE pre-training. The run's model is the ViT, and the decoder is saved beside it."""
 
     decoder: StoredDecoder | None = None
-    given: MaskedAutoencoder | None = None  # The user's own, whose decoder is trained in place.
+    autoencoder: MaskedAutoencoder | None = None  # The user's, which gets the trained decoder.
 
     def start_from(self, start: Any) -> None:
         if isinstance(start, MaskedAutoencoder):
-            self.decoder, self.given = StoredDecoder.copy_of(start.decoder), start
+            self.decoder, self.autoencoder = StoredDecoder.copy_of(start.decoder), start
         elif isinstance(start, str | os.PathLike):
             self.decoder = StoredDecoder.of(start)
         elif start is not None and start.config.family in WITH_DECODER:
@@ -74,13 +75,14 @@ class Autoencoding(Pretraining):
 
     def restore(self, folder: Path) -> None:
         self.decoder = StoredDecoder.of(folder)
-        if self.decoder and self.given is not None:
-            self.decoder.fill(self.given.decoder)
+        if self.decoder and self.autoencoder is not None:
+            self.decoder.fill(self.autoencoder.decoder)
 
     def plot(self, model: keras.Model, recipe: Recipe, images: np.ndarray) -> Figure:
         """Draws a row of originals, one of what the encoder sees, and one of reconstructions."""
         training_model = self.training_model(model, recipe)
-        result = reconstructed(training_model, images[:: -(-len(images) // _SHOWN)])
+        step = math.ceil(len(images) / _PLOTTED_IMAGES)
+        result = reconstruct_pixels(training_model, images[::step])
         count = len(result.original)
         figure, axes = plotting.panels(3 * count, count, 1.8, 2.0)
         titles = [title for title in ("original", "masked", "reconstruction") for _ in range(count)]
@@ -92,13 +94,15 @@ class Autoencoding(Pretraining):
         return figure
 
 
-# By the `loss` with which a recipe asks for each.
+# By the recipe's `loss`.
 PRETRAINING: dict[str, type[Procedure]] = {"masked": MaskedPatches, "autoencoder": Autoencoding}
 
 
-def unwrapped(start: Any, recipe: Any, overrides: dict[str, Any]) -> tuple[Any, Any, dict]:
-    """Returns the arguments of `train`, with an autoencoder as its ViT and a recipe's fields."""
+def unwrap_autoencoder(start: Any, recipe: Any, overrides: dict[str, Any]) -> tuple[Any, Any, dict]:
+    """Replaces an autoencoder by its ViT, and moves its other settings into the overrides."""
     if not isinstance(start, MaskedAutoencoder):
         return start, recipe, overrides
-    own = {"mask_rate": start.mask_rate, "decoder": start.decoder.settings.to_dict()}
-    return start.vit, "mae" if recipe == "finetune" else recipe, own | overrides
+    fields = {"mask_rate": start.mask_rate, "decoder": start.decoder.settings.to_dict()}
+    if recipe == "finetune":  # The default of `train`.
+        recipe = "mae"
+    return start.vit, recipe, fields | overrides

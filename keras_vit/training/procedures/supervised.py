@@ -10,7 +10,7 @@ from keras_vit.tasks import Task
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.recipe import Recipe
 
-_MOST_ELONGATED = 2  # Of the model's size, where the data decides it.
+_MAX_ASPECT_RATIO = 2  # Of an image size that is chosen from the data.
 
 
 class Supervised(Procedure):
@@ -44,17 +44,17 @@ class Supervised(Procedure):
         return {"task": self.task.name, "class_names": tuple(dataset.class_names)}
 
     def image_size(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
-        """A dense task takes the preset's size on the shorter side, and the images' own shape."""
+        """A dense task takes the preset's size on the shorter side, and the data's aspect ratio."""
         is_vit = isinstance(config, ViTConfig)
         if isinstance(config, ViTConfig) and POSITIONS[config.positions].why_one_size:
             return config.image_size
-        # With the validation split's images too, all folds agree.
+        # Include the validation split, so that every fold chooses the same size.
         others = [dataset.validation.targets] if dataset.validation else []
         if not self.task.is_dense or not (usual := dataset.targets.usual_size(others)):
             return config.image_size
-        step = feature_stride(config) if is_vit else 32
-        shape = np.minimum(np.array(usual) / min(usual), _MOST_ELONGATED)
-        height, width = np.maximum(np.round(shape * min(config.image_size) / step), 1) * step
+        stride = feature_stride(config) if is_vit else 32
+        aspect = np.minimum(np.array(usual) / min(usual), _MAX_ASPECT_RATIO)
+        height, width = np.maximum(np.round(aspect * min(config.image_size) / stride), 1) * stride
         return int(height), int(width)
 
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:

@@ -34,24 +34,25 @@ def convert(model: keras.Model, kind: str, path: Path, int8: bool) -> None:
     """
     import tensorflow as tf
 
-    outputs, inner = model.output, {}
+    outputs, features = model.output, {}
     if isinstance(model, ImageModel):
         outputs = {output_kinds.of_ours(model).name: model.output}
         if model.num_classes:
-            inner[onnx_graph.FEATURES if kind == "onnx" else POOLED] = feature_model(model).output
-    whole = keras.Model(model.input, outputs | inner)
+            name = onnx_graph.FEATURES if kind == "onnx" else POOLED
+            features[name] = feature_model(model).output
+    with_features = keras.Model(model.input, outputs | features)
     with quietly(), tf.device("CPU"):
         if kind == "onnx":
-            _onnx(whole, list(outputs), path)
+            _onnx(with_features, list(outputs), path)
         elif kind == "litert":
-            _litert(whole, path, int8)
+            _litert(with_features, path, int8)
         else:
-            _saved_model(whole, path)
+            _saved_model(with_features, path)
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The converters report at length on what their users can do nothing about."""
+    """Silences the converters, whose many messages are nothing that a user can act on."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -85,17 +86,17 @@ def _saved_model(model: keras.Model, path: Path) -> None:
 def _litert(model: keras.Model, path: Path, int8: bool) -> None:
     import tensorflow as tf
 
-    _saved_model(model, source := path.with_name("saved_model"))
+    source = path.with_name("saved_model")
+    _saved_model(model, source)
     converter = tf.lite.TFLiteConverter.from_saved_model(str(source), ["serving_default"])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
     try:
         content = converter.convert()
     except Exception as error:  # The converter's own class of errors is not public.
-        if unknown := re.findall(
-            r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error)
-        ):
+        unknown = re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error))
+        if unknown:
             raise UnsupportedError("LiteRT", unknown) from None
         raise
-    shutil.rmtree(source)  # The file may need its room.
+    shutil.rmtree(source)  # Free the disk space before writing the file.
     path.write_bytes(content)

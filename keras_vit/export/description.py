@@ -1,4 +1,4 @@
-"""What an export says of itself: its input, its resizing rule, its output and its classes."""
+"""An export's metadata: its input, its resizing rule, its output and its classes."""
 
 import hashlib
 import json
@@ -20,11 +20,11 @@ _MEMBER = "keras_vit.json"  # In the zip archive that ends a LiteRT file.
 
 
 def describe(
-    model: Any, kind: str, int8: bool, meant: output_kinds.OutputKind | None = None, **more: Any
+    model: Any, kind: str, int8: bool, meaning: output_kinds.OutputKind | None = None, **extra: Any
 ) -> dict[str, Any]:
     """Returns the description as JSON values. A user's own model needs its `OutputKind`."""
-    meant = meant or output_kinds.of_ours(model)
-    config, task = meant.config, task_of(meant.config)
+    meaning = meaning or output_kinds.of_ours(model)
+    config, task = meaning.config, task_of(meaning.config)
     height, width = config.image_size
     first_step = "stretch" if config.stretch_before_crop else "cover"
     described: dict[str, Any] = {
@@ -44,22 +44,22 @@ def describe(
         "pixel_range": config.pixel_range,
         "float_range": config.float_range,
         "output": {
-            "name": meant.name,
-            "activation": task.activation(config) if meant.name == "logits" else None,
+            "name": meaning.name,
+            "activation": task.activation(config) if meaning.name == "logits" else None,
         },
         "class_names": config.class_names,
-        "task": None if meant.name == output_kinds.UNKNOWN else config.task,
+        "task": None if meaning.name == output_kinds.UNKNOWN else config.task,
         "int8": int8,
         "merge_tokens": _merging(model),
     }
-    if meant.tensors != meant.name:
-        described["output"]["tensors"] = meant.tensors
+    if meaning.tensors != meaning.name:
+        described["output"]["tensors"] = meaning.tensors
     if task.is_dense:
         described["output"]["shape"] = [None, height, width, config.num_classes]
-        more["source_size"] = list(source_size(meant.owner))
-    if output_kinds.is_blank(meant):
-        more["untrained"] = True
-    return versions.stamped(described | more)
+        extra["source_size"] = list(source_size(meaning.owner))
+    if output_kinds.has_untrained_head(meaning):
+        extra["untrained"] = True
+    return versions.stamped(described | extra)
 
 
 def _merging(model: Any) -> Any:
@@ -74,7 +74,7 @@ def beside(path: Path) -> Path:
 
 
 def embed(path: Path, described: dict[str, Any]) -> None:
-    """Puts the description inside the export, from which no copying can then part it."""
+    """Stores the description inside the export, so that it survives copying the file alone."""
     text = json.dumps(described)
     if described["format"] == "onnx":
         onnx = libraries.load("onnx")
@@ -105,7 +105,10 @@ def _embedded(path: Path) -> str | None:
 
 
 def _in_saved_model(folder: Path) -> Path:
-    """A model that is copied over a folder leaves other files there, so the name ties it."""
+    """Returns the description's path, which is named after the model's digest.
+
+    Copying another model over the folder leaves this file behind, and it must then not match.
+    """
     parts = ("saved_model.pb", "variables/variables.index")  # The index has each weight's checksum.
     digest = hashlib.sha256(b"".join((folder / part).read_bytes() for part in parts))
     return folder / "assets.extra" / f"keras_vit_{digest.hexdigest()[:16]}.json"
@@ -129,7 +132,7 @@ def _read_beside(path: Path) -> dict[str, Any]:
             f"{path} has no description, so its resizing rule and its classes are unknown. Keep "
             f"the file {file.name}, which `export.save` wrote, beside it."
         )
-    # The export of a later format's file would hold a copy of it.
+    # Since format 2, which added "pixel_range", an export embeds its description. This has none.
     if "pixel_range" in described or (_is_replaced(path) and outputs.is_ours(file)):
         raise ValueError(
             f"{path} is not the export that {file.name} describes: it has been changed or replaced "
@@ -147,16 +150,17 @@ def _is_replaced(path: Path) -> bool:
 
 
 def as_config(described: dict[str, Any], num_classes: int) -> ModelConfig:
-    """Returns the record by which images are prepared for an export, and its outputs are read."""
-    (_, *size, channels), resize = described["input"]["shape"], described["resize"]
+    """Returns the config for preprocessing an export's images and decoding its outputs."""
+    _, *size, channels = described["input"]["shape"]
+    resize = described["resize"]
     # Release 0.1.0 told the task only by the activation.
-    judges_each = described["output"]["activation"] == "sigmoid" and num_classes > 1
+    is_multi_label = described["output"]["activation"] == "sigmoid" and num_classes > 1
     fields = {
         "image_size": size,
         "channels": channels,
         "num_classes": num_classes,
         "class_names": described["class_names"],
-        "task": described.get("task", "multi_label" if judges_each else "classification"),
+        "task": described.get("task", "multi_label" if is_multi_label else "classification"),
         "pixel_range": described["pixel_range"],
         "float_range": described.get("float_range"),
         "interpolation": resize["interpolation"],

@@ -15,7 +15,7 @@ from keras_vit.models import ImageModel, named_weights, state_of, weights
 from keras_vit.tasks import task_of
 
 FORMATS = tuple(checkpoints.WRITERS)
-# By the method that answers: what a card calls the model, its pipeline, and what its outputs are.
+# By `Task.method`: the card's word for the model, the hub's pipeline tag, and the outputs' heading.
 _KINDS = {
     "classify": ("classifier", "image-classification", "Classes"),
     "estimate": ("regressor", None, "Targets, which the logits give in their own units"),
@@ -30,7 +30,7 @@ def write(model: ImageModel, kind: str, folder: Path, metrics: dict[str, Any]) -
     try:
         written = checkpoints.WRITERS[kind](model.config, arrays)
     except ValueError as error:
-        raise ValueError(f"{error} {_way_out(model.config, arrays)}") from None
+        raise ValueError(f"{error} {_alternative(model.config, arrays)}") from None
     folder.mkdir()
     tensors = {name: np.ascontiguousarray(array) for name, array in written.tensors.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -43,10 +43,10 @@ def write(model: ImageModel, kind: str, folder: Path, metrics: dict[str, Any]) -
 
 
 def _check_ranges(config: ModelConfig, kind: str) -> None:
-    """A processor knows only 8-bit pixels. Every model of format 1 has the full 16 bits."""
+    """A processor reads only 8-bit pixels. `FULL_16_BITS` passes: every format 1 model has it."""
     for name in ("pixel_range", "float_range"):
-        usual = [None, (0, 255), versions.FULL_16_BITS if name == "pixel_range" else None]
-        if (stored := getattr(config, name)) not in usual:
+        supported = [None, (0, 255), versions.FULL_16_BITS if name == "pixel_range" else None]
+        if (stored := getattr(config, name)) not in supported:
             raise ValueError(
                 f"{kind} cannot express `{name}={stored}`, so it would misread this model's "
                 "images. ONNX, LiteRT and SavedModel keep the range. Or export "
@@ -63,8 +63,8 @@ def check_resizing(ours: ModelConfig, read_back: ModelConfig, kind: str) -> None
         )
 
 
-def licence_duty(config: ModelConfig) -> str | None:
-    """Says what must be added to a folder before it is shared, if anything."""
+def licence_notice(config: ModelConfig) -> str | None:
+    """Returns what the licence requires before the folder is shared, if anything."""
     if config.family != "dinov3":
         return None
     return (
@@ -75,7 +75,7 @@ def licence_duty(config: ModelConfig) -> str | None:
 
 
 def metrics_of(given: Any) -> dict[str, Any]:
-    """Returns what a run measured of a model or of its folder, unless it has trained since."""
+    """Returns the metrics of a model's run, unless its weights have changed since."""
     if isinstance(given, ImageModel):
         digest, metrics = state_of(given).measured or ("", {})
         return metrics if digest == weights.digest(given) else {}
@@ -86,7 +86,7 @@ def metrics_of(given: Any) -> dict[str, Any]:
     return {}
 
 
-def _way_out(config: ModelConfig, arrays: dict[str, np.ndarray]) -> str:
+def _alternative(config: ModelConfig, arrays: dict[str, np.ndarray]) -> str:
     if getattr(config, "merge_tokens", 0):
         return "Export it with `merge_tokens=0`."
     try:
@@ -100,49 +100,55 @@ def _way_out(config: ModelConfig, arrays: dict[str, np.ndarray]) -> str:
 
 
 def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dict[str, Any]) -> str:
-    row, source = checkpoints.preset_of(config), config.source or ""
-    repository = row.repository if row else source.startswith("hf://") and source[5:].split("@")[0]
-    what, pipeline, outputs_are = _KINDS[task_of(config).method if config.num_classes else "embed"]
-    facts: dict[str, Any] = {"library_name": kind, "tags": ["keras_vit"]}
-    facts |= {"pipeline_tag": pipeline} if pipeline else {}
-    facts |= {"base_model": repository} if repository else {}
-    duty = licence_duty(config)
-    licence = "DINOv3 License" if duty else row and row.licence
+    preset = checkpoints.preset_of(config)
+    source = config.source or ""
+    repository = preset.repository if preset else None
+    if not preset and source.startswith("hf://"):
+        repository = source.removeprefix("hf://").split("@")[0]
+    method = task_of(config).method if config.num_classes else "embed"
+    title, pipeline, outputs_heading = _KINDS[method]
+    metadata: dict[str, Any] = {"library_name": kind, "tags": ["keras_vit"]}
+    metadata |= {"pipeline_tag": pipeline} if pipeline else {}
+    metadata |= {"base_model": repository} if repository else {}
+    notice = licence_notice(config)
+    licence = "DINOv3 License" if notice else preset and preset.licence
     if licence and " " in licence:  # It is none of the hub's standard licences.
-        facts |= {"license": "other", "license_name": licence.lower().replace(" ", "-")}
+        metadata |= {"license": "other", "license_name": licence.lower().replace(" ", "-")}
     elif licence:
-        facts["license"] = licence.lower()
+        metadata["license"] = licence.lower()
 
     origin = "Its weights did not start from a checkpoint."
     if source:
         terms = f"whose licence is {licence}" if licence else "whose licence applies to them"
-        origin = f"Its weights started from {_as_text(repository or source)}, {terms}."
-    opener = "AutoModelForImageClassification" if config.num_classes else "AutoModel"
-    opener = opener if config.num_classes or kind == "timm" else settings["architectures"][0]
+        origin = f"Its weights started from {_escape(repository or source)}, {terms}."
+    if config.num_classes:
+        model_class = "AutoModelForImageClassification"
+    else:
+        model_class = "AutoModel" if kind == "timm" else settings["architectures"][0]
     size = "x".join(map(str, config.image_size))
     lines = [
         "---",
-        *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),
+        *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()),
         "---\n",
-        f"# An image {what}\n",
+        f"# An image {title}\n",
         f"This model was written by keras_vit, for 8-bit images of {size} pixels. {origin}"
         + (" It needs timm installed.\n" if kind == "timm" else "\n"),
-        f"```python\nfrom transformers import AutoImageProcessor, {opener}\n",
+        f"```python\nfrom transformers import AutoImageProcessor, {model_class}\n",
         'processor = AutoImageProcessor.from_pretrained("OWNER/NAME")',
-        f'model = {opener}.from_pretrained("OWNER/NAME")\n```',
+        f'model = {model_class}.from_pretrained("OWNER/NAME")\n```',
     ]
-    if duty:
-        lines += ["\n## Licence\n", duty]
-    if figures := {k: v for k, v in metrics.items() if k.startswith(("validation_", "test_"))}:
+    if notice:
+        lines += ["\n## Licence\n", notice]
+    if scores := {k: v for k, v in metrics.items() if k.startswith(("validation_", "test_"))}:
         lines += ["\n## Results\n", "| Measure | Value |", "|---|---|"]
-        for name, value in figures.items():
+        for name, value in scores.items():
             lines.append(f"| {name.replace('_', ' ').capitalize()} | {round(value, 4)} |")
     if names := config.class_names:
-        more = f", and {len(names) - 100:,} more in `config.json`" if names[100:] else ""
-        lines += [f"\n## {outputs_are}\n", "; ".join(map(_as_text, names[:100])) + more]
+        more = f", and {len(names) - 100:,} more in `config.json`" if len(names) > 100 else ""
+        lines += [f"\n## {outputs_heading}\n", "; ".join(map(_escape, names[:100])) + more]
     return "\n".join(lines) + "\n"
 
 
-def _as_text(name: str) -> str:
-    """Keeps Markdown and HTML from reading anything into a name."""
+def _escape(name: str) -> str:
+    """Escapes Markdown and HTML in a name."""
     return re.sub(r"[\\`*_\[\]<>|#&~$]", r"\\\g<0>", " ".join(name.split()))

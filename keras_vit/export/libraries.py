@@ -1,4 +1,4 @@
-"""Imports the runtimes and the quantiser, without letting them report to their makers."""
+"""Imports the runtimes and the quantiser with their telemetry turned off."""
 
 import importlib
 import importlib.util
@@ -22,16 +22,16 @@ def require(name: str, extra: str = "export") -> None:
 
 
 def load(name: str) -> Any:
-    """Returns a module. OpenVINO and NNCF stay silent if they cannot import their reporter."""
+    """Imports a module. OpenVINO and NNCF send nothing if `openvino_telemetry` fails to import."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    reporter = sys.modules.get("openvino_telemetry")
+    telemetry = sys.modules.get("openvino_telemetry")
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:
         module = importlib.import_module(name)
     finally:
         del sys.modules["openvino_telemetry"]
-        if reporter is not None:
-            sys.modules["openvino_telemetry"] = reporter
+        if telemetry is not None:
+            sys.modules["openvino_telemetry"] = telemetry
     if name == "onnxruntime":  # It may have been imported before.
         module.disable_telemetry_events()
     return module

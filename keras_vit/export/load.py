@@ -1,4 +1,4 @@
-"""`export.load`: runs an export as the Keras model is run."""
+"""`export.load`: runs an export through the same methods as the Keras model."""
 
 import functools
 import os
@@ -35,14 +35,16 @@ class ExportedModel(PredictionMethods):
 
     def __init__(self, path: str | os.PathLike[str], *, dtype: str = "float32") -> None:
         checks.choice("dtype", dtype, ("float32", "auto"))
-        self._path, self._is_exact = Path(path), dtype == "float32"
+        self._path = Path(path)
+        self._is_exact = dtype == "float32"
         self._described = described = description.read(self._path)
         self.runtime = _fastest_runtime(described)
-        self._name = described["output"]["name"]
-        self._outputs = self._runner(described["output"].get("tensors", self._name))
+        self._output_name = described["output"]["name"]
+        self._outputs = self._runner(described["output"].get("tensors", self._output_name))
+        # Run the model once to count its outputs.
         blank = np.zeros((1, *described["input"]["shape"][1:]), "float32")
         first = np.atleast_2d(keras.tree.flatten(self._outputs(blank))[0])
-        classes = 0 if self._name == "features" else first.shape[-1]
+        classes = 0 if self._output_name == "features" else first.shape[-1]
         self.config = description.as_config(described, classes)
         self.source_size = tuple(described.get("source_size", self.image_size))
 
@@ -63,7 +65,7 @@ class ExportedModel(PredictionMethods):
             >>> load("ages.onnx").estimate("a.jpg")  # doctest: +SKIP
             array([[34.2]], dtype=float32)
         """
-        self._check_answers()
+        self._check_can_decode()
         return super().estimate(images, batch_size)
 
     def predict(self, images: Any, batch_size: int = 16) -> Any:
@@ -83,9 +85,10 @@ class ExportedModel(PredictionMethods):
             batches = self._batches(as_array(images), checks.integer("batch_size", batch_size))
         else:
             batches = outputs_of(lambda pixels: pixels, self.config, images, batch_size)
-        if not (found := [run_export(self, batch) for batch in batches]):
+        outputs = [run_export(self, batch) for batch in batches]
+        if not outputs:
             raise ValueError("`images` is empty.")
-        return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *found)
+        return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)
 
     def _batches(self, images: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
         shape = self.config.input_shape
@@ -100,15 +103,15 @@ class ExportedModel(PredictionMethods):
         return (images[i : i + batch_size] for i in range(0, len(images), batch_size))
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        """Returns logits for probabilities too, since that is what the package reads."""
-        self._check_answers()
+        """Returns logits, even if the file gives probabilities, since the tasks decode logits."""
+        self._check_can_decode()
         outputs = run_export(self, images)
-        if self._name != "probabilities":
+        if self._output_name != "probabilities":
             return outputs
         return as_logits(outputs, task_of(self.config).activation(self.config))
 
-    def _check_answers(self) -> None:
-        if self._name == output_kinds.UNKNOWN:
+    def _check_can_decode(self) -> None:
+        if self._output_name == output_kinds.UNKNOWN:
             raise ValueError(
                 f"Nothing says what the outputs of {self._path.name} mean. `predict` returns them "
                 "as they are. For classes or estimates, export a model with one output for each "
@@ -129,8 +132,8 @@ class ExportedModel(PredictionMethods):
             return self._outputs
         if "features" not in self._described:
             raise ValueError(
-                f"{self._path} gives only its {self._name}, which `predict` returns. To embed, "
-                "export the ViT itself, or the model without its head."
+                f"{self._path} gives only its {self._output_name}, which `predict` returns. "
+                "To embed, export the ViT itself, or the model without its head."
             )
         return self._runner(self._described["features"], is_inner=True)
 
@@ -145,7 +148,7 @@ class ExportedModel(PredictionMethods):
 
 
 def run_export(model: ExportedModel, pixels: np.ndarray) -> Any:
-    """Returns a file's own outputs for a batch that has been prepared, however dark it is."""
+    """Returns the file's raw outputs for a prepared batch, without checking the pixels' range."""
     return model._outputs(np.ascontiguousarray(pixels, "float32"))
 
 
@@ -161,9 +164,9 @@ def _fastest_runtime(described: dict[str, Any]) -> str:
     # OpenVINO's int8 is fast only with fixed ranges, and on a CPU with VNNI.
     is_slow = described["int8"] and not (described.get("calibrated") and has_vnni())
     # OpenVINO computes a batch wrongly with the merging of release 0.1.0.
-    is_old = described["merge_tokens"] and "task" not in described
-    suits = libraries.has("openvino") and not is_slow and not is_old
-    return "openvino" if suits else "onnxruntime"
+    has_old_merging = described["merge_tokens"] and "task" not in described
+    use_openvino = libraries.has("openvino") and not is_slow and not has_old_merging
+    return "openvino" if use_openvino else "onnxruntime"
 
 
 def is_export(name: str | os.PathLike[str]) -> bool:

@@ -18,9 +18,10 @@ def build(model: keras.Model, outputs: list[str]) -> Any:
     import tf2onnx
     from onnx import numpy_helper
 
-    # The converter copies its graph dozens of times, so the dense kernels join it afterwards.
-    found = (w for w in model.weights if w.name == "kernel" and len(w.shape) == 2)
-    kernels = {f"kernel_{index}": kernel for index, kernel in enumerate(found)}
+    # The converter copies its graph dozens of times, so the dense kernels are traced as inputs,
+    # and become initializers afterwards.
+    dense_kernels = (w for w in model.weights if w.name == "kernel" and len(w.shape) == 2)
+    kernels = {f"kernel_{index}": kernel for index, kernel in enumerate(dense_kernels)}
 
     def serve(images: Tensor, *values: Tensor) -> dict[str, Tensor]:
         state = list(zip(kernels.values(), values, strict=True))
@@ -32,7 +33,7 @@ def build(model: keras.Model, outputs: list[str]) -> Any:
     converted, _ = tf2onnx.convert.from_function(
         tf.function(serve, autograph=False),
         signature,
-        opset=18,  # Its latest. No operation that it writes means anything else in 20.
+        opset=18,  # tf2onnx's latest. The operations that it writes are the same in 20.
         custom_op_handlers={"PyFuncStateless": (_as_operation, []), "Erfc": (_erfc, [])},
     )
     graph = converted.graph
@@ -52,7 +53,8 @@ def _placeholder(name: str, *inputs: Tensor, **attributes: Any) -> Tensor:
     """Adds a node that TensorFlow never runs, and that carries an operation to the converter."""
     import tensorflow as tf
 
-    tensors, token = [tf.convert_to_tensor(x) for x in inputs], json.dumps([name, attributes])
+    tensors = [tf.convert_to_tensor(x) for x in inputs]
+    token = json.dumps([name, attributes])
     [output] = tf.raw_ops.PyFuncStateless(input=tensors, token=token, Tout=[tf.float32], name=name)
     return tf.ensure_shape(output, inputs[0].shape)
 

@@ -1,8 +1,8 @@
 """What a model's outputs are: logits, probabilities, estimates, features, or unknown.
 
-Our models say so. For a user's own, the evidence is what it ends in and the loss that it was
-compiled with. A bare dense layer may give logits for a softmax, logits for a sigmoid or plain
-numbers, so without a loss it gives just "outputs".
+Our models declare it. For a user's own, it is inferred from the last layer and the compiled loss.
+A bare dense layer may give logits for a softmax, logits for a sigmoid or plain numbers, so without
+a loss it gives just "outputs".
 """
 
 import dataclasses
@@ -17,13 +17,13 @@ from keras_vit.models import ImageModel, guards
 from keras_vit.tasks import task_of
 
 UNKNOWN = "outputs"
-_INERT = (keras.layers.InputLayer, keras.layers.Identity, keras.layers.Dropout)
+_PASS_THROUGH = (keras.layers.InputLayer, keras.layers.Identity, keras.layers.Dropout)
 _REGRESSION_LOSSES = ("meansquared", "meanabsolute", "huber", "logcosh")
 
 
 @dataclasses.dataclass(frozen=True)
 class OutputKind:
-    """What a description says of a model.
+    """The meaning of a model's outputs, as an export's description records it.
 
     Attributes:
         config: The resizing rule, the task and the classes.
@@ -48,17 +48,19 @@ def of_users(
     model: keras.Model, config: ModelConfig, loss: Any, outputs: Any, names: Sequence[str] | None
 ) -> OutputKind:
     """Returns the meaning of a traced model's `outputs`. The `config` is of its input alone."""
-    steps, name, owner = _steps(model), UNKNOWN, None
+    steps = _steps(model)
+    name, owner = UNKNOWN, None
     fields: dict[str, Any] = {}
     if not isinstance(outputs, np.ndarray):
-        tensors = _names(outputs)
+        tensors = _tensor_names(outputs)
     else:
-        # A softmax or a sigmoid of its own leaves a model's classes what they were.
-        is_squashed = _activation(steps[-1]) is not None
-        last = steps[-2] if is_squashed and not _has_kernel(steps[-1]) else steps[-1]
+        # Look past a final softmax or sigmoid for a model of ours, whose classes still apply.
+        has_activation = _activation(steps[-1]) is not None
+        last = steps[-2] if has_activation and not _has_kernel(steps[-1]) else steps[-1]
         if isinstance(last, ImageModel) and last.num_classes:
-            owner, names = last, last.class_names if names is None else names
-        name, task = _kind(steps[-1], loss, outputs)
+            owner = last
+            names = last.class_names if names is None else names
+        name, task = _infer_kind(steps[-1], loss, outputs)
         if task:
             fields = {"task": task, "num_classes": outputs.shape[-1]}
         tensors = name
@@ -73,7 +75,7 @@ def of_users(
     return OutputKind(config.replace(**fields), name, tensors, owner)
 
 
-def _kind(last: Any, loss: Any, outputs: np.ndarray) -> tuple[str, str | None]:
+def _infer_kind(last: Any, loss: Any, outputs: np.ndarray) -> tuple[str, str | None]:
     """Returns the name of a single output, and its task if that is known."""
     if isinstance(last, ImageModel):
         return of_ours(last).name, last.config.task if last.num_classes else None
@@ -86,16 +88,16 @@ def _kind(last: Any, loss: Any, outputs: np.ndarray) -> tuple[str, str | None]:
     is_binary = "binary" in loss_name or settings.get("kind") == "sigmoid"
     sigmoid_task = "multi_label" if outputs.shape[-1] > 1 else "classification"
     # Our own cross-entropy has a `kind`, and takes logits alone.
-    reads_logits = settings.get("from_logits", "kind" in settings)
-    is_share = bool(((outputs >= 0) & (outputs <= 1)).all())
+    from_logits = settings.get("from_logits", "kind" in settings)
+    in_unit_range = bool(((outputs >= 0) & (outputs <= 1)).all())
     sums_to_one = outputs.shape[-1] > 1 and np.allclose(outputs.sum(axis=-1), 1, atol=1e-4)
-    if is_share and sums_to_one and _activation(last) != "sigmoid":
+    if in_unit_range and sums_to_one and _activation(last) != "sigmoid":
         return "probabilities", "classification"
     if loss_name.startswith(_REGRESSION_LOSSES):
         return "estimates", "regression"
-    if _activation(last) == "sigmoid" or (is_binary and is_share and not reads_logits):
+    if _activation(last) == "sigmoid" or (is_binary and in_unit_range and not from_logits):
         return "probabilities", sigmoid_task
-    if reads_logits and _activation(last) is None:
+    if from_logits and _activation(last) is None:
         return "logits", sigmoid_task if is_binary else "classification"
     return UNKNOWN if _has_kernel(last) or _activation(last) else "features", None
 
@@ -107,7 +109,7 @@ def _steps(model: keras.Model) -> list[Any]:
         is_graph = isinstance(step, keras.Model) and hasattr(step, "operations")
         if is_graph and not isinstance(step, ImageModel) and len(step.outputs) == 1:
             steps += _steps(step)
-        elif not isinstance(step, _INERT) and not _is_linear_activation(step):
+        elif not isinstance(step, _PASS_THROUGH) and not _is_linear_activation(step):
             steps.append(step)
     return steps
 
@@ -136,7 +138,7 @@ def _loss_name(loss: Any) -> str:
     return getattr(loss, "__name__", type(loss).__name__).replace("_", "").lower()
 
 
-def _names(outputs: Any) -> Any:
+def _tensor_names(outputs: Any) -> Any:
     """Names several outputs by their keys where a file can, and otherwise by their order."""
     tensors = keras.tree.flatten(outputs)
     if isinstance(outputs, dict) and all(isinstance(x, np.ndarray) for x in outputs.values()):
@@ -146,7 +148,7 @@ def _names(outputs: Any) -> Any:
     return keras.tree.pack_sequence_as(outputs, [f"output_{i}" for i in range(len(tensors))])
 
 
-def is_blank(meaning: OutputKind) -> bool:
+def has_untrained_head(meaning: OutputKind) -> bool:
     """Whether the outputs come from a head of ours that was never trained, even in part."""
     if meaning.owner is None or not meaning.owner.num_classes:
         return False

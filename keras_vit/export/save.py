@@ -33,11 +33,11 @@ from keras_vit.export.load import ExportedModel
 from keras_vit.export.output_kinds import OutputKind
 from keras_vit.models import ImageModel, weights
 
-_ENDINGS = {".onnx": "onnx", ".tflite": "litert", "": "saved_model"}
-FORMATS = (*_ENDINGS.values(), *hub.FORMATS)
+_SUFFIXES = {".onnx": "onnx", ".tflite": "litert", "": "saved_model"}
+FORMATS = (*_SUFFIXES.values(), *hub.FORMATS)
 _PACKAGES = {"onnx": ("tf2onnx", "onnxruntime"), "litert": ("ai_edge_litert",), "saved_model": ()}
 _CALIBRATION_IMAGES = 64
-_FEWEST_TO_CALIBRATE = 16  # Ranges that fewer images fixed would clip those of others.
+_MIN_CALIBRATION_IMAGES = 16  # With fewer, the ranges would clip other images' activations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Exported:
         format: "onnx", "litert", "saved_model", "transformers" or "timm".
         error: The distance between the two models' outputs, relative to their length, as a
             mean over the images that were tried.
-        agreement: Of your `images`, the share that get the answer of the model that you passed.
+        agreement: Of your `images`, the share that get the same prediction as from your model.
             For masks it is the share of the pixels. Without classes it is `None`.
 
     Example:
@@ -104,7 +104,7 @@ def save(
     outputs.check([path] if for_hub else [path, description.beside(path)], "is no earlier export")
     with contextlib.ExitStack() as scope:
         scope.enter_context(replicas.on_host())
-        opened = _opened(model)
+        opened = _open_model(model)
         if isinstance(opened, ImageModel):
             source = _ours(opened, merge_tokens, class_names)
         elif for_hub:
@@ -117,24 +117,27 @@ def save(
             scope.enter_context(custom_models.in_float32(opened))
             source = _users(opened, merge_tokens, class_names)
         shapes = (x.shape[1:] for x in source.model.outputs)
-        size = sum(math.prod(side or 1 for side in shape) for shape in shapes)
-        pixels = verification.pixels_of(images, source.meaning.config, size)
+        output_size = sum(math.prod(side or 1 for side in shape) for shape in shapes)
+        pixels = verification.sample_pixels(images, source.meaning.config, output_size)
         if for_hub:
             metrics = hub.metrics_of(model) if source.model is source.original else {}
             return _for_hub(source, kind, path, pixels, metrics)
-        done = _for_deployment(source, kind, path, int8, pixels, are_real=images is not None)
+        exported = _for_deployment(source, kind, path, int8, pixels, are_real=images is not None)
     if int8 and images is None:
         warn(
-            f"This int8 file is {done.error:.1%} away from the model, but was tried only on "
+            f"This int8 file is {exported.error:.1%} away from the model, but was tried only on "
             "made-up images. Real ones, as `images=` (--calibration), also measure how often it "
             "gives the model's answer."
         )
-    return done
+    return exported
 
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """A `model` to convert, and the `original` whose answers it must keep if it merges tokens."""
+    """The `model` to convert, and what its outputs mean.
+
+    `original` is the model before `merge_tokens` was applied, and agreement is measured against it.
+    """
 
     model: keras.Model
     original: keras.Model
@@ -153,12 +156,11 @@ def _for_hub(
         hub.write(source.model, kind, draft, metrics)
         read_back = ImageModel.from_preset(draft, dtype="float32")
         hub.check_resizing(source.meaning.config, read_back.config, kind)
-        found, expected = (
-            verification.outputs(model, pixels) for model in (read_back, source.model)
-        )
-        error = verification.error(found, expected, source.meaning, "exact")
-    if duty := hub.licence_duty(source.meaning.config):
-        warn(duty)
+        actual = verification.outputs(read_back, pixels)
+        expected = verification.outputs(source.model, pixels)
+        error = verification.error(actual, expected, source.meaning, "exact")
+    if notice := hub.licence_notice(source.meaning.config):
+        warn(notice)
     return Exported(path, path / "config.json", kind, error)
 
 
@@ -170,44 +172,49 @@ def _for_deployment(
         raise ValueError(
             "ONNX and LiteRT files hold 2 GB, and this model has more. Export a SavedModel."
         )
-    calibration, more = None, dict[str, Any]()
+    calibration = None
+    extra: dict[str, Any] = {}
     if kind == "onnx":
         if int8 and are_real:
             calibration, pixels = _split_for_calibration(pixels)
-        more["calibrated"] = calibration is not None
+        extra["calibrated"] = calibration is not None
     if isinstance(model, ImageModel):
-        more["features"] = onnx_graph.FEATURES if kind == "onnx" else runtimes.POOLED
-    described = description.describe(model, kind, int8, source.meaning, **more)
+        extra["features"] = onnx_graph.FEATURES if kind == "onnx" else runtimes.POOLED
+    described = description.describe(model, kind, int8, source.meaning, **extra)
 
-    with outputs.writing(description.beside(path)) as notes, outputs.writing(path) as whole:
-        draft = notes.parent / f"model{path.suffix.lower()}"  # Converters go by the ending.
+    with (
+        outputs.writing(description.beside(path)) as json_draft,
+        outputs.writing(path) as model_draft,
+    ):
+        draft = json_draft.parent / f"model{path.suffix.lower()}"  # Converters need the suffix.
         _convert(source, kind, draft, int8)
         if kind == "onnx" and int8:
             _quantize(draft, source.meaning, calibration)
         description.embed(draft, described)
-        found = verification.outputs(ExportedModel(draft), pixels)
+        actual = verification.outputs(ExportedModel(draft), pixels)
         expected = verification.outputs(model, pixels)
-        exactness = "merged" if described["merge_tokens"] else "exact"
+        tolerance = "merged" if described["merge_tokens"] else "exact"
         if int8:
-            is_judged = are_real and len(pixels) >= verification.ENOUGH_IMAGES
+            checks_agreement = are_real and len(pixels) >= verification.ENOUGH_IMAGES
             has_classes = source.meaning.name in ("logits", "probabilities")
-            exactness = "int8 that agrees" if is_judged and has_classes else "int8"
-        error, agreement = verification.error(found, expected, source.meaning, exactness), None
+            tolerance = "int8 that agrees" if checks_agreement and has_classes else "int8"
+        error = verification.error(actual, expected, source.meaning, tolerance)
+        agreement = None
         if are_real:
             if source.original is not model:
                 expected = verification.outputs(source.original, pixels)
-            agreement = verification.agreement(found, expected, source.meaning)
-        notes.write_text(json.dumps(described, indent=2) + "\n")
-        shutil.move(draft, whole)
+            agreement = verification.agreement(actual, expected, source.meaning)
+        json_draft.write_text(json.dumps(described, indent=2) + "\n")
+        shutil.move(draft, model_draft)
     return Exported(path, description.beside(path), kind, error, agreement)
 
 
 def _format(path: Path, wanted: str | None, int8: bool) -> str:
-    """Names the format, having refused whatever would fail after a long conversion."""
-    kind = wanted if wanted in hub.FORMATS else _ENDINGS.get(path.suffix.lower())
+    """Returns the format. It checks the options and the packages first, as converting is slow."""
+    kind = wanted if wanted in hub.FORMATS else _SUFFIXES.get(path.suffix.lower())
     if wanted is not None and checks.choice("format", wanted, FORMATS) != kind:
-        ending = next(ending for ending, name in _ENDINGS.items() if name == wanted)
-        raise ValueError(f"For the format {wanted!r}, name it {path.with_suffix(ending).name}.")
+        suffix = next(suffix for suffix, name in _SUFFIXES.items() if name == wanted)
+        raise ValueError(f"For the format {wanted!r}, name it {path.with_suffix(suffix).name}.")
     if kind is None:
         raise ValueError(
             f"{path.name} names no format. End it in .onnx or .tflite, or give it no ending for "
@@ -215,12 +222,13 @@ def _format(path: Path, wanted: str | None, int8: bool) -> str:
         )
     if int8 and kind not in ("onnx", "litert"):
         raise ValueError(f"{kind} has no fast int8 layers. For int8, export .onnx or .tflite.")
-    for package in ("tensorflow", *_PACKAGES[kind]) if kind in _PACKAGES else ():
-        libraries.require(package)
+    if kind in _PACKAGES:
+        for package in ("tensorflow", *_PACKAGES[kind]):
+            libraries.require(package)
     return kind
 
 
-def _opened(model: Any) -> keras.Model:
+def _open_model(model: Any) -> keras.Model:
     if isinstance(model, str | os.PathLike):
         file = checkpoints.keras_file(model)
         return weights.load_keras_file(file) if file else ImageModel.from_preset(model)
@@ -238,12 +246,12 @@ def _ours(model: ImageModel, merge_tokens: Any, class_names: Any) -> _Source:
     changes: dict[str, Any] = {"variable_size": False, "dtype": "float32"}
     if isinstance(model.config, ViTConfig):
         changes |= {"lora_rank": None, "rematerialize": False}
-    original = changed = model.reconfigure(**changes)
+    original = converted = model.reconfigure(**changes)
     if merge_tokens is not None and isinstance(model.config, ViTConfig):
-        changed = original.reconfigure(merge_tokens=merge_tokens)
+        converted = original.reconfigure(merge_tokens=merge_tokens)
     elif merge_tokens:
         raise ValueError(f"A {type(model).__name__} has no tokens to merge.")
-    return _Source(changed, original, output_kinds.of_ours(changed))
+    return _Source(converted, original, output_kinds.of_ours(converted))
 
 
 def _users(model: keras.Model, merge_tokens: Any, class_names: Any) -> _Source:
@@ -253,19 +261,20 @@ def _users(model: keras.Model, merge_tokens: Any, class_names: Any) -> _Source:
             "`vit.reconfigure(merge_tokens=...)`."
         )
     traced = custom_models.functional(model)
-    # `prepare` has read the training images by the first of these, if it could.
-    reading = verification.input_of(config_of(traced if inner_model(model) is None else model))
+    # Match `data.prepare`, which follows the ViT inside the model if there is one.
+    inputs = verification.input_settings(config_of(traced if inner_model(model) is None else model))
     _, height, width, channels = traced.input_shape
-    reading |= {"image_size": (height, width), "channels": channels}
-    config = ModelConfig(**reading, num_classes=0)
-    found = verification.outputs(traced, verification.pixels_of(None, config))
+    inputs |= {"image_size": (height, width), "channels": channels}
+    config = ModelConfig(**inputs, num_classes=0)
+    sample_outputs = verification.outputs(traced, verification.sample_pixels(None, config))
     loss = model.loss if model.compiled else None
-    return _Source(traced, traced, output_kinds.of_users(traced, config, loss, found, class_names))
+    meaning = output_kinds.of_users(traced, config, loss, sample_outputs, class_names)
+    return _Source(traced, traced, meaning)
 
 
 def _split_for_calibration(pixels: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
     """Returns the images that calibrate a file, if any can, and others that then check it."""
-    if len(pixels) < _FEWEST_TO_CALIBRATE:
+    if len(pixels) < _MIN_CALIBRATION_IMAGES:
         return None, pixels
     if not libraries.has("nncf"):
         warn("With the `openvino` extra, these images would calibrate a faster int8 file.")
@@ -275,12 +284,14 @@ def _split_for_calibration(pixels: np.ndarray) -> tuple[np.ndarray | None, np.nd
     return pixels[calibrates], pixels[~calibrates]
 
 
-def _quantize(draft: Path, meant: OutputKind, calibration: np.ndarray | None) -> None:
-    onnx, has_head = libraries.load("onnx"), meant.name != "features"
+def _quantize(draft: Path, meaning: OutputKind, calibration: np.ndarray | None) -> None:
+    onnx = libraries.load("onnx")
+    has_head = meaning.name != "features"
     with converters.quietly():
-        if calibration is None:  # The same channels are outliers in any image.
-            onnx.save(quantize.smoothed(draft, verification.pixels_of(None, meant.config)), draft)
-            classifies = meant.name == "logits" and meant.config.is_classifier
+        if calibration is None:  # Any image has the same outlier channels, so synthetic ones do.
+            pixels = verification.sample_pixels(None, meaning.config)
+            onnx.save(quantize.smoothed(draft, pixels), draft)
+            classifies = meaning.name == "logits" and meaning.config.is_classifier
             quantize.as_they_come(draft, keeps_head=has_head and not classifies)
         else:
             smoothed = quantize.smoothed(draft, calibration)

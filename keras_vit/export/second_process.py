@@ -1,4 +1,7 @@
-"""Only TensorFlow reaches all three formats, and a process has one backend. So others start one."""
+"""Converts a model in a subprocess whose backend is TensorFlow.
+
+The converters need that backend, and Keras has only one in each process.
+"""
 
 import inspect
 import os
@@ -36,20 +39,21 @@ def convert(model: keras.Model, kind: str, draft: Path, int8: bool) -> None:
         ) from cause
     script = f"import sys, {__name__} as process; process.main(*sys.argv[1:])"
     settings = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", script, kind, str(draft), str(int8)],
         env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         capture_output=True,
         text=True,
         errors="replace",
     )
-    if done.returncode == _REFUSED:
-        raise ValueError(done.stdout.strip())
-    if done.returncode:
-        failure = f"The conversion failed with status {done.returncode}.{advice}"
-        error = OSError(f"{failure}\n{done.stderr[-1500:]}")
-        # `outputs` looks through this for a full disk, which may show far above the last lines.
-        error.__context__, error.__suppress_context__ = ChildProcessError(done.stderr), True
+    if process.returncode == _REFUSED:
+        raise ValueError(process.stdout.strip())
+    if process.returncode:
+        failure = f"The conversion failed with status {process.returncode}.{advice}"
+        error = OSError(f"{failure}\n{process.stderr[-1500:]}")
+        # `outputs` searches the context for a full disk, so give it all of stderr.
+        error.__context__ = ChildProcessError(process.stderr)
+        error.__suppress_context__ = True
         raise error
 
 
@@ -58,7 +62,7 @@ def main(kind: str, path: str, int8: str) -> None:
     draft = Path(path)
     code = pickle.loads(draft.with_name(_CODE).read_bytes())
     model = keras.saving.load_model(draft.with_name(_MODEL), code, compile=False, safe_mode=False)
-    draft.with_name(_MODEL).unlink()  # The export may need its room.
+    draft.with_name(_MODEL).unlink()  # Free the disk space for the export.
     try:
         converters.convert(model, kind, draft, int8 == "True")
     except converters.UnsupportedError as error:
@@ -68,28 +72,28 @@ def main(kind: str, path: str, int8: str) -> None:
 
 def _users_code(model: keras.Model) -> dict[str, Any]:
     """Returns the classes and functions that a saved model names, but a new process lacks."""
-    found: list[Any] = []
+    code: list[Any] = []
     for layer in custom_models.layers_of(model):
         # Among its attributes are its initialisers, regularisers and constraints.
-        found += [type(x) for x in (layer, *vars(layer).values()) if hasattr(x, "get_config")]
+        code += [type(x) for x in (layer, *vars(layer).values()) if hasattr(x, "get_config")]
         functions = (getattr(layer, name, None) for name in ("activation", "function"))
-        found += [function for function in functions if inspect.isfunction(function)]
-    return {keras.saving.get_registered_name(x): x for x in found if custom_models.is_users(x)}
+        code += [function for function in functions if inspect.isfunction(function)]
+    return {keras.saving.get_registered_name(x): x for x in code if custom_models.is_user_code(x)}
 
 
 def _pickled(code: dict[str, Any]) -> bytes:
-    """A user's own modules go by value, since importing one again might start its training."""
+    """Pickles the user's modules by value, since importing a script might start its training."""
     if not code:
         return pickle.dumps(code)
     libraries.require("cloudpickle")
     cloudpickle = libraries.load("cloudpickle")
     names = {x.__module__ for x in code.values()} & sys.modules.keys()
     names -= cloudpickle.list_registry_pickle_by_value()
-    own = [sys.modules[name] for name in names if "-packages" not in repr(sys.modules[name])]
-    for module in own:
+    modules = [sys.modules[name] for name in names if "-packages" not in repr(sys.modules[name])]
+    for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(code)
     finally:
-        for module in own:
+        for module in modules:
             cloudpickle.unregister_pickle_by_value(module)

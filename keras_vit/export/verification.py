@@ -19,18 +19,19 @@ from keras_vit.inference import prefetched
 from keras_vit.layers import TargetScale
 from keras_vit.tasks import task_of
 
-MOST_IMAGES = 256
-_MOST_OUTPUTS = 2**26  # Of all the images together, which only masks and feature maps come near.
+_MAX_IMAGES = 256
+_MAX_OUTPUTS = 2**26  # Of all the images together, which only masks and feature maps come near.
 _BATCH_SIZE = 8
 # The limits on the error. Rounding can change which tokens merge, so that is not exact.
 TOLERANCES = {"exact": 1e-3, "merged": 0.1, "int8": 0.2, "int8 that agrees": 0.5}
-_LEAST_AGREEMENT, _CLOSE_CALLS = 0.9, 2  # Among a few images, some are near a tie in any case.
-ENOUGH_IMAGES = 20  # From here on, the close calls are within the least agreement.
+_MIN_AGREEMENT = 0.9
+_ALLOWED_DISAGREEMENTS = 2  # However few the images, since some are near a tie.
+ENOUGH_IMAGES = 20  # With this many, that allowance is no looser than `_MIN_AGREEMENT`.
 
 
-def pixels_of(images: Any, config: ModelConfig, output_size: int = 1) -> np.ndarray:
-    """Returns an even spread of the images at the model's size, or else made-up ones."""
-    most = int(np.clip(_MOST_OUTPUTS // output_size, 2, MOST_IMAGES))
+def sample_pixels(images: Any, config: ModelConfig, output_size: int = 1) -> np.ndarray:
+    """Returns evenly spaced images at the model's size, or synthetic ones for `None`."""
+    limit = int(np.clip(_MAX_OUTPUTS // output_size, 2, _MAX_IMAGES))
     if images is None:  # Smooth patterns are more like photos than noise is.
         coarse = np.random.default_rng(0).integers(0, 256, (4, config.channels, 7, 7), "uint8")
         bands = [[Image.fromarray(band).resize((64, 64)) for band in image] for image in coarse]
@@ -40,22 +41,22 @@ def pixels_of(images: Any, config: ModelConfig, output_size: int = 1) -> np.ndar
     if isinstance(images, data.Dataset):
         images = images.train or images.validation or images.test
     if isinstance(images, data.Split):
-        unlabelled = ModelConfig(**input_of(config), num_classes=0)
-        chosen = images.subset(data.even_spread(len(images), most))
+        unlabelled = ModelConfig(**input_settings(config), num_classes=0)
+        chosen = images.subset(data.even_spread(len(images), limit))
         batches = data.prepare(chosen, unlabelled).as_numpy_iterator()
         return np.concatenate(
             [x[0] if isinstance(x, tuple) else x for x in batches], dtype="float32"
         )
     sources = each_source(images)
     if isinstance(sources, Sequence | np.ndarray):
-        sources = [sources[index] for index in data.even_spread(len(sources), most)]
-    found = [x.result() for _, x in prefetched(itertools.islice(sources, most), config, 16)]
-    if not found:
+        sources = [sources[index] for index in data.even_spread(len(sources), limit)]
+    pixels = [x.result() for _, x in prefetched(itertools.islice(sources, limit), config, 16)]
+    if not pixels:
         raise ValueError("`images` is empty.")
-    return np.stack(found, dtype="float32")
+    return np.stack(pixels, dtype="float32")
 
 
-def input_of(config: ModelConfig) -> dict[str, Any]:
+def input_settings(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings by which an image is read and resized."""
     names = ("image_size", "channels", "interpolation", "crop_fraction", "stretch_before_crop")
     return {name: getattr(config, name) for name in (*names, "pixel_range", "float_range")}
@@ -66,15 +67,15 @@ def outputs(model: keras.Model | ExportedModel, pixels: np.ndarray) -> Any:
     batches = np.split(pixels, range(1, len(pixels), _BATCH_SIZE))
     with precision.full_float32():
         if isinstance(model, ExportedModel):
-            found = [run_export(model, batch) for batch in batches]
+            results = [run_export(model, batch) for batch in batches]
         else:
-            found = [replicas.forward(model, batch, _BATCH_SIZE, alone=True) for batch in batches]
-    return keras.tree.map_structure(lambda *parts: np.concatenate(parts, dtype="float32"), *found)
+            results = [replicas.forward(model, batch, _BATCH_SIZE, alone=True) for batch in batches]
+    return keras.tree.map_structure(lambda *parts: np.concatenate(parts, dtype="float32"), *results)
 
 
-def error(found: Any, expected: Any, meaning: OutputKind, kind: str) -> float:
-    """Returns the mean distance between the outputs, relative to their length, if it is small."""
-    pairs = zip(keras.tree.flatten(found), keras.tree.flatten(expected), strict=True)
+def error(actual: Any, expected: Any, meaning: OutputKind, kind: str) -> float:
+    """Returns the mean relative L2 error of the outputs, or raises if it is past the tolerance."""
+    pairs = zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True)
     distance = float(np.max([_distance(*pair, meaning) for pair in pairs]))
     if not distance <= TOLERANCES[kind]:
         advice = " Export it without int8." if kind.startswith("int8") else ""
@@ -90,21 +91,21 @@ def error(found: Any, expected: Any, meaning: OutputKind, kind: str) -> float:
     return distance
 
 
-def _distance(found: np.ndarray, expected: np.ndarray, meaning: OutputKind) -> float:
+def _distance(actual: np.ndarray, expected: np.ndarray, meaning: OutputKind) -> float:
     if not np.isfinite(expected).all():
         raise FloatingPointError(
             "The model's outputs are NaN or infinite, so nothing was written. Its weights are "
             "damaged, or its training diverged."
         )
-    if found.shape != expected.shape:
+    if actual.shape != expected.shape:
         return np.inf
     if expected.ndim == 1:
-        found, expected = found[:, None], expected[:, None]
+        actual, expected = actual[:, None], expected[:, None]
     if (owner := meaning.owner) is not None:
-        found, expected = (_standardised(owner, x) for x in (found, expected))
-    # A length under 1 counts as 1, since logits near zero say nothing either way.
+        actual, expected = (_standardised(owner, x) for x in (actual, expected))
+    # A norm under 1 counts as 1, or logits near zero would inflate the relative error.
     lengths = np.maximum(np.linalg.norm(expected, axis=-1), 1)
-    return float(np.mean(np.linalg.norm(found - expected, axis=-1) / lengths))
+    return float(np.mean(np.linalg.norm(actual - expected, axis=-1) / lengths))
 
 
 def _activation(meaning: OutputKind) -> str | None:
@@ -112,30 +113,31 @@ def _activation(meaning: OutputKind) -> str | None:
     return task_of(meaning.config).activation(meaning.config) if has_classes else None
 
 
-def agreement(found: Any, expected: Any, meaning: OutputKind) -> float | None:
-    """Returns the share of images that get the same answer, if that is most of them."""
+def agreement(actual: Any, expected: Any, meaning: OutputKind) -> float | None:
+    """Returns the share of images with the same prediction, or raises if it is too low."""
     if (activation := _activation(meaning)) is None:
         return None
     if meaning.name == "probabilities":
-        found, expected = as_logits(found, activation), as_logits(expected, activation)
+        actual, expected = as_logits(actual, activation), as_logits(expected, activation)
     if activation == "softmax":
-        differs = found.argmax(axis=-1) != expected.argmax(axis=-1)
-        differs = differs.reshape(len(found), -1).mean(axis=-1)  # A mask's pixels share one vote.
-    else:  # Each class is a decision of its own.
-        said, meant = found > 0, expected > 0
-        differs = (said != meant).sum(axis=-1) / np.maximum((said | meant).sum(axis=-1), 1)
+        differs = actual.argmax(axis=-1) != expected.argmax(axis=-1)
+        differs = differs.reshape(len(actual), -1).mean(axis=-1)  # A mask's pixels share one vote.
+    else:  # Multi-label: the Jaccard distance between the two sets of tags.
+        actual_tags, expected_tags = actual > 0, expected > 0
+        union = (actual_tags | expected_tags).sum(axis=-1)
+        differs = (actual_tags != expected_tags).sum(axis=-1) / np.maximum(union, 1)
     share = 1 - float(differs.mean())
-    if share < _LEAST_AGREEMENT and differs.sum() > _CLOSE_CALLS:
+    if share < _MIN_AGREEMENT and differs.sum() > _ALLOWED_DISAGREEMENTS:
         raise ValueError(
-            f"The export gives the model's answer for only {share:.1%} of the {len(found)} images, "
-            f"under the limit of {_LEAST_AGREEMENT:.0%}, so nothing was written. Merge fewer "
+            f"The export gives the model's answer for only {share:.1%} of the {len(actual)} "
+            f"images, under the limit of {_MIN_AGREEMENT:.0%}, so nothing was written. Merge fewer "
             "tokens, or export it without int8."
         )
     return share
 
 
 def _standardised(model: Any, outputs: np.ndarray) -> np.ndarray:
-    """Returns outputs in the labels' units as z-scores. Beside a large mean, any error is small."""
+    """Returns a regressor's outputs as z-scores, since a large mean would hide any error."""
     scale = next((layer for layer in model.layers if isinstance(layer, TargetScale)), None)
     if scale is None:
         return outputs

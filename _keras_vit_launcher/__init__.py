@@ -12,20 +12,20 @@ from collections.abc import Iterator
 
 from _keras_vit_launcher.arguments import parser
 
-_USE_TENSORFLOW = ("data", "train", "evaluate", "export", "vtab", "scaling", "check")
+_COMMANDS_WITH_TENSORFLOW = ("data", "train", "evaluate", "export", "vtab", "scaling", "check")
 
 
 @contextlib.contextmanager
 def _quiet_start() -> Iterator[None]:
     """Holds back what native libraries print as they load, unless loading fails."""
-    with tempfile.TemporaryFile() as held:
+    with tempfile.TemporaryFile() as captured:
         original = os.dup(2)
-        os.dup2(held.fileno(), 2)
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         except BaseException:
-            held.seek(0)
-            os.write(original, held.read())
+            captured.seek(0)
+            os.write(original, captured.read())
             raise
         finally:
             os.dup2(original, 2)
@@ -43,7 +43,7 @@ def main() -> int:
             from keras_vit import cli
             from keras_vit.backend.tf_data import tensorflow
 
-            if arguments.command in _USE_TENSORFLOW:
+            if arguments.command in _COMMANDS_WITH_TENSORFLOW:
                 tensorflow()
     except (ImportError, ValueError) as error:
         hint = "KERAS_BACKEND picks the backend, and this package's [torch] extra installs PyTorch."

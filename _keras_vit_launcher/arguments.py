@@ -31,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     subparsers = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> Any:
+        """Adds a command, and returns its `add_argument`."""
         sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--debug", action="store_true", help="show an error's traceback")
         return sub.add_argument
@@ -152,9 +153,8 @@ def parser() -> argparse.ArgumentParser:
 
     command("check", "Print versions and devices, and try a small fit, save and reload on them.")
     command("presets", "List the presets, with their published ImageNet accuracy.")
-    command("recipes", "List the recipes, or show one.")(
-        "name", metavar="NAME", nargs="?", help="show this one in full"
-    )
+    add = command("recipes", "List the recipes, or show one.")
+    add("name", metavar="NAME", nargs="?", help="show this one in full")
     return root
 
 

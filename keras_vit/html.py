@@ -1,4 +1,4 @@
-"""Builds an HTML page with no script and no address in it. Whatever it is given stays text."""
+"""Builds an HTML page with no scripts and no remote resources. All text is escaped."""
 
 import base64
 import html
@@ -11,7 +11,7 @@ from PIL import Image
 
 from keras_vit.images import to_uint8
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 _THUMBNAIL = 256  # Pixels of the longer side.
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -61,14 +61,13 @@ class Document:
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         """Adds the first rows of a table. A column without text is aligned as numbers are."""
-        shown = rows[:_MOST_ROWS]
+        shown = rows[:_MAX_ROWS]
         has_text = [any(isinstance(row[i], str) for row in shown) for i in range(len(header))]
-        starts = ["" if is_text else ' class="number"' for is_text in has_text]
+        classes = ["" if is_text else ' class="number"' for is_text in has_text]
         self.lines.append('<div class="table"><table>')
-        for tag, row in (("th", header), *(("td", row) for row in shown)):
-            cells = (
-                _element(tag, cell_text(x), start) for x, start in zip(row, starts, strict=True)
-            )
+        for index, row in enumerate([header, *shown]):
+            tag = "td" if index else "th"
+            cells = [_element(tag, cell_text(x), a) for x, a in zip(row, classes, strict=True)]
             self.lines.append(f"<tr>{''.join(cells)}</tr>")
         self.lines.append("</table></div>")
         if len(rows) > len(shown):
@@ -78,7 +77,7 @@ class Document:
         """Adds a matplotlib figure, a PNG's bytes, or the name of a file beside the page."""
         if not isinstance(figure, bytes | str):
             figure = as_png(figure)
-        source = figure if isinstance(figure, str) else _embedded(figure, "png")
+        source = figure if isinstance(figure, str) else _data_url(figure, "png")
         below = _element("figcaption", caption) if caption else ""
         self.lines.append(f"<figure>{_image(source, description)}{below}</figure>")
 
@@ -86,12 +85,12 @@ class Document:
         """Adds a grid of images, each above its lines of text."""
         self.lines.append('<div class="gallery">')
         for pixels, lines in items:
-            picture = Image.fromarray(
-                to_uint8(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
-            )
+            rgb_or_grey = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
+            picture = Image.fromarray(to_uint8(rgb_or_grey))
             picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-            picture.save(buffer := io.BytesIO(), "JPEG", quality=90)
-            image = _image(_embedded(buffer.getvalue(), "jpeg"), lines[-1])
+            buffer = io.BytesIO()
+            picture.save(buffer, "JPEG", quality=90)
+            image = _image(_data_url(buffer.getvalue(), "jpeg"), lines[-1])
             caption = "".join(_element("div", line) for line in lines)
             self.lines.append(f"<figure>{image}<figcaption>{caption}</figcaption></figure>")
         self.lines.append("</div>")
@@ -103,11 +102,12 @@ def _element(tag: str, text: str, attributes: str = "") -> str:
 
 def as_png(figure: Any) -> bytes:
     """Draws a matplotlib figure."""
-    figure.savefig(buffer := io.BytesIO(), format="png")
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
     return buffer.getvalue()
 
 
-def _embedded(content: bytes, kind: str) -> str:
+def _data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
@@ -119,4 +119,6 @@ def cell_text(value: Any) -> str:
     """Writes a value as a table shows it."""
     if isinstance(value, float):
         return f"{value:.3g}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"
-    return "–" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "–" if value is None else str(value)

@@ -18,7 +18,7 @@ from typing import Any
 
 OWN = ".keras_vit"
 _CHUNK = 2**20
-_READ_WHOLE_BY_0_2 = 2**23  # Bytes.
+_PARTIAL_DIGEST_ABOVE = 2**23  # Bytes. Of a larger file, release 0.2.0 hashed only the two ends.
 _DISK_FAULTS = [os.strerror(x) for x in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)]
 
 Location = str | os.PathLike[str]
@@ -29,17 +29,17 @@ class DiskError(OSError):
 
 
 def is_recorded(path: Location) -> bool:
-    """Whether a digest is kept by which any change to this file would show."""
+    """Whether a digest of this file's whole content was recorded."""
     return bool(_recorded_digests(_real(path))) and not is_partly_recorded(path)
 
 
 def is_partly_recorded(path: Location) -> bool:
-    """Whether release 0.2.0 kept its digest, which of a large file covers only the two ends."""
+    """Whether its digest is from release 0.2.0, and covers only a part of the content."""
     path = _real(path)
     if not any(len(recorded) == 32 for recorded in _recorded_digests(path)):  # Today's are longer.
         return False
-    files = (path / name for name in _inside(path))
-    return any(_size(file) > _READ_WHOLE_BY_0_2 for file in files if file.is_file())
+    files = (path / name for name in _files_in(path))
+    return any(_size(file) > _PARTIAL_DIGEST_ABOVE for file in files if file.is_file())
 
 
 def is_ours(path: Location) -> bool:
@@ -54,12 +54,12 @@ def adopt(path: Location) -> None:
     """Records a file as ours, as it is now."""
     path = _real(path)
     with reporting_disk_faults(path):
-        _record(path).parent.mkdir(parents=True, exist_ok=True)
-        _record(path).write_text(digest(path))
+        _digest_file(path).parent.mkdir(parents=True, exist_ok=True)
+        _digest_file(path).write_text(digest(path))
 
 
 def check(paths: Iterable[Location], what: str = "is not an earlier result") -> None:
-    """Refuses names that something else has taken. Long work calls this before it begins."""
+    """Refuses paths that hold something that is not ours. Call it before any long work."""
     for path in map(_real, paths):
         has_content = any(path.iterdir()) if path.is_dir() else path.is_file() and _size(path)
         if has_content and not is_ours(path):
@@ -86,7 +86,7 @@ def reporting_disk_faults(path: Location) -> Iterator[None]:
 
 
 def _disk_fault(error: BaseException | None) -> str | None:
-    """zipfile raises a second error as it closes, and native code passes on only the text."""
+    """Searches the chain's messages, as zipfile re-raises and native code keeps no errno."""
     while error is not None:
         if fault := next((fault for fault in _DISK_FAULTS if fault in str(error)), None):
             return fault
@@ -108,7 +108,8 @@ def writing(path: Location) -> Iterator[Path]:
     try:
         with reporting_disk_faults(path):
             scratch.mkdir(parents=True)
-            yield (draft := scratch / path.name)
+            draft = scratch / path.name
+            yield draft
             _put_in_place(draft, path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -118,19 +119,21 @@ def writing(path: Location) -> Iterator[Path]:
 
 
 def _put_in_place(draft: Path, path: Path) -> None:
-    # Both digests count, so that the file is ours whichever of the two steps a kill prevents.
+    # Record the new digest and the old, so that the file is still ours if the process is killed
+    # between replacing the record and replacing the file.
     digests = [digest(version) for version in (draft, path) if version.exists()]
-    if digests[1:] and not digests[1].startswith(tuple(_recorded_digests(path))):
+    if len(digests) > 1 and not digests[1].startswith(tuple(_recorded_digests(path))):
         check([path])
-    (note := draft.with_name(f"{draft.name}.sha")).write_text(" ".join(digests))
-    for file in [note, *(draft / name for name in _inside(draft))]:
+    record = draft.with_name(f"{draft.name}.sha")
+    record.write_text(" ".join(digests))
+    for file in [record, *(draft / name for name in _files_in(draft))]:
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
-    _record(path).parent.mkdir(exist_ok=True)
-    note.replace(_record(path))
+    _digest_file(path).parent.mkdir(exist_ok=True)
+    record.replace(_digest_file(path))
     earlier = draft.with_name(f"{draft.name}.old")
     try:
-        if path.is_dir() or (path.exists() and draft.is_dir()):  # No one step replaces a folder.
+        if path.is_dir() or (path.exists() and draft.is_dir()):  # A rename cannot replace these.
             path.rename(earlier)
         draft.replace(path)
     finally:
@@ -178,7 +181,7 @@ def table(
 def _exact_cell(value: Any) -> Any:
     if not isinstance(value, str):
         return _cell(value)
-    # Without one of these signs, a cell such as -1 can call no function and start no program.
+    # A cell such as -1 is safe: without "(", "!" or "|" it can call no function or program.
     if re.match(r"(?s)\s*(=|[-+@].*[(!|])", value):
         raise ValueError(
             f"A spreadsheet would run {value!r} as a formula, so nothing was written. Give that ID "
@@ -195,28 +198,30 @@ def _cell(value: Any) -> Any:
 
 def remove(path: Location) -> None:
     """Deletes a file, if it is ours."""
-    if is_ours(path := _real(path)):
+    path = _real(path)
+    if is_ours(path):
         path.unlink()
-        _record(path).unlink(missing_ok=True)
+        _digest_file(path).unlink(missing_ok=True)
 
 
 def _real(path: Location) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def _record(path: Path) -> Path:
-    return path.parent / OWN / "written" / f"{path.name}.sha"  # No search for *.keras finds it.
+def _digest_file(path: Path) -> Path:
+    # The suffix keeps it out of a search for, say, *.keras.
+    return path.parent / OWN / "written" / f"{path.name}.sha"
 
 
 def _recorded_digests(path: Path) -> list[str]:
-    return _record(path).read_text().split() if _record(path).is_file() else []
+    return _digest_file(path).read_text().split() if _digest_file(path).is_file() else []
 
 
 def _size(file: Path) -> int:
     return file.stat().st_size
 
 
-def _inside(path: Path) -> list[str]:
+def _files_in(path: Path) -> list[str]:
     """Lists a folder's files by their relative paths. A file has just itself, as ""."""
     if not path.is_dir():
         return [""]
@@ -228,7 +233,7 @@ def _inside(path: Path) -> list[str]:
 def digest(path: Path) -> str:
     """Returns the SHA-256 of all of a file, or of a folder's files and their names."""
     sha = hashlib.sha256()
-    for name in _inside(path):
+    for name in _files_in(path):
         sha.update(os.fsencode(name) + b"\0")
         if (file := path / name).is_file():
             sha.update(b"%d " % _size(file))

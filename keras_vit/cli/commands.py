@@ -21,7 +21,7 @@ from keras_vit.tasks import task_of
 from keras_vit.training import folds, results, self_check
 from keras_vit.training.distillation import comparison
 
-_SAVINGS = ("lora_rank", "frozen_blocks", "merge_tokens")
+_ARCHITECTURE_FLAGS = ("lora_rank", "frozen_blocks", "merge_tokens")
 _DATA_OPTIONS = (
     "skip_corrupt",
     "images",
@@ -44,20 +44,19 @@ def data(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     """Train by a recipe, or resume a run."""
     overrides = _overrides(arguments)
-    chosen = {name: getattr(arguments, name) for name in ("learning_rate", "monitor")}
-    overrides |= {name: value for name, value in chosen.items() if value is not None}
-    savings = {name: getattr(arguments, name) for name in _SAVINGS}
-    if savings := {name: value for name, value in savings.items() if value is not None}:
-        overrides["architecture"] = overrides.get("architecture", {}) | savings
+    overrides |= _given(arguments, ("learning_rate", "monitor"))
+    if architecture := _given(arguments, _ARCHITECTURE_FLAGS):
+        overrides["architecture"] = overrides.get("architecture", {}) | architecture
     _set_up_devices(arguments)
-    monitor = training.get_recipe(arguments.recipe, **overrides).monitor  # Before a long scan.
+    # Validate the recipe first, because scanning the data can take minutes.
+    monitor = training.get_recipe(arguments.recipe, **overrides).monitor
     dataset = _load(arguments, task=arguments.task)
     job = (arguments.preset, dataset, arguments.recipe, arguments.output)
-    overrides |= _teaching(arguments, dataset) | {"command": arguments.typed}
+    overrides |= _distillation_options(arguments, dataset) | {"command": arguments.command_line}
     if arguments.folds is not None:
-        found = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
+        fold_metrics = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
         if not replicas.hosts()[0]:
-            say(folds.summary(found, arguments.output, monitor))
+            say(folds.summary(fold_metrics, arguments.output, monitor))
         return
     run = training.train(*job, seed=arguments.seed, **overrides)
     if replicas.hosts()[0]:
@@ -71,7 +70,7 @@ def train(arguments: Namespace) -> None:
     print(f"The model, its metrics and its report.html are in {run.output}")
 
 
-def _teaching(arguments: Namespace, dataset: datasets.Dataset) -> dict[str, Any]:
+def _distillation_options(arguments: Namespace, dataset: datasets.Dataset) -> dict[str, Any]:
     """Returns the arguments of `train` for a distillation."""
     teacher, unlabelled = arguments.teacher, arguments.unlabelled
     if arguments.classes and not teacher:
@@ -91,7 +90,7 @@ def evaluate(arguments: Namespace) -> None:
         return
     with contextlib.redirect_stdout(sys.stderr):
         model = None if arguments.zero_shot else open_named(arguments.model, None)
-        dataset = _load(arguments, validation_fraction=0, **_options_for(model, arguments))
+        dataset = _load(arguments, validation_fraction=0, **_label_options(model, arguments))
         name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
         split = getattr(dataset, name)
         if model is None:
@@ -104,13 +103,13 @@ def evaluate(arguments: Namespace) -> None:
             f"{dataset.name} has no test or validation split, so all its images were measured. "
             "If the model trained on them, this overstates its accuracy."
         )
-    images = f"{report.examples:,} {'' if name == 'train' else f'{name} '}images"
+    images = f"{report.examples:,} " + ("images" if name == "train" else f"{name} images")
     say(json.dumps(report.as_json()) if arguments.json else report.as_text(images))
     if arguments.output:
         report.save(arguments.output)
 
 
-def _options_for(model: Any, arguments: Namespace) -> dict[str, Any]:
+def _label_options(model: Any, arguments: Namespace) -> dict[str, Any]:
     """Returns how to read the labels that a model is to be measured against."""
     if model is None or model.config.is_classifier:
         return {}
@@ -132,7 +131,8 @@ def _few_shot(arguments: Namespace) -> None:
         dataset = _load(arguments)
         # With a test split to measure on, no training image needs to be held out.
         train = (dataset.test and dataset.full_train) or dataset.train
-        test, model = dataset.test or dataset.validation, ImageModel.from_preset(arguments.model)
+        test = dataset.test or dataset.validation
+        model = ImageModel.from_preset(arguments.model)
         table = evaluation.few_shot_table(
             model, train, test, arguments.shots, verbose=sys.stderr.isatty()
         )
@@ -146,11 +146,11 @@ def audit(arguments: Namespace) -> None:
     """Find likely wrong labels, and copies, without training."""
     with contextlib.redirect_stdout(sys.stderr):
         dataset = _load(arguments, task=arguments.task, validation_fraction=0)
-        found = evaluation.audit(dataset, arguments.preset, arguments.output)
+        report = evaluation.audit(dataset, arguments.preset, arguments.output)
     if arguments.json:
-        print(json.dumps({"suspects": found.suspects, "duplicates": found.duplicates}))
+        print(json.dumps({"suspects": report.suspects, "duplicates": report.duplicates}))
     else:
-        say(f"{found}\nOpen {os.path.join(arguments.output, 'audit.html')}")
+        say(f"{report}\nOpen {os.path.join(arguments.output, 'audit.html')}")
 
 
 def search(arguments: Namespace) -> None:
@@ -159,11 +159,10 @@ def search(arguments: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         hits = evaluation.search(arguments.folder, **options)
     for image, score in hits:
-        say(
-            json.dumps({"image": image, "score": score})
-            if arguments.json
-            else f"{score:6.3f}  {image}"
-        )
+        if arguments.json:
+            say(json.dumps({"image": image, "score": score}))
+        else:
+            say(f"{score:6.3f}  {image}")
 
 
 def inspect(arguments: Namespace) -> None:
@@ -179,11 +178,11 @@ def export(arguments: Namespace) -> None:
         print("Converting and checking. For B/16 that takes about a minute.", file=sys.stderr)
     if arguments.calibration:
         options["images"] = datasets.load(arguments.calibration, validation_fraction=0)
-    done = exporting.save(arguments.model, arguments.file, **options)
-    print(f"Wrote {done.path}. Its outputs are {done.error:.3%} away from the Keras model's.")
-    if done.agreement is not None:
-        print(f"It gives the model's answer for {done.agreement:.1%} of the images.")
-    print(f"It is described in {done.description}")
+    result = exporting.save(arguments.model, arguments.file, **options)
+    print(f"Wrote {result.path}. Its outputs are {result.error:.3%} away from the Keras model's.")
+    if result.agreement is not None:
+        print(f"It gives the model's answer for {result.agreement:.1%} of the images.")
+    print(f"It is described in {result.description}")
 
 
 def vtab(arguments: Namespace) -> None:
@@ -222,10 +221,14 @@ def _set_up_devices(arguments: Namespace) -> None:
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
-    flags = {name: getattr(arguments, name) for name in ("image_size", "epochs", "batch_size")}
-    overrides = dict(arguments.set) | {k: v for k, v in flags.items() if v is not None}
+    overrides = dict(arguments.set) | _given(arguments, ("image_size", "epochs", "batch_size"))
     checks.known_arguments(overrides, fields_of(training.get_recipe()), "A recipe")
     return overrides
+
+
+def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """Returns those of the flags that the user passed."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def check(_: Namespace) -> None:
@@ -236,11 +239,12 @@ def check(_: Namespace) -> None:
 
 def presets(_: Namespace) -> None:
     """List the presets, with their published ImageNet accuracy."""
-    rows = [
-        (name, config.image_size[0], config.num_classes, row.top1, licence, row.repository)
-        for name, row in PRESETS.items()
-        for config, licence in [(row.config(), row.repository and row.licence)]
-    ]
+    rows = []
+    for name, preset in PRESETS.items():
+        config = preset.config()
+        size, classes = config.image_size[0], config.num_classes
+        licence = preset.repository and preset.licence  # It covers the weights, if there are any.
+        rows.append((name, size, classes, preset.top1, licence, preset.repository))
     print(as_table(("preset", "size", "classes", "top-1", "licence", "weights"), rows))
 
 

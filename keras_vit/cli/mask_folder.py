@@ -1,6 +1,7 @@
 """The folder that `predict --output` fills with masks and overlays."""
 
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from keras_vit import outputs, plotting
 from keras_vit.data import names
 from keras_vit.images import label_maps
 
-_SHOWN_SIDE = 1600  # The most pixels of a photo's side that an overlay needs.
+_MAX_OVERLAY_SIDE = 1600  # Pixels. A larger photo is subsampled.
 
 
 class MaskFolder:
@@ -25,23 +26,23 @@ class MaskFolder:
         self.path, self.class_names = Path(path).expanduser(), class_names
         self.folders = [x for x in map(os.path.expanduser, sources) if os.path.isdir(x)]
         self.taken: set[str] = set()
-        self.is_begun = False
+        self.has_class_file = False
 
     def add(self, image: str, pixels: np.ndarray, mask: np.ndarray) -> dict[str, str]:
         """Writes an image's two files, and returns their paths."""
         files = self._files_for(image)
         outputs.check(files.values())
-        if not self.is_begun:
+        if not self.has_class_file:
             lines = (" ".join(name.split()) + "\n" for name in self.class_names)
             outputs.write_text(self.path / "classes.txt", "".join(lines))
-            self.is_begun = True
+            self.has_class_file = True
         picture = Image.fromarray(mask)
         picture.putpalette(plotting.palette(self.class_names).tobytes())
         outputs.write(files["mask"], picture.save)
 
         height, width = 8 * np.divide(mask.shape, max(mask.shape))
         figure = plotting.new_figure(width + 2, max(height, 2))
-        step = -(-max(mask.shape) // _SHOWN_SIDE)
+        step = math.ceil(max(mask.shape) / _MAX_OVERLAY_SIDE)
         plotting.show_mask(
             figure.add_subplot(), pixels[::step, ::step], mask, self.class_names, None
         )
@@ -55,7 +56,8 @@ class MaskFolder:
         stem = str(next(inside, Path(Path(image).name)).with_suffix(""))
         for name in itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2))):
             files = {"mask": f"{name}.png", "overlay": f"{name}_overlay.png"}
-            if self.taken.isdisjoint(spelled := set(map(names.loose, files.values()))):
-                self.taken |= spelled
+            keys = {names.loose(file) for file in files.values()}  # A disk may ignore case.
+            if self.taken.isdisjoint(keys):
+                self.taken |= keys
                 break
         return {kind: self.path / file for kind, file in files.items()}

@@ -1,4 +1,4 @@
-"""The command `predict`, for images and for a table that asks for answers."""
+"""The command `predict`, for images and for a table of images such as a test.csv."""
 
 import contextlib
 import sys
@@ -16,48 +16,50 @@ from keras_vit.tasks import task_of
 
 
 class ReportedError(Exception):
-    """Ends a command that has told of its faults as it met them."""
+    """Ends a command with status 1, after it has already printed its errors."""
 
 
 def predict(arguments: Namespace) -> None:
-    """Give a model's answers for images, and for the images in folders."""
+    """Print a model's predictions for images, and for the images in folders."""
     checks.integer("--top-k", arguments.top_k)
-    others, count, faults = list[str](), 0, 0
+    non_images: list[str] = []
+    count = errors = 0
     requests = _requests(arguments)
     with contextlib.redirect_stdout(sys.stderr):
         model = open_named(arguments.model, arguments.classes)
         guards.check_head(model)
 
-    def tell(error: Exception) -> None:
-        nonlocal faults
-        faults += 1
+    def report_error(error: Exception) -> None:
+        nonlocal errors
+        errors += 1
         print(f"keras-vit: error: {error}", file=sys.stderr)
 
-    paths = predictors.image_paths(arguments.images, others, tell)
+    paths = predictors.image_paths(arguments.images, non_images, report_error)
     predictor = predictors.BY_METHOD[task_of(model.config).method](model, arguments)
     if requests:
-        _hand_in(requests, predictor, arguments)
+        _write_submission(requests, predictor, arguments)
         return
     table = predictors.csv_writer(arguments.csv, predictor.columns()) if arguments.csv else None
     with table or contextlib.nullcontext() as write:
-        for image, answer in predictor.each(paths, tell):
+        for image, prediction in predictor.each(paths, report_error):
             count += 1
             if write:
-                write(image, answer)
+                write(image, prediction)
             if arguments.json or not (write or arguments.output):
-                form = predictors.as_json if arguments.json else predictors.as_text
-                print(form(image, answer), flush=True)
-        if others:
-            warn(f"{len(others):,} files are not images, such as {others[0]}.")
+                formatter = predictors.as_json if arguments.json else predictors.as_text
+                print(formatter(image, prediction), flush=True)
+        if non_images:
+            warn(f"{len(non_images):,} files are not images, such as {non_images[0]}.")
         if not count:  # Raised here, it leaves an earlier file of predictions as it is.
-            where = ", ".join(arguments.images)
-            raise ReportedError if faults else ValueError(f"There are no images in {where}.")
+            if errors:
+                raise ReportedError
+            raise ValueError(f"There are no images in {', '.join(arguments.images)}.")
     images = "one image" if count == 1 else f"{count:,} images"
     if arguments.csv and not arguments.json:
         print(f"The predictions for {images} are in {arguments.csv}")
     if arguments.output and not arguments.json:
         print(f"The masks and overlays of {images} are in {arguments.output}")
-    if faults:
+    if errors:
         raise ReportedError
 
 
@@ -75,42 +77,41 @@ def _requests(arguments: Namespace) -> datasets.Requests | None:
             "--images, --file-column, --sample-submission and --probabilities are for a table "
             "of images, such as test.csv."
         )
-    if tables and arguments.images[1:]:
+    if tables and len(arguments.images) > 1:
         raise ValueError(
             "Pass a table alone. If its images are elsewhere, name their folder with --images."
         )
-    return (
-        datasets.read_requests(tables[0], arguments.image_folder, arguments.file_column)
-        if tables
-        else None
-    )
+    if not tables:
+        return None
+    return datasets.read_requests(tables[0], arguments.image_folder, arguments.file_column)
 
 
-def _hand_in(
+def _write_submission(
     requests: datasets.Requests, predictor: predictors.Predictor, arguments: Namespace
 ) -> None:
-    """Writes a row for each of a table's rows, or nothing: a part would only be rejected later."""
+    """Writes a row for every image of the table, or nothing: a partial submission is useless."""
     config = predictor.model.config
     if task_of(config).is_dense or not arguments.csv or arguments.json:
         raise ValueError(
             "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
             "masks or for --json, pass the folder of the images."
         )
-    form = Submission(requests, config, arguments.sample, arguments.probabilities)
+    submission = Submission(requests, config, arguments.sample, arguments.probabilities)
     outputs.check([arguments.csv], "holds no predictions")
 
     def stop(error: Exception) -> None:
         raise error
 
-    found = predictor.outputs(with_progress(requests.paths), stop)
-    with outputs.table(arguments.csv, form.header, for_programs=True) as add:
-        for name, (_, row) in zip(form.ids, found, strict=True):
-            add(form.row(name, row))
-    asked = f", as {form.sample.name} asks" if form.sample else ""
-    say(f"{arguments.csv} has {form.meaning} for {len(form.ids):,} rows{asked}.")
+    rows = predictor.outputs(with_progress(requests.paths), stop)
+    with outputs.table(arguments.csv, submission.header, for_programs=True) as add:
+        for name, (_, row) in zip(submission.ids, rows, strict=True):
+            add(submission.row(name, row))
+    suffix = f", as {submission.sample.name} asks" if submission.sample else ""
+    say(f"{arguments.csv} has {submission.meaning} for {len(submission.ids):,} rows{suffix}.")
 
 
-def open_named(name: str, words: list[str] | None, multi_label: bool = False) -> Any:
-    if words is not None:
-        return zero_shot(name, words, multi_label=multi_label)
+def open_named(name: str, class_names: list[str] | None, multi_label: bool = False) -> Any:
+    """Opens a model, or with `class_names` a zero-shot classifier."""
+    if class_names is not None:
+        return zero_shot(name, class_names, multi_label=multi_label)
     return training.open_model(name)

@@ -1,4 +1,4 @@
-"""`predict`'s stream of answers, and the forms in which it is written."""
+"""The predictions of `keras-vit predict` for each task, as text, JSON and CSV."""
 
 import contextlib
 import itertools
@@ -32,15 +32,17 @@ _BATCH = 16
 
 
 class Prediction(NamedTuple):
-    """An image's answer in each form: for JSON, for the terminal and for a table."""
+    """An image's prediction in each form: for JSON, for the terminal and for a table."""
 
     fields: dict[str, Any]
     lines: list[str]
     cells: list[Any]
 
 
-def image_paths(arguments: Iterable[str], others: list[str], on_error: OnError) -> Iterator[str]:
-    """Yields each file that is named and each image in a folder, and notes the other files."""
+def image_paths(
+    arguments: Iterable[str], non_images: list[str], on_error: OnError
+) -> Iterator[str]:
+    """Yields each file that is named and each image in a folder, and collects the other files."""
     for argument in arguments:
         if not os.path.isdir(folder := os.path.expanduser(argument)):
             yield argument
@@ -49,11 +51,11 @@ def image_paths(arguments: Iterable[str], others: list[str], on_error: OnError) 
             if may_be_image(path):
                 yield path
             else:
-                others.append(path)
+                non_images.append(path)
 
 
 class Predictor:
-    """Makes a model's answers of one kind. Here those are its likeliest classes."""
+    """Predicts each image's top classes. Subclasses predict for the other tasks."""
 
     def __init__(self, model: Any, arguments: Namespace) -> None:
         self.model, self.arguments = model, arguments
@@ -66,26 +68,26 @@ class Predictor:
             )
 
     def columns(self) -> list[str]:
-        """Returns the headings of an answer's cells."""
+        """Returns the CSV header for a prediction's cells."""
         ranks = range(2, min(self.arguments.top_k, len(self.names)) + 1)
         first = ["label", "probability"]
         return [*first, *(f"{name}_{rank}" for rank in ranks for name in first)]
 
     def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Prediction]]:
-        """Yields each readable image's answer."""
-        return ((path, self._answer(row)) for path, row in self.outputs(paths, on_error))
+        """Yields each readable image's prediction."""
+        return ((path, self._decode(row)) for path, row in self.outputs(paths, on_error))
 
     def outputs(self, paths: Iterable[str], on_error: OnError) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the model's outputs for each readable image, a batch at a time."""
-        coming = prefetched(paths, self.model.config, _BATCH)
-        for read, pixels in readable_batches(coming, _BATCH, lambda _, error: on_error(error)):
-            yield from zip(read, forward(self.run, pixels, _BATCH, alone=True), strict=True)
+        loaded = prefetched(paths, self.model.config, _BATCH)
+        for batch, pixels in readable_batches(loaded, _BATCH, lambda _, error: on_error(error)):
+            yield from zip(batch, forward(self.run, pixels, _BATCH, alone=True), strict=True)
 
-    def _answer(self, row: np.ndarray) -> Prediction:
+    def _decode(self, row: np.ndarray) -> Prediction:
         pairs = top_k_classes(row, self.model.config, self.arguments.top_k)
         return Prediction(
-            {"predictions": [{"label": label, "probability": chance} for label, chance in pairs]},
-            [f"{chance:6.1%}  {label}" for label, chance in pairs],
+            {"predictions": [{"label": label, "probability": prob} for label, prob in pairs]},
+            [f"{prob:6.1%}  {label}" for label, prob in pairs],
             list(itertools.chain(*pairs)),
         )
 
@@ -94,7 +96,7 @@ class _Numbers(Predictor):
     def columns(self) -> list[str]:
         return self.names
 
-    def _answer(self, row: np.ndarray) -> Prediction:
+    def _decode(self, row: np.ndarray) -> Prediction:
         pairs = list(zip(self.columns(), row, strict=True))
         return Prediction(
             {"predictions": [{"label": name, "value": float(value)} for name, value in pairs]},
@@ -104,7 +106,7 @@ class _Numbers(Predictor):
 
 
 class _Masks(Predictor):
-    """The answer is each class's share of the pixels. The masks go into a folder."""
+    """The prediction is each class's share of the pixels. The masks go into a folder."""
 
     def columns(self) -> list[str]:
         return self.names
@@ -123,26 +125,26 @@ class _Masks(Predictor):
             [(_, mask)] = segmenter.each([pixels])
             counts = label_maps.count_values(mask)
             shares = [counts.get(label, 0) / mask.size for label in range(len(self.names))]
-            present = sorted(
-                ((s, n) for s, n in zip(shares, self.names, strict=True) if s), reverse=True
-            )
-            fields: dict[str, Any] = {"predictions": [{"label": n, "share": s} for s, n in present]}
-            fields |= folder.add(path, pixels, mask) if folder else {}
-            yield path, Prediction(fields, [f"{s:6.1%}  {name}" for s, name in present], shares)
+            ranked = sorted(zip(shares, self.names, strict=True), reverse=True)
+            present = [{"label": name, "share": share} for share, name in ranked if share]
+            lines = [f"{share:6.1%}  {name}" for share, name in ranked if share]
+            files = folder.add(path, pixels, mask) if folder else {}
+            yield path, Prediction({"predictions": present, **files}, lines, shares)
 
 
+# By `Task.method`.
 BY_METHOD = {"classify": Predictor, "estimate": _Numbers, "segment": _Masks}
 
 
-def as_json(image: str, answer: Prediction) -> str:
+def as_json(image: str, prediction: Prediction) -> str:
     """Returns one line."""
-    return json.dumps({"image": image, **answer.fields})
+    return json.dumps({"image": image, **prediction.fields})
 
 
-def as_text(image: str, answer: Prediction) -> str:
+def as_text(image: str, prediction: Prediction) -> str:
     """Returns the image's name above a line for each label."""
     name = image.encode(errors="backslashreplace").decode()  # A file's name may be any bytes.
-    return "\n".join([name, *(f"  {line}" for line in answer.lines)])
+    return "\n".join([name, *(f"  {line}" for line in prediction.lines)])
 
 
 @contextlib.contextmanager
@@ -150,4 +152,4 @@ def csv_writer(file: str, columns: list[str]) -> Iterator[Callable[[str, Predict
     """Yields a function that writes an image's row."""
     outputs.check([file], "holds no predictions")
     with outputs.table(file, ["image", *columns]) as add:
-        yield lambda image, answer: add([image, *answer.cells])
+        yield lambda image, prediction: add([image, *prediction.cells])

@@ -29,6 +29,12 @@ def model_config(saved: Record) -> dict[str, Any]:
     return config
 
 
+def with_prefix_count(config: Record) -> dict[str, Any]:
+    """Returns a layer's saved config. Format 1 may have `class_token` for `num_prefix_tokens`."""
+    names = {"class_token": "num_prefix_tokens"}
+    return {names.get(key, key): value for key, value in config.items()}
+
+
 def with_pixel_range(record: Record) -> dict[str, Any]:
     """Returns the model's settings from a run or an export. Format 1 read all 16 bits."""
     return {"pixel_range": versions.FULL_16_BITS, **record}
@@ -43,7 +49,7 @@ def former_classes(accuracy: type) -> dict[str, type]:
 
 
 def run_settings(saved: Record, pictures: Record, float_range: Any) -> dict[str, Any]:
-    """Returns a run's settings. What its release did not record is taken on trust."""
+    """Returns a run's settings. What its release did not record is assumed unchanged."""
     model = {"float_range": float_range} | with_pixel_range(saved["model"])
     return {"pictures": pictures, **saved, "model": model}
 
@@ -60,30 +66,30 @@ def input_rules(saved: Record, has_floats: bool) -> dict[str, Any] | None:
     return rules | ({"float_range": (0, 255)} if has_floats else {})
 
 
-def default_rates(saved: Record, usual: Record) -> dict[str, Any]:
-    """Returns the rates of a run that were left to its checkpoint."""
+def default_rates(saved: Record, usual_rates: Record) -> dict[str, Any]:
+    """Returns the learning-rate settings that a run took from its checkpoint's defaults."""
     recipe = saved.get("recipe", {})
     # Where a record does not say which were defaults, every checkpoint had the usual ones.
-    assumed = [name for name, rate in usual.items() if recipe.get(name) == rate]
+    assumed = [name for name, rate in usual_rates.items() if recipe.get(name) == rate]
     return {name: recipe[name] for name in saved.get("default_rates", assumed)}
 
 
 def held_out_ignoring_copies(saved: Record) -> bool:
-    """Release 0.1.0 drew the validation split with no regard to images' copies."""
+    """Release 0.1.0 drew the validation split with no regard to duplicate images."""
     return bool(saved) and "pictures" not in saved
 
 
 def class_order(saved: Record, names: list[str]) -> list[str]:
     """Returns the order of a run's classes. Release 0.1.0 sorted numbered folders as text."""
-    begun = saved.get("model", {}).get("class_names")
-    return begun if "pictures" not in saved and begun == sorted(names) else names
+    saved_names = saved.get("model", {}).get("class_names")
+    return saved_names if "pictures" not in saved and saved_names == sorted(names) else names
 
 
 def hide_inner_runs(folder: Path) -> None:
     """Release 0.1.0 kept the folders of a probe and a sweep beside the run's own files."""
-    their_files = {".lock", ".partial", "checkpoint.npz", "model.keras", "history.json"}
+    run_files = {".lock", ".partial", "checkpoint.npz", "model.keras", "history.json"}
     for former in (folder / "probe", *folder.glob("sweep_*")):
         hidden = folder / outputs.OWN / former.name
-        is_run = (former / "checkpoint.npz").is_file() and their_files >= set(os.listdir(former))
+        is_run = (former / "checkpoint.npz").is_file() and set(os.listdir(former)) <= run_files
         if is_run and not hidden.exists():
             former.rename(hidden)

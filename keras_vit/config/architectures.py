@@ -19,7 +19,8 @@ from keras_vit.config.stems import ConvStemConfig, ResNetConfig, as_stem
 from keras_vit.config.variants import ACTIVATIONS, MLPS, POOLINGS, POSITIONS
 
 POSITION_RESIZES = ("bilinear_corners", "bicubic", "bicubic_antialias")
-# The share of the patches that is gone at even steps of the depth. A saved model has only the name.
+# The fraction of the patches merged so far, at evenly spaced depths. A saved model stores only the
+# schedule's name, so these numbers must not change.
 MERGE_SCHEDULES = {"gentle": np.cumsum([0, 0, 0, 0, 10, 20, 30, 30, 30, 20, 15, 10, 0]) / 196}
 FINAL_NORMS = ("before_pooling", "after_pooling", "none")
 
@@ -173,15 +174,14 @@ class ViTConfig(ModelConfig):
             raise ValueError(
                 f"`num_heads={self.num_heads}` must divide `hidden_dim={self.hidden_dim}`."
             )
-        self._check_ends()
+        self._check_embedding_and_readout()
         self._check_positions()
-        self._check_savings()
+        self._check_merging_and_freezing()
         check_size(self, *self.image_size)
         size = "x".join(map(str, self.image_size))
         bounds.PATCHES.check(math.prod(self.grid), f"An `image_size` of {size}")
 
-    def _check_ends(self) -> None:
-        """Checks what comes before the blocks, and after them."""
+    def _check_embedding_and_readout(self) -> None:
         for name in ("bgr", "patch_bias", "distillation_token", "pre_norm", "cosine_head"):
             check_field(self, name, checks.flag)
         for name in ("projection_dim", "pre_logits_dim"):
@@ -220,7 +220,7 @@ class ViTConfig(ModelConfig):
         if self.position_grid and not self.variable_size:
             raise ValueError("`position_grid` applies only with `variable_size=True`.")
 
-    def _check_savings(self) -> None:
+    def _check_merging_and_freezing(self) -> None:
         check_field(self, "merge_tokens", _merging, self.num_layers)
         check_field(self, "frozen_blocks", checks.integer, 0)
         if self.frozen_blocks > self.num_layers:
@@ -257,12 +257,15 @@ class ViTConfig(ModelConfig):
 
 def merge_counts(config: ViTConfig) -> tuple[int, ...]:
     """Returns the tokens that each block is asked to merge."""
-    asked, depth = config.merge_tokens, config.num_layers
-    if not isinstance(asked, str):
-        return asked if isinstance(asked, tuple) else (asked,) * depth
-    shares = MERGE_SCHEDULES[asked]
-    merged = np.interp(np.linspace(0, 1, depth + 1), np.linspace(0, 1, len(shares)), shares)
-    return tuple(np.diff(np.rint(merged * math.prod(config.grid))).astype(int).tolist())
+    setting, depth = config.merge_tokens, config.num_layers
+    if isinstance(setting, tuple):
+        return setting
+    if not isinstance(setting, str):
+        return (setting,) * depth
+    schedule = MERGE_SCHEDULES[setting]
+    fractions = np.interp(np.linspace(0, 1, depth + 1), np.linspace(0, 1, len(schedule)), schedule)
+    cumulative = np.rint(fractions * math.prod(config.grid))
+    return tuple(np.diff(cumulative).astype(int).tolist())
 
 
 def _merging(name: str, value: Any, depth: int) -> int | tuple[int, ...] | str:
@@ -299,7 +302,7 @@ def check_unmerged(config: ViTConfig, subject: str) -> None:
 
 
 def width_of(config: ModelConfig) -> int:
-    """Returns the width of a ViT's products, and 0 for a model with a ResNet or a Keras stem."""
+    """Returns the inner size of a ViT's matmuls, or 0 for a model with a ResNet or a Keras stem."""
     if not isinstance(config, ViTConfig):
         return 0
     if isinstance(config.stem, ConvStemConfig):  # Its 3×3 convolutions are most of the work.
@@ -318,13 +321,13 @@ def _feature_size(config: ViTConfig, height: int, width: int) -> tuple[int, int]
         stride = config.stem.stride if config.stem else 1
         return height // stride, width // stride
     shape = (None, height, width, weight_channels(config))
-    takes = getattr(config.stem, "input_shape", shape)
+    accepted = getattr(config.stem, "input_shape", shape)
     needed = (None, None, None, shape[-1]) if config.variable_size else shape
-    if len(takes) != 4 or any(
-        size not in (None, need) for size, need in zip(takes, needed, strict=True)
+    if len(accepted) != 4 or any(
+        size not in (None, need) for size, need in zip(accepted, needed, strict=True)
     ):
         raise ValueError(
-            f"The stem takes {takes[1:]}, but the model's images are {needed[1:]}. "
+            f"The stem takes {accepted[1:]}, but the model's images are {needed[1:]}. "
             f"Build the stem with `input_shape=(None, None, {shape[-1]})`."
         )
     output = config.stem.compute_output_spec(keras.KerasTensor(shape))
@@ -408,7 +411,7 @@ def _check_block(config: BlockConfig | ViTConfig) -> None:
     check_field(config, "norm_epsilon", checks.positive)
     check_field(config, "layer_scale", checks.number, optional=True)
     check_field(config, "lora_rank", checks.integer, optional=True)
-    # A second computation would draw other masks, and give wrong gradients in silence.
+    # Recomputing would draw different dropout masks, and silently give wrong gradients.
     if config.rematerialize and (config.dropout or config.attention_dropout):
         raise ValueError(
             "Rematerialisation cannot repeat dropout's random masks. Set `dropout=0` and "

@@ -1,4 +1,4 @@
-"""Bounds on what is asked of the machine. An environment variable adjusts each."""
+"""Limits on the sizes of inputs and batches. An environment variable adjusts each."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,8 @@ class Limit:
         """The bound that is in force."""
         text = os.environ.get(self.variable)
         with contextlib.suppress(ValueError, OverflowError):
-            if (value := int(float(text or self.default))) > 0:
+            value = int(float(text or self.default))
+            if value > 0:
                 return value
         raise ValueError(f"{self.variable} must be a positive number such as 2e9, not {text!r}.")
 
@@ -34,7 +35,7 @@ class Limit:
             raise self.error(subject)
 
     def error(self, subject: str) -> LimitError:
-        """Returns the refusal of `subject`."""
+        """Returns the error for a `subject` that is past the limit."""
         return LimitError(
             f"{subject} has more than the limit of {self.value:,} {self.unit}. If it is sound, "
             f"raise the limit with the environment variable {self.variable}."

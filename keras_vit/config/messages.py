@@ -1,4 +1,4 @@
-"""How the package speaks to its user."""
+"""Warnings, notes and printed text."""
 
 import contextlib
 import contextvars
@@ -24,7 +24,7 @@ def noting() -> Iterator[list[str]]:
 
 
 def note(message: str) -> None:
-    """Records how something was understood, for whoever is `noting`."""
+    """Records how an input was interpreted. Outside a `noting` block it does nothing."""
     if (notes := _notes.get()) is not None:
         notes.append(message)
 
@@ -41,18 +41,19 @@ def warn(message: str) -> None:
 def say(text: str) -> None:
     """Prints a line, even to a file in a code page that lacks some of its characters."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    text = text if "×".encode(encoding, "ignore") else text.replace("×", "x")
+    if not "×".encode(encoding, "ignore"):
+        text = text.replace("×", "x")
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def some(names: Sequence[object], count: int = 4) -> str:
-    """Lists the first few for a message."""
-    rest = f" and {len(names) - count:,} more" if names[count:] else ""
+    """Lists the first `count` names for a message, and counts the rest."""
+    rest = f" and {len(names) - count:,} more" if len(names) > count else ""
     return ", ".join(map(repr, names[:count])) + rest
 
 
 def listed(lines: Iterable[str]) -> str:
-    """Lists them all for a message, one to a line."""
+    """Returns the lines as an indented list for a message."""
     return "".join(f"\n  {line}" for line in lines)
 
 

@@ -1,4 +1,4 @@
-"""Whether a mirror would change what a class's name says of an image."""
+"""Tells from the class names whether a horizontal flip would change an image's label."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")  # It splits "LKidney2" and "turnLeft".
 _INITIALS = re.compile(r"\b([A-Z]\.){2,}")  # As in ImageNet's "R.V."
-# These count inside a word too, as in "leftlung", once the words that only look so are gone.
+# `_STEMS` match inside a word too, as in "leftlung", so false matches like "bright" go first.
 _LOOKALIKES = re.compile(r"\b(b|f|w)right|(up|copy|out|al|down)right|righteous|\bcleft|leftover")
 _STEMS = re.compile(
     r"left|right|clockwise|mirror(ed|_?image)|flipped|starboard"
@@ -14,7 +14,7 @@ _STEMS = re.compile(
     r"|\b(на|в)?(лев|прав)(о|а|ый|ая|ое|ые)\b|[左右←→⬅➡]|왼|오른"
 )
 _ABBREVIATIONS = {"l", "r", "lh", "rh", "lt", "rt", "lhs", "rhs", "cw", "ccw"}
-# Each of these may mean something else, until its mirror image is a class too.
+# Each of these words is ambiguous, so it counts only if its mirror image occurs too.
 _PAIRS = [
     *(("east", "west"), ("eastbound", "westbound"), ("northeast", "northwest")),
     *(("ne", "nw"), ("se", "sw"), ("od", "os")),
@@ -28,11 +28,12 @@ def has_sides(class_names: Iterable[str] | None) -> bool:
     names = [unicodedata.normalize("NFKC", name) for name in class_names or ()]
     if len(names) >= _ALPHABET and len({name[:-1] for name in names}) == 1:
         return True
-    spelled = {word for name in names for word in _WORD.findall(_INITIALS.sub("", name))}
-    if any(word.isupper() and word[0] == "L" and f"R{word[1:]}" in spelled for word in spelled):
-        return True  # As in "LV" and "RV".
-    words = {word.lower() for word in spelled}
-    if words >= {"m", "l"} and "r" not in words:  # Sizes.
+    cased_words = {word for name in names for word in _WORD.findall(_INITIALS.sub("", name))}
+    for word in cased_words:
+        if word.isupper() and word[0] == "L" and f"R{word[1:]}" in cased_words:
+            return True  # As in "LV" and "RV".
+    words = {word.lower() for word in cased_words}
+    if words >= {"m", "l"} and "r" not in words:  # Clothing sizes: "L" is large.
         words.remove("l")
     if words & _ABBREVIATIONS or any(words.issuperset(pair) for pair in _PAIRS):
         return True

@@ -6,8 +6,14 @@ import keras
 
 from keras_vit.config.records import ModelConfig
 
-_READING = ("interpolation", "crop_fraction", "stretch_before_crop", "pixel_range", "float_range")
-# The names of layers that will have no weights, which an unbuilt one cannot yet show.
+_PREPROCESSING = (
+    "interpolation",
+    "crop_fraction",
+    "stretch_before_crop",
+    "pixel_range",
+    "float_range",
+)
+# Weightless layers are known by their class's name, since any unbuilt layer has no weights.
 _WEIGHTLESS = ("Random", "Dropout", "Activation", "Softmax", "Identity", "Resizing", "Rescaling")
 
 
@@ -20,22 +26,22 @@ def config_of(model: Any) -> ModelConfig:
     fields = _input_fields(model, inner)
     outputs: Any = getattr(model, "output_shape", ())
     is_vector = isinstance(outputs, tuple) and len(outputs) == 2
-    # One output decides between two classes.
+    # A single output is a binary classifier's.
     fields["num_classes"] = max(outputs[1], 2) if is_vector else 0
     if inner is None:
         return ModelConfig(**fields)
 
-    is_alike = not outputs or outputs[-1:] == (inner.config.num_classes,)
-    has_its_head = inner.config.num_classes and is_alike and _ends_in(model, inner)
-    config = inner.config if has_its_head else for_new_head(inner.config)
-    fields |= {name: getattr(config, name) for name in _READING}
-    if has_its_head:
+    has_same_width = not outputs or outputs[-1:] == (inner.config.num_classes,)
+    uses_inner_head = inner.config.num_classes and has_same_width and _ends_in(model, inner)
+    config = inner.config if uses_inner_head else for_new_head(inner.config)
+    fields |= {name: getattr(config, name) for name in _PREPROCESSING}
+    if uses_inner_head:
         fields |= {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
     return ModelConfig(**fields)
 
 
 def for_new_head(config: ModelConfig) -> ModelConfig:
-    """Ends a checkpoint's centre crop, which would hide the image's edges from another head."""
+    """Drops a checkpoint's centre crop, which would hide the image's edges from a new head."""
     return config.replace(crop_fraction=None) if config.source else config
 
 
@@ -43,8 +49,10 @@ def inner_model(model: Any) -> Any:
     """Returns the model itself if it is one of ours, or else the first of ours inside it."""
     if isinstance(getattr(model, "config", None), ModelConfig):
         return model
-    found = (inner_model(layer) for layer in getattr(model, "layers", ()))
-    return next((inner for inner in found if inner is not None), None)
+    for layer in getattr(model, "layers", ()):
+        if (inner := inner_model(layer)) is not None:
+            return inner
+    return None
 
 
 def _input_fields(model: Any, inner: Any) -> dict[str, Any]:

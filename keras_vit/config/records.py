@@ -11,11 +11,11 @@ from keras_vit.config import bounds, checks
 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 CLASSIFIERS = ("classification", "multi_label")  # The flag `multi_label` tells them apart.
-_MOST_PADDED = 8  # The largest `crop_fraction`.
+_MAX_CROP_FRACTION = 8
 
 
-class _Unsaid:
-    """The default of `multi_label`. Unlike a `False` that was passed, it yields to `task`."""
+class _Unset:
+    """The default of `multi_label`. Unlike an explicit `False`, it lets `task` decide."""
 
     def __repr__(self) -> str:
         return "False"
@@ -31,7 +31,7 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields as JSON values."""
-        return {name: _plain(value) for name, value in fields_of(self).items()}
+        return {name: _as_json(value) for name, value in fields_of(self).items()}
 
 
 Kind = TypeVar("Kind", bound=Record)
@@ -58,14 +58,14 @@ def fields_of(record: Record) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if isinstance(value, Record):
         return value.to_dict()
     if isinstance(value, keras.Layer):
         return keras.saving.serialize_keras_object(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+        return {key: _as_json(item) for key, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, tuple) else value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -114,7 +114,7 @@ class ModelConfig(Record):
     num_classes: int = None  # type: ignore[assignment]  # Always a number once checked.
     class_names: tuple[str, ...] | None = None
     task: str = None  # type: ignore[assignment]  # Always a name once checked.
-    multi_label: bool = _Unsaid()  # type: ignore[assignment]
+    multi_label: bool = _Unset()  # type: ignore[assignment]
     head_bias: float = 0.0
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
@@ -133,8 +133,10 @@ class ModelConfig(Record):
         check_field(self, "class_names", _names, optional=True)
         self._check_task()
         if self.num_classes is None:
-            names = self.class_names
-            count = len(names) if names is not None else 1000 if self.is_classifier else 1
+            if self.class_names is not None:
+                count = len(self.class_names)
+            else:
+                count = 1000 if self.is_classifier else 1
             object.__setattr__(self, "num_classes", count)
         check_field(self, "num_classes", checks.integer, 0)
         if self.class_names is not None and len(self.class_names) != self.num_classes:
@@ -153,17 +155,19 @@ class ModelConfig(Record):
 
     def _check_task(self) -> None:
         task = self.task or "classification"
-        if not isinstance(self.multi_label, _Unsaid):
+        if not isinstance(self.multi_label, _Unset):
             if checks.flag("multi_label", self.multi_label) and task not in CLASSIFIERS:
                 raise ValueError(f"`multi_label=True` contradicts `task={task!r}`.")
-            task = CLASSIFIERS[self.multi_label] if task in CLASSIFIERS else task
+            if task in CLASSIFIERS:
+                task = "multi_label" if self.multi_label else "classification"
         object.__setattr__(self, "task", task)
         object.__setattr__(self, "multi_label", self.task == "multi_label")
 
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
         if "task" in changes or changes.get("multi_label", self.multi_label) != self.multi_label:
-            changes = {"task": None, "multi_label": _Unsaid()} | changes  # Each follows the other.
+            # Whichever of the two is not given is derived from the other.
+            changes = {"task": None, "multi_label": _Unset()} | changes
         return super().replace(**changes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -224,8 +228,8 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
 
 def _fractions(name: str, value: Any) -> float | tuple[float, ...]:
     if not isinstance(value, list | tuple) or len(value) != 2:
-        return checks.positive(name, value, _MOST_PADDED)
-    pair = tuple(checks.positive(name, item, _MOST_PADDED) for item in value)
+        return checks.positive(name, value, _MAX_CROP_FRACTION)
+    pair = tuple(checks.positive(name, item, _MAX_CROP_FRACTION) for item in value)
     return pair[0] if pair[0] == pair[1] else pair
 
 

@@ -1,4 +1,4 @@
-"""Each weight's depth and role, by which it is frozen, given its rate, and adapted."""
+"""Each weight's depth and role, which decide its freezing, learning rate and adaptation."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
 
 def give_role(weight: keras.Variable, role: str) -> None:
-    """Lets a layer say what its weight is for, wherever that layer comes to stand."""
+    """Sets a weight's role from its own layer. `give_place` does not override it."""
     weight.role = role
 
 
@@ -31,7 +31,7 @@ def give_place(weights: Iterable[keras.Variable], depth: int, role: str) -> None
 
 
 def place_of(weight: keras.Variable) -> Place:
-    """Returns a weight's place. In a model of the user's own, only its layers' names can tell."""
+    """Returns a weight's place. In a user's own model, it is inferred from the layers' names."""
     if hasattr(weight, "place"):
         return weight.place
     if block := re.search(r"\bblock_(\d+)/", weight.path):

@@ -1,8 +1,6 @@
 """The Vision Transformer's layers, for use in any Keras model on any backend."""
 
-from keras_vit.layers import gated, locality, rotary
-from keras_vit.layers.block import TransformerBlock, watching_attention
-from keras_vit.layers.causal import CausalBlock
+from keras_vit.layers.block import CausalBlock, TransformerBlock, watching_attention
 from keras_vit.layers.common import (
     Grid,
     dense,
@@ -19,7 +17,7 @@ from keras_vit.layers.merging import MergingBlock
 from keras_vit.layers.normalization import PixelNormalization
 from keras_vit.layers.patches import PatchEncoder, Patches, PatchGrid, first_tokens
 from keras_vit.layers.positions import PositionEmbedding
-from keras_vit.layers.readout import FeatureGrid, Pooling
+from keras_vit.layers.readout import FeatureGrid, Pooling, pooling_layer
 from keras_vit.layers.resnet import ResNet
 from keras_vit.layers.target_scale import TargetScale
 

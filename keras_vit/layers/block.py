@@ -1,4 +1,4 @@
-"""Equations 2 and 3: a whole Transformer block, and then its attention and its MLP."""
+"""Equations 2 and 3: a whole Transformer block, and then its attention."""
 
 import contextlib
 import contextvars
@@ -7,30 +7,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_vit.backend import (
-    Function,
-    Shape,
-    Tensor,
-    activated,
-    attention_kernel,
-    gelu,
-    gelu_tanh,
-    linear,
-    normalized,
-)
-from keras_vit.config import ACTIVATIONS, MLPS, POSITIONS, BlockConfig, checks, register
-from keras_vit.layers.common import (
-    Grid,
-    as_matrix,
-    as_tokens,
-    built_dense,
-    dropout_of,
-    first_rows,
-    normal,
-)
+from keras_vit.backend import Function, Shape, Tensor, attention_kernel, linear, normalized
+from keras_vit.config import BlockConfig, checks, register
+from keras_vit.layers.common import Grid, as_matrix, as_tokens, built_dense, dropout_of, first_rows
+from keras_vit.layers.locality import LocalityMLP
 from keras_vit.layers.lora import LowRank
+from keras_vit.layers.mlps import MLP, GatedMLP, SwiGLU
+from keras_vit.layers.positions import ATTENTION_POSITIONS
+
+MLP_LAYERS: dict[str, Any] = {
+    "dense": MLP,
+    "gated": GatedMLP,
+    "swiglu": SwiGLU,
+    "locality": LocalityMLP,
+}
 
 
 @register
@@ -119,7 +112,7 @@ class TransformerBlock(keras.layers.Layer):
         self.attention: Any = Attention(settings, name="attention", dtype=policy, autocast=False)
         self.attention_branch = Branch(settings, name="attention_branch", dtype=policy)
         self.mlp_norm = norm(name="mlp_norm", dtype=policy)
-        self.mlp = MLPS[mlp](settings, name="mlp", dtype=policy, autocast=False)
+        self.mlp = MLP_LAYERS[mlp](settings, name="mlp", dtype=policy, autocast=False)
         self.mlp_branch = Branch(settings, name="mlp_branch", dtype=policy)
 
     def call(
@@ -137,21 +130,22 @@ class TransformerBlock(keras.layers.Layer):
     ) -> tuple[Tensor, Tensor]:
         """Equation 2, z′ = MSA(LN(z)) + z. It also returns the keys, by which tokens merge."""
         msa = functools.partial(self.attention, rows=rows, **context)
-        change, keys = self._after_norm(msa, self.attention_norm, z, training)
-        return self.attention_branch(change, training=training) + first_rows(z, rows), keys
+        residual, keys = self._after_norm(msa, self.attention_norm, z, training)
+        return self.attention_branch(residual, training=training) + first_rows(z, rows), keys
 
     def _transform(self, z: Tensor, training: bool | None, grid: Grid = None) -> Tensor:
         """Equation 3, z = MLP(LN(z′)) + z′."""
-        change = self._after_norm(
-            functools.partial(self.mlp, grid=grid), self.mlp_norm, z, training
-        )
-        return self.mlp_branch(change, training=training) + z
+        mlp = functools.partial(self.mlp, grid=grid)
+        residual = self._after_norm(mlp, self.mlp_norm, z, training)
+        return self.mlp_branch(residual, training=training) + z
 
     def _after_norm(self, part: Function, norm: keras.Layer, z: Tensor, training: Any) -> Tensor:
         def branch(x: Tensor) -> Tensor:
             return part(normalized(norm, x, training), training=training)
 
-        return (keras.remat(branch) if training and self.settings.rematerialize else branch)(z)
+        if training and self.settings.rematerialize:
+            return keras.remat(branch)(z)
+        return branch(z)
 
     def build(self, input_shape: Shape) -> None:
         if len(input_shape) != 3:
@@ -186,12 +180,14 @@ class Attention(keras.layers.Layer):
         self.dropout = dropout_of(self, settings.attention_dropout)
 
     def build(self, input_shape: Shape) -> None:
-        settings, (_, num_tokens, width) = self.settings, input_shape
+        settings = self.settings
+        _, num_tokens, width = input_shape
         if width % settings.num_heads:
             raise ValueError(
                 f"`num_heads={settings.num_heads}` must divide the tokens' width {width}."
             )
-        self.head_dim, square = width // settings.num_heads, (width, width)
+        self.head_dim = width // settings.num_heads
+        square = (width, width)
         self.query = built_dense(self, "query", square, "outputs", use_bias=settings.qkv_bias)
         has_key_bias = settings.qkv_bias and settings.key_bias
         self.key = built_dense(self, "key", square, "outputs", use_bias=has_key_bias)
@@ -200,10 +196,10 @@ class Attention(keras.layers.Layer):
         if rank := settings.lora_rank:
             self.query_lora = LowRank(rank, width, name="query_lora", dtype=self.dtype_policy)
             self.value_lora = LowRank(rank, width, name="value_lora", dtype=self.dtype_policy)
-        if kind := POSITIONS[settings.positions].in_attention:
-            hook = kind(settings, name=settings.positions, dtype=self.dtype_policy)
-            hook.build((None, num_tokens, settings.num_heads, self.head_dim))
-            setattr(self, settings.positions, hook)  # Saved files know it by its kind's name.
+        if layer_class := ATTENTION_POSITIONS.get(settings.positions):
+            layer = layer_class(settings, name=settings.positions, dtype=self.dtype_policy)
+            layer.build((None, num_tokens, settings.num_heads, self.head_dim))
+            setattr(self, settings.positions, layer)  # Saved files key its weights by this name.
 
     def call(
         self,
@@ -211,21 +207,23 @@ class Attention(keras.layers.Layer):
         rows: int | None = None,
         grid: Grid = None,
         bias: Tensor = None,
-        askers: Tensor = None,
+        query_tokens: Tensor = None,
         training: bool | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns the output, and the keys. `bias` is added to the logits.
 
-        The queries come from all the tokens, from their first `rows`, or from other `askers`.
+        The queries come from all the tokens, from their first `rows`, or from `query_tokens`.
         """
-        askers = first_rows(tokens, rows) if askers is None else askers
-        queries = self._heads("query", askers)  # (batch, tokens, heads, d)
+        query_tokens = first_rows(tokens, rows) if query_tokens is None else query_tokens
+        queries = self._heads("query", query_tokens)  # (batch, tokens, heads, d)
         keys, values = self._heads("key", tokens), self._heads("value", tokens)
         kernel = attention_kernel(tokens, training)
-        if POSITIONS[self.settings.positions].in_attention:
+        if self.settings.positions in ATTENTION_POSITIONS:
             queries, keys, bias = getattr(self, self.settings.positions)(queries, keys, grid=grid)
-            kernel = kernel if bias is None else None  # A kernel gives a bias no gradient.
+            if bias is not None:  # A fused kernel computes no gradient for a learned bias.
+                kernel = None
 
+        # A fused kernel never materialises the weights, which a watcher and dropout need.
         if kernel and not _watcher.get() and not (training and self.dropout.rate):
             heads = kernel(queries, keys, values, bias)
         else:
@@ -246,54 +244,20 @@ class Attention(keras.layers.Layer):
 
     def _weights(self, queries: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
         """Returns `(batch, heads, queries, keys)`: what each token attends to."""
-        queries = queries * self.head_dim**-0.5  # Before the product, lest float16 overflow.
+        queries = queries * self.head_dim**-0.5  # Before the product, or float16 may overflow.
         logits = ops.matmul(ops.transpose(queries, (0, 2, 1, 3)), ops.transpose(keys, (0, 2, 3, 1)))
         logits = ops.cast(logits, self.variable_dtype)
         if bias is not None:
             logits = logits + ops.cast(bias, self.variable_dtype)
-        # With one key the answer is 1, and Keras's softmax warns of a likely mistake.
+        # A softmax over one key is 1, but Keras's would warn of a likely mistake.
         weights = ops.exp(logits - logits) if logits.shape[-1] == 1 else ops.softmax(logits)
         weights = ops.cast(weights, self.compute_dtype)
-        return watcher(weights) if (watcher := _watcher.get()) else weights
-
-
-class MLP(keras.layers.Layer):
-    """Two dense layers around an activation. Every entry of `MLPS` is made and called thus."""
-
-    needs_grid = False  # Whether it needs one token for each patch, and their rows and columns.
-
-    def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.settings = settings
-        self.dropout = dropout_of(self, settings.dropout)
-
-    def build(self, input_shape: Shape) -> None:
-        shape = (input_shape[-1], self.settings.mlp_dim)
-        self.expand = built_dense(self, "expand", shape, "outputs", bias_initializer=normal(1e-6))
-        self.project = built_dense(
-            self, "project", shape[::-1], "inputs", bias_initializer=normal(1e-6)
-        )
-
-    def call(self, tokens: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
-        activation = ACTIVATIONS[self.settings.activation]
-        hidden = activated(self.expand, as_matrix(tokens), activation, training)
-        if training and self.dropout.rate:
-            hidden = self.dropout(hidden, training=True)
-        return as_tokens(linear(self.project, hidden), like=tokens)
-
-
-MLPS["dense"] = MLP
-ACTIVATIONS.update(
-    gelu=gelu,
-    gelu_tanh=gelu_tanh,
-    quick_gelu=lambda x: x * ops.sigmoid(1.702 * x),
-    relu=ops.relu,
-    silu=ops.silu,
-)
+        watcher = _watcher.get()
+        return watcher(weights) if watcher else weights
 
 
 class Branch(keras.layers.Layer):
-    """What a residual branch passes before it is added: dropout, LayerScale, stochastic depth."""
+    """Applies LayerScale, dropout and stochastic depth to a residual branch's output."""
 
     def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -321,6 +285,16 @@ class Branch(keras.layers.Layer):
             if training and layer.rate:
                 x = layer(x, training=True)
         return x
+
+
+class CausalBlock(TransformerBlock):
+    """The block of CLIP's text tower: a token attends only to itself and to those before it."""
+
+    def call(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
+        count = tokens.shape[1]
+        mask = np.triu(np.full((1, 1, count, count), -1e9, "float32"), 1)
+        z, _ = self._attend(tokens, training=False, rows=None, bias=ops.convert_to_tensor(mask))
+        return self._transform(z, training=False)
 
 
 _watcher = contextvars.ContextVar[Function | None]("watcher", default=None)

@@ -1,4 +1,4 @@
-"""What the layers share: registration, initialisers and grid arithmetic."""
+"""What the layers share: initialisers, dense layers and grid arithmetic."""
 
 import contextlib
 import contextvars
@@ -55,7 +55,7 @@ def dropout_of(owner: keras.Layer, rate: float) -> keras.layers.Dropout:
 def built_dense(
     owner: keras.Layer, name: str, shape: tuple[int, int], split: str, **options: Any
 ) -> keras.layers.Dense:
-    """Returns a built `dense`. Devices that share a block divide its "inputs" or "outputs"."""
+    """Returns a built `dense`. Tensor parallelism shards it by `split`: "inputs" or "outputs"."""
     layer = dense(owner, name, shape[1], **options)
     with splitting(split):
         layer.build((None, shape[0]))
@@ -66,7 +66,7 @@ def first_rows(tokens: Tensor, rows: int | None) -> Tensor:
     """Returns the first `rows` tokens, or all of them without a copy."""
     if rows is None:
         return tokens
-    # Of a sequence whose length it does not know, TensorFlow would not know the slice's either.
+    # The reshape gives TensorFlow a static length, which a slice of a dynamic one lacks.
     return ops.reshape(tokens[:, :rows], (-1, rows, *tokens.shape[2:]))
 
 
@@ -83,12 +83,12 @@ def as_tokens(matrix: Tensor, like: Tensor) -> Tensor:
 
 
 def bias_for(sizes: Tensor) -> Tensor:
-    """Lets a merged token draw the attention of all the `sizes` patches that it stands for."""
+    """Proportional attention: returns `log(sizes)`, so a merged token counts as all its patches."""
     return None if sizes is None else ops.log(sizes)[:, None, None]
 
 
 def repeated(vectors: Tensor, like: Tensor) -> Tensor:
-    """Returns one learned token, or several, for each image of a batch of tokens."""
+    """Broadcasts learned tokens to `(batch, tokens, width)`, with the batch size of `like`."""
     vectors = ops.reshape(ops.cast(vectors, like.dtype), (1, -1, like.shape[-1]))
     return ops.zeros_like(like[:, :1]) + vectors
 
@@ -115,17 +115,10 @@ def count_patches(shape: Shape, num_prefix_tokens: int) -> int | None:
     return None if shape[1] is None else shape[1] - num_prefix_tokens
 
 
-def with_prefix_count(config: dict[str, Any]) -> dict[str, Any]:
-    """Migrates a layer's saved config, which in format 1 may say `class_token` instead."""
-    names = {"class_token": "num_prefix_tokens"}
-    return {names.get(key, key): value for key, value in config.items()}
-
-
 def without_memory(build: Callable[[], Any]) -> Any:
     """Runs a function whose layers get weights with shapes but no values.
 
-    Keras would fill them in later, from a list that it keeps for each thread. So this has a
-    thread of its own.
+    Keras would initialise them later, from a thread-local list, so it runs in its own thread.
     """
 
     def run() -> Any:

@@ -22,7 +22,8 @@ class ConvStem(keras.layers.Layer):
         self.stem = ConvStemConfig(stages=stages)
 
     def build(self, input_shape: Shape) -> None:
-        self.units, inputs = [], input_shape[-1]
+        self.units = []
+        inputs = input_shape[-1]
         for stage, channels in enumerate(self.stem.stages):
             for index, outputs in enumerate(channels):
                 halves = index == len(channels) - 1 and stage < len(self.stem.stages) - 1
@@ -45,7 +46,7 @@ class ConvStem(keras.layers.Layer):
 
 
 class ConvUnit(keras.layers.Layer):
-    """One convolution. A max-pool comes straight after it, so that the rest has less to do."""
+    """One convolution. Any max-pool precedes the bias, norm and ReLU, which saves compute."""
 
     def __init__(self, filters: int, halves: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -17,7 +17,7 @@ def resized(maps: Tensor, rows: Any, columns: Any) -> Tensor:
     _, old_rows, old_columns, channels = ops.shape(maps)
     down = ops.transpose(interpolation_matrix(old_rows, rows, "bilinear"))
     across = ops.transpose(interpolation_matrix(old_columns, columns, "bilinear"))
-    # Each axis in turn comes last, since only products of plain matrices pass every converter.
+    # Each axis in turn is moved last, since only 2-D products pass every export converter.
     x = ops.matmul(ops.reshape(ops.transpose(maps, (0, 3, 2, 1)), (-1, old_rows)), down)
     x = ops.transpose(ops.reshape(x, (-1, old_columns, rows)), (0, 2, 1))
     x = ops.matmul(ops.reshape(x, (-1, old_columns)), across)
@@ -48,7 +48,7 @@ def interpolation_matrix(old: Any, new: Any, method: str) -> Tensor:
         weights = _cubic((centres - sources) / ops.maximum(old / new, 1.0), a=-0.5)
         return weights / ops.sum(weights, axis=1, keepdims=True)
 
-    # PyTorch's plain bicubic reads up to two steps past each edge, and finds the edge there.
+    # PyTorch's plain bicubic reads up to two steps past each edge, and clamps the index.
     taps = np.arange(-2, old + 2)
     clamp = np.eye(old, dtype="float32")[np.clip(taps, 0, old - 1)]
     return ops.matmul(_cubic(ops.subtract(centres, taps.astype("float32")), a=-0.75), clamp)

@@ -3,8 +3,6 @@
 from keras import ops
 
 from keras_vit.backend import Shape, Tensor, cheaply, depthwise_3x3, linear
-from keras_vit.config import MLPS
-from keras_vit.layers.block import MLP
 from keras_vit.layers.common import (
     Grid,
     as_matrix,
@@ -13,18 +11,17 @@ from keras_vit.layers.common import (
     initializer,
     rows_and_columns,
 )
+from keras_vit.layers.mlps import MLP
 
 
 class LocalityMLP(MLP):
-    """The tokens before the patches have no place on the grid, so their output is zero."""
-
-    needs_grid = True
+    """The prefix tokens have no place on the grid, so their output is zero."""
 
     def build(self, input_shape: Shape) -> None:
         shape = (input_shape[-1], self.settings.mlp_dim)
         self.expand = built_dense(self, "expand", shape, "outputs", use_bias=False)
         self.project = built_dense(self, "project", shape[::-1], "inputs", use_bias=False)
-        # With this shape the initialiser counts nine inputs for each output, as it should.
+        # Flattened to (9, channels), so that the initialiser computes a fan-in of 9.
         self.kernel = self.add_weight(
             name="kernel", shape=(9, shape[1]), initializer=initializer("lecun_normal")
         )
@@ -46,6 +43,3 @@ class LocalityMLP(MLP):
         hidden = as_matrix(depthwise_3x3(maps, ops.cast(self.kernel, maps.dtype)))
         hidden = self.dropout(cheaply(ops.hard_swish, hidden, training=training), training=training)
         return as_tokens(linear(self.project, hidden), like=patches)
-
-
-MLPS["locality"] = LocalityMLP

@@ -42,8 +42,8 @@ class DecoderConfig(Record):
     @classmethod
     def beside(cls, encoder: ViTConfig, **given: Any) -> Self:
         """Fills in the sizes. For B/16 and larger they are 512 wide, 8 blocks and 16 heads."""
-        usual = min(512, max(32, encoder.hidden_dim * 2 // 3 // 32 * 32))
-        width = checks.integer("hidden_dim", given.get("hidden_dim", usual))
+        default = min(512, max(32, encoder.hidden_dim * 2 // 3 // 32 * 32))
+        width = checks.integer("hidden_dim", given.get("hidden_dim", default))
         sizes = {
             "hidden_dim": width,
             "num_layers": min(8, max(1, encoder.hidden_dim // 96)),
@@ -55,7 +55,7 @@ class DecoderConfig(Record):
 
 
 class Restorer(keras.layers.Layer):
-    """Puts a mask token in each hidden patch's place, and returns the values of every patch."""
+    """Puts a mask token in each masked patch's place, and predicts the pixels of every patch."""
 
     def __init__(
         self, settings: DecoderConfig, encoder: ViTConfig, values: int, **kwargs: Any
@@ -96,7 +96,7 @@ class Restorer(keras.layers.Layer):
             layer.build(shape)
 
     def call(self, tokens: Tensor, ranks: Tensor, training: bool | None = None) -> Tensor:
-        """`ranks` is each patch's place among the visible tokens. A hidden one's is past them."""
+        """`ranks` is each patch's index among the visible tokens, or beyond them if masked."""
         z = self.embedding(tokens)
         visible = z.shape[1] - self.prefix
         choices = ops.concatenate([z[:, self.prefix :], repeated(self.mask_token, z)], axis=1)

@@ -21,8 +21,8 @@ class MaskHead(keras.layers.Layer):
     """Scores each patch with a linear layer, and refines that in cells of about four pixels.
 
     A cell's features are unfolded from its patch's, and added to those of the pixels around it
-    and of the whole image. Two convolutions then let neighbouring cells agree. The scores start
-    at zero.
+    and of the whole image. Two convolutions then mix neighbouring cells. The logits start at
+    zero.
 
     Its weight `source_size` records the usual height and width of the images that it learned from,
     before they were resized. That tells `segment` how large a tile should be.
@@ -43,8 +43,8 @@ class MaskHead(keras.layers.Layer):
         self.second = self._convolution("second", size=3, strides=1)
         self.cell_scores = self._dense("cell_scores", num_classes, "zeros")
 
-    def _dense(self, name: str, units: int, start: str) -> keras.Layer:
-        return keras.layers.Dense(units, kernel_initializer=start, name=name, dtype="float32")
+    def _dense(self, name: str, units: int, initializer: str) -> keras.Layer:
+        return keras.layers.Dense(units, kernel_initializer=initializer, name=name, dtype="float32")
 
     def _convolution(self, name: str, size: int, strides: int) -> keras.Layer:
         return keras.layers.Conv2D(
@@ -53,7 +53,7 @@ class MaskHead(keras.layers.Layer):
 
     @property
     def kernel(self) -> Tensor:
-        """The linear layer's, which is all zeros until the head has learned."""
+        """The linear layer's kernel, which is all zeros until the head is trained."""
         return self.patch_scores.kernel
 
     def build(self, features_shape: Shape, pixels_shape: Shape, maps_shape: list[Shape]) -> None:
@@ -83,10 +83,10 @@ class MaskHead(keras.layers.Layer):
         x = ops.silu(x + self.context(_standardised(features))[:, None, None])
         x = x + self.second(ops.silu(self.first(x)))
 
-        # The scale keeps one learning rate right for the features of any width.
+        # With this scale, one learning rate suits features of any width.
         coarse = self.patch_scores(patches) * math.sqrt(384 / patches.shape[-1])
-        scores = self.cell_scores(ops.silu(x)) + resized(coarse, height, width)
-        return resized(scores, *ops.shape(pixels)[1:3])
+        logits = self.cell_scores(ops.silu(x)) + resized(coarse, height, width)
+        return resized(logits, *ops.shape(pixels)[1:3])
 
     def _on_grid(self, tokens: Tensor, grid: Grid) -> Tensor:
         if len(tokens.shape) == 4:

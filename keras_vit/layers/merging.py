@@ -14,7 +14,7 @@ from keras_vit.layers.common import bias_for, first_rows
 
 @register
 class MergingBlock(TransformerBlock):
-    """Merges the most alike pairs of tokens between attention and the MLP.
+    """Merges the most similar pairs of tokens between attention and the MLP.
 
     It takes and returns tokens with their `sizes`, `(batch, tokens)`: how many patches each
     stands for. Its weights are those of a `TransformerBlock`.
@@ -51,42 +51,46 @@ class MergingBlock(TransformerBlock):
     ) -> tuple[keras.KerasTensor, keras.KerasTensor]:
         batch, count, width = tokens.shape
         count = 1 if class_token_only else count - self._count(count)
-        shapes = (batch, count, width), (batch, count)
-        first, second = (keras.KerasTensor(shape, self.compute_dtype) for shape in shapes)
-        return first, second
+        sizes = keras.KerasTensor((batch, count), self.compute_dtype)
+        return keras.KerasTensor((batch, count, width), self.compute_dtype), sizes
 
 
 def _merge(
     z: Tensor, sizes: Tensor, keys: Tensor, count: int, prefix: int
 ) -> tuple[Tensor, Tensor]:
-    """Returns fewer tokens, and their sizes. A group is the mean of its tokens, by those sizes.
+    """Returns fewer tokens, and their sizes. A merged token is the size-weighted mean of its group.
 
-    Patches are dealt alternately into A and B. The `count` tokens of A that are most like one
-    of B join it. The result has the prefix, the rest of A, and then B.
+    Bipartite matching: patches alternate between sets A and B. The `count` tokens of A that are
+    most similar to one of B merge into it. The result has the prefix, the rest of A, and then B.
     """
-    first_a, first_b = prefix + prefix % 2, prefix + 1 - prefix % 2
+    first_a, first_b = prefix + prefix % 2, prefix + 1 - prefix % 2  # A is even, and B is odd.
     order, partners = _match(keys, first_a, first_b)
-    moves, sizes = first_a + 2 * order[:, :count], sizes[..., None]
+    sources = first_a + 2 * order[:, :count]  # (batch, count) indices into `z`
+    sizes = sizes[..., None]
     b, b_sizes = z[:, first_b::2], sizes[:, first_b::2]
 
-    # Comparing and multiplying stands in for a scatter, which the runtimes lack or run slowly.
+    # A one-hot product replaces a scatter, which the export runtimes lack or run slowly.
     targets = ops.cast(gather(partners, order[:, :count]), "float32")
-    joins = ops.cast(ops.equal(targets, np.arange(b.shape[1], dtype="float32")), z.dtype)
-    added = ops.transpose(joins * gather(sizes, moves), (0, 2, 1))  # (batch, B, count)
+    one_hot = ops.cast(ops.equal(targets, np.arange(b.shape[1], dtype="float32")), z.dtype)
+    added = ops.transpose(one_hot * gather(sizes, sources), (0, 2, 1))  # (batch, B, count)
     totals = b_sizes + ops.sum(added, axis=-1, keepdims=True)
-    b = b_sizes / totals * b + ops.matmul(added / totals, gather(z, moves))
+    b = b_sizes / totals * b + ops.matmul(added / totals, gather(z, sources))
 
-    parts = [(z[:, :prefix], sizes[:, :prefix])] if prefix else []
-    if left := order.shape[1] - count:
-        ascending = -ops.top_k(-ops.cast(order[:, count:], "float32"), left)[0]
-        stays = first_a + 2 * ops.cast(ascending, "int32")
-        parts.append((gather(z, stays), gather(sizes, stays)))
-    z, sizes = (ops.concatenate(each, axis=1) for each in zip(*parts, (b, totals), strict=True))
-    return z, sizes[..., 0]
+    kept, kept_sizes = [], []
+    if prefix:
+        kept.append(z[:, :prefix])
+        kept_sizes.append(sizes[:, :prefix])
+    if num_unmerged := order.shape[1] - count:
+        ascending = -ops.top_k(-ops.cast(order[:, count:], "float32"), num_unmerged)[0]  # A sort.
+        unmerged = first_a + 2 * ops.cast(ascending, "int32")
+        kept.append(gather(z, unmerged))
+        kept_sizes.append(gather(sizes, unmerged))
+    z = ops.concatenate([*kept, b], axis=1)
+    return z, ops.concatenate([*kept_sizes, totals], axis=1)[..., 0]
 
 
 def _match(keys: Tensor, first_a: int, first_b: int) -> tuple[Tensor, Tensor]:
-    """Ranks A by its likeness to B, and returns the nearest of B for each of A.
+    """Ranks A by its cosine similarity to B, and returns the nearest of B for each of A.
 
     `top_k` stands in for `argmax` and `argsort`, which neither ONNX Runtime nor LiteRT runs as
     Keras exports them.
@@ -94,5 +98,5 @@ def _match(keys: Tensor, first_a: int, first_b: int) -> tuple[Tensor, Tensor]:
     keys = ops.mean(ops.cast(ops.stop_gradient(keys), "float32"), axis=2)
     keys = keys * ops.rsqrt(ops.sum(keys * keys, axis=-1, keepdims=True) + 1e-12)
     a, b = keys[:, first_a::2], keys[:, first_b::2]
-    likeness, partners = ops.top_k(ops.matmul(a, ops.transpose(b, (0, 2, 1))), 1)
-    return ops.cast(ops.top_k(likeness[..., 0], a.shape[1])[1], "int32"), partners
+    similarity, partners = ops.top_k(ops.matmul(a, ops.transpose(b, (0, 2, 1))), 1)
+    return ops.cast(ops.top_k(similarity[..., 0], a.shape[1])[1], "int32"), partners

@@ -22,7 +22,8 @@ class PixelNormalization(keras.layers.Layer):
         self.mean, self.std, self.bgr = list(mean), list(std), bgr
 
     def call(self, pixels: Tensor) -> Tensor:
-        mean, std = (255 * np.array(list(values), "float32") for values in (self.mean, self.std))
+        mean = 255 * np.array(list(self.mean), "float32")
+        std = 255 * np.array(list(self.std), "float32")
         centred = ops.subtract(ops.cast(pixels, "float32"), mean)
         normalised = ops.cast(ops.divide(centred, std), self.compute_dtype)
         return ops.flip(normalised, axis=3) if self.bgr else normalised

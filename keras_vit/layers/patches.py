@@ -44,7 +44,7 @@ class Patches(keras.layers.Layer):
         size = self.patch_size
         _, height, width, channels = ops.shape(images)
         rows, columns = height // size, width // size
-        # A reshape, unlike `extract_patches`, is no convolution and costs no arithmetic.
+        # `extract_patches` would run a convolution. A reshape costs no arithmetic.
         cells = ops.reshape(images, (-1, rows, size, columns, size * channels))
         return ops.reshape(ops.transpose(cells, (0, 1, 3, 2, 4)), (-1, rows * columns, values))
 
@@ -207,7 +207,7 @@ def first_tokens(
         z = ops.concatenate([repeated(layer.class_token, z), z], axis=1)
     z = layer.positions(z, grid=grid)
     if layer.num_registers:
-        at = layer.positions.num_prefix_tokens
-        before = [z[:, :at]] if at else []  # LiteRT cannot join an empty slice.
-        z = ops.concatenate([*before, repeated(layer.registers, z), z[:, at:]], axis=1)
+        prefix = layer.positions.num_prefix_tokens
+        before = [z[:, :prefix]] if prefix else []  # LiteRT cannot concatenate an empty slice.
+        z = ops.concatenate([*before, repeated(layer.registers, z), z[:, prefix:]], axis=1)
     return layer.dropout(z, training=training)

@@ -1,39 +1,20 @@
-"""Position embeddings: those added to tokens, and relative ones added to attention."""
+"""Position embeddings: those added to tokens, and relative and rotary ones in attention."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_vit.backend import Function, Shape, Tensor
+from keras_vit import migrations
+from keras_vit.backend import Shape, Tensor
 from keras_vit.config import POSITION_RESIZES, POSITIONS, BlockConfig, checks, give_role, register
-from keras_vit.layers.common import Grid, count_patches, normal, rows_and_columns, with_prefix_count
+from keras_vit.layers.common import Grid, count_patches, normal, rows_and_columns
 from keras_vit.layers.interpolation import interpolation_matrix
 
-
-@dataclasses.dataclass(frozen=True)
-class PositionKind:
-    """An entry of `POSITIONS`.
-
-    Attributes:
-        embed: Maps a `PositionEmbedding`, rows and columns to the `(tokens, width)` to add.
-        tables: Maps the stored rows and columns, the prefix and the width to learned shapes.
-        start: Maps the same to the value of a table that is not to be trained.
-        parts: A number that must divide the width.
-        in_attention: A layer for each block, made from its settings. It maps the heads' queries
-            and keys, and the grid, to new queries and keys and a bias for the logits.
-        why_one_size: Why a model cannot change its size, if it cannot.
-    """
-
-    embed: Function | None = None
-    tables: Callable[[int, int, int, int], dict[str, Shape]] = lambda *_: {}
-    start: Callable[[int, int, int, int], np.ndarray] | None = None
-    parts: int = 1
-    in_attention: type[keras.Layer] | None = None
-    why_one_size: str | None = None
+_LONGEST_PERIOD = 100.0  # Of rotary positions. The image spans -1 to 1, and the shortest is 1.
 
 
 @register
@@ -56,23 +37,35 @@ class PositionEmbedding(keras.layers.Layer):
         self.resize = checks.choice("position_resize", resize, POSITION_RESIZES)
 
     def build(self, input_shape: Shape) -> None:
-        kind, prefix, self.width = POSITIONS[self.kind], self.num_prefix_tokens, input_shape[-1]
+        kind, prefix = POSITIONS[self.kind], self.num_prefix_tokens
+        self.width = width = input_shape[-1]
         if kind.embed is None:
             return
-        if self.width % kind.parts:
+        if width % kind.width_divisor:
             raise ValueError(
-                f"{self.kind!r} positions need a `hidden_dim` that {kind.parts} divides. "
-                f"Received {self.width}."
+                f"{self.kind!r} positions need a `hidden_dim` that {kind.width_divisor} divides. "
+                f"Received {width}."
             )
         if self.position_grid is None:
             self.position_grid = rows_and_columns(None, count_patches(input_shape, prefix))
-        sizes, start = (*self.position_grid, prefix, self.width), kind.start
-        initializer = (lambda shape, dtype: start(*sizes)) if start else normal(0.02)
-        for name, shape in kind.tables(*sizes).items():
-            options = {"initializer": initializer, "trainable": not start, "autocast": False}
-            table = self.add_weight(name=name, shape=shape, **options)
-            give_role(table, "positions")
-            setattr(self, name, table)
+        rows, columns = self.position_grid
+
+        def mae_initializer(shape: Shape, dtype: Any) -> np.ndarray:
+            return _mae_table(rows, columns, prefix, width)
+
+        is_fixed = self.kind == "fixed"
+        initializer = mae_initializer if is_fixed else normal(0.02)
+        options = {"initializer": initializer, "trainable": not is_fixed, "autocast": False}
+        if kind.embed == "table":
+            self.table = self._add_table("table", (prefix + rows * columns, width), options)
+        elif kind.embed == "axis_tables":
+            self.x_table = self._add_table("x_table", (columns, width // 2), options)
+            self.y_table = self._add_table("y_table", (rows, width // 2), options)
+
+    def _add_table(self, name: str, shape: Shape, options: dict[str, Any]) -> keras.Variable:
+        table = self.add_weight(name=name, shape=shape, **options)
+        give_role(table, "positions")
+        return table
 
     def call(self, tokens: Tensor, grid: Grid = None) -> Tensor:
         if POSITIONS[self.kind].embed is None:
@@ -83,7 +76,9 @@ class PositionEmbedding(keras.layers.Layer):
 
     def embeddings(self, rows: Any, columns: Any) -> Tensor:
         """Returns `(tokens, width)`: what is added to the tokens of such a grid."""
-        return POSITIONS[self.kind].embed(self, rows, columns)
+        embed = POSITIONS[self.kind].embed
+        assert embed is not None
+        return _EMBEDDINGS[embed](self, rows, columns)
 
     def resized(self, table: Tensor, length: Any) -> Tensor:
         """Interpolates the first axis."""
@@ -104,7 +99,7 @@ class PositionEmbedding(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return super().from_config(with_prefix_count(config))
+        return super().from_config(migrations.with_prefix_count(config))
 
 
 def _one_table(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
@@ -116,12 +111,12 @@ def _one_table(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
     return ops.concatenate([layer.table[:prefix], patches]) if prefix else patches
 
 
-def _two_tables(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
+def _axis_tables(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
     x, y = layer.resized(layer.x_table, columns), layer.resized(layer.y_table, rows)
     return _from_axes(layer, x, y, rows, columns)
 
 
-def _waves(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
+def _sincos(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
     frequencies = (10_000.0 ** -np.linspace(0, 1, layer.width // 4)).astype("float32")
 
     def along(length: Any) -> Tensor:
@@ -131,8 +126,11 @@ def _waves(layer: PositionEmbedding, rows: Any, columns: Any) -> Tensor:
     return _from_axes(layer, along(columns), along(rows), rows, columns)
 
 
-def _table_of_waves(rows: int, columns: int, prefix: int, width: int) -> np.ndarray:
-    """MAE's table. Unlike those of `_waves`, its frequencies stop one step short of 1/10,000."""
+_EMBEDDINGS = {"table": _one_table, "axis_tables": _axis_tables, "sincos": _sincos}
+
+
+def _mae_table(rows: int, columns: int, prefix: int, width: int) -> np.ndarray:
+    """MAE's table. Unlike those of `_sincos`, its frequencies stop one step short of 1/10,000."""
     frequencies = 10_000.0 ** -np.linspace(0, 1, width // 4, endpoint=False)
     y, x = (np.outer(axis, frequencies) for axis in np.indices((rows, columns)))
     table = np.hstack([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], dtype="float32")
@@ -140,7 +138,7 @@ def _table_of_waves(rows: int, columns: int, prefix: int, width: int) -> np.ndar
 
 
 def _from_axes(layer: PositionEmbedding, x: Tensor, y: Tensor, rows: Any, columns: Any) -> Tensor:
-    """Joins a half for each axis. A prefix token is itself learned, so zero will do for it."""
+    """Concatenates the two axes' embeddings. Prefix tokens are learned, so they get zeros."""
     half = (rows, columns, layer.width // 2)
     halves = [ops.broadcast_to(x[None], half), ops.broadcast_to(y[:, None], half)]
     patches = ops.reshape(ops.concatenate(halves, axis=-1), (-1, layer.width))
@@ -170,21 +168,44 @@ class RelativePositions(keras.layers.Layer):
         return queries, keys, ops.einsum("bqhd,qkd->bhqk", scaled, embeddings)
 
 
-POSITIONS["1d"] = PositionKind(
-    _one_table, lambda rows, columns, prefix, width: {"table": (prefix + rows * columns, width)}
-)
-POSITIONS["fixed"] = dataclasses.replace(POSITIONS["1d"], start=_table_of_waves, parts=4)
-POSITIONS["2d"] = PositionKind(
-    _two_tables,
-    lambda rows, columns, _, width: {
-        "x_table": (columns, width // 2),
-        "y_table": (rows, width // 2),
-    },
-    parts=2,
-)
-POSITIONS["sincos"] = PositionKind(_waves, parts=4)
-POSITIONS["none"] = PositionKind()
-POSITIONS["relative"] = PositionKind(
-    in_attention=RelativePositions,
-    why_one_size="Relative positions are offsets along one grid's raster order",
-)
+class RotaryPositions(keras.layers.Layer):
+    """Axial RoPE, as in DINOv3 (arXiv 2508.10104).
+
+    Half of a head's pairs of channels are rotated by the patch's row, and half by its column.
+    """
+
+    def __init__(self, settings: BlockConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.prefix = settings.num_prefix_tokens
+
+    def build(self, input_shape: Shape) -> None:
+        if input_shape[-1] % 4:
+            raise ValueError(
+                f"Rotary positions need heads whose width 4 divides. These have {input_shape[-1]}."
+            )
+        self.per_axis = input_shape[-1] // 4
+
+    def call(self, queries: Tensor, keys: Tensor, grid: Grid) -> tuple[Tensor, Tensor, None]:
+        rows, columns = rows_and_columns(grid, count_patches(keys.shape, self.prefix))
+        half = (rows, columns, self.per_axis)
+        by_row = ops.broadcast_to(self._angles(rows)[:, None], half)
+        by_column = ops.broadcast_to(self._angles(columns)[None], half)
+        angles = ops.reshape(ops.concatenate([by_row, by_column], -1), (-1, 1, 2 * self.per_axis))
+        angles = ops.pad(angles, ((self.prefix, 0), (0, 0), (0, 0)))  # The prefix is not rotated.
+        query_angles = angles[:1] if queries.shape[1] == 1 else angles  # For `class_token_only`.
+        return _rotate(queries, query_angles), _rotate(keys, angles), None
+
+    def _angles(self, length: Any) -> Tensor:
+        centres = (ops.cast(ops.arange(length), "float32") + 0.5) / ops.cast(length, "float32")
+        periods = _LONGEST_PERIOD ** (np.arange(self.per_axis) / self.per_axis)
+        return ops.outer(2 * centres - 1, (2 * math.pi / periods).astype("float32"))
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = ops.cast(ops.cos(angles), heads.dtype), ops.cast(ops.sin(angles), heads.dtype)
+    first, second = ops.split(heads, 2, axis=-1)
+    return ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+# Each maps the heads' queries and keys, and the grid, to new ones and a bias for the logits.
+ATTENTION_POSITIONS: dict[str, Any] = {"relative": RelativePositions, "rope": RotaryPositions}

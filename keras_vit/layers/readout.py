@@ -1,15 +1,14 @@
 """Layers that read features out of a token sequence."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import keras
 from keras import ops
 
+from keras_vit import migrations
 from keras_vit.backend import Shape, Tensor
 from keras_vit.config import POOLINGS, BlockConfig, ViTConfig, block_of, register
-from keras_vit.layers.block import MLP, Attention
+from keras_vit.layers.block import Attention
 from keras_vit.layers.common import (
     Grid,
     bias_for,
@@ -17,8 +16,8 @@ from keras_vit.layers.common import (
     normal,
     repeated,
     rows_and_columns,
-    with_prefix_count,
 )
+from keras_vit.layers.mlps import MLP
 
 
 @register
@@ -33,11 +32,14 @@ class Pooling(keras.layers.Layer):
         self.kind, self.num_prefix_tokens = kind, num_prefix_tokens
 
     def call(self, x: Tensor, sizes: Tensor = None) -> Tensor:
-        if len(x.shape) != 3:
-            return ops.mean(x, tuple(range(1, len(x.shape) - 1))) if len(x.shape) > 2 else x
+        rank = len(x.shape)
+        if rank < 3:  # A wrapped model's features may be pooled already.
+            return x
+        if rank > 3:
+            return ops.mean(x, tuple(range(1, rank - 1)))
         groups = POOLINGS[self.kind].groups(self.num_prefix_tokens)
         means = [_mean(x, sizes, group) for group in groups]
-        return ops.concatenate(means, axis=-1) if means[1:] else means[0]
+        return ops.concatenate(means, axis=-1) if len(means) > 1 else means[0]
 
     def compute_output_spec(self, x: Tensor, **_: Any) -> keras.KerasTensor:
         width = x.shape[-1] * len(POOLINGS[self.kind].groups(self.num_prefix_tokens))
@@ -63,7 +65,8 @@ class AttentionPooling(keras.layers.Layer):
 
     def __init__(self, settings: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.settings, policy = BlockConfig(**settings), self.dtype_policy
+        self.settings = BlockConfig(**settings)
+        policy = self.dtype_policy
         self.attention: Any = Attention(self.settings, name="attention", dtype=policy)
         self.mlp_norm = keras.layers.LayerNormalization(
             epsilon=self.settings.norm_epsilon, name="mlp_norm", dtype=policy
@@ -78,7 +81,7 @@ class AttentionPooling(keras.layers.Layer):
     def call(self, x: Tensor, sizes: Tensor = None) -> Tensor:
         prefix = self.settings.num_prefix_tokens
         bias = None if sizes is None else bias_for(sizes[:, prefix:])
-        z, _ = self.attention(x[:, prefix:], askers=repeated(self.probe, x), bias=bias)
+        z, _ = self.attention(x[:, prefix:], query_tokens=repeated(self.probe, x), bias=bias)
         return (z + self.mlp(self.mlp_norm(z)))[:, 0]
 
     def compute_output_spec(self, x: Tensor, **_: Any) -> keras.KerasTensor:
@@ -88,49 +91,13 @@ class AttentionPooling(keras.layers.Layer):
         return {**super().get_config(), "settings": self.settings.to_dict()}
 
 
-def _by_averages(config: ViTConfig, **kwargs: Any) -> keras.Layer:
-    return Pooling(config.pooling, config.num_prefix_tokens, **kwargs)
-
-
-def _by_attention(config: ViTConfig, **kwargs: Any) -> keras.Layer:
+def pooling_layer(config: ViTConfig, **kwargs: Any) -> keras.Layer:
+    """Returns the layer for `config.pooling`. `kwargs` are Keras's, such as `name`."""
+    if config.pooling != "attention":
+        return Pooling(config.pooling, config.num_prefix_tokens, **kwargs)
     plain = {"positions": "none", "lora_rank": None, "dropout": 0.0, "attention_dropout": 0.0}
     settings = block_of(config).replace(**plain, qkv_bias=True, key_bias=True)
     return AttentionPooling(settings.to_dict(), **kwargs)
-
-
-@dataclasses.dataclass(frozen=True)
-class PoolingKind:
-    """An entry of `POOLINGS`.
-
-    Attributes:
-        groups: Maps the number of prefix tokens to the groups of tokens that it reads.
-        has_class_token: Whether the model has one.
-        layer: Makes the layer from a `ViTConfig` and Keras's arguments. It is called as `Pooling`.
-    """
-
-    groups: Callable[[int], list[slice]]
-    has_class_token: bool = True
-    layer: Callable[..., keras.Layer] = _by_averages
-
-    @property
-    def reads_first_token(self) -> bool:
-        """Whether that is all it reads, so that the last block can skip the others."""
-        return self.groups(1) == [slice(0, 1)]
-
-    @property
-    def has_weights(self) -> bool:
-        """Whether it is learned, so that it cannot be put onto a trained encoder."""
-        return self.layer is not _by_averages
-
-
-POOLINGS.update(
-    token=PoolingKind(lambda _: [slice(0, 1)]),
-    distilled=PoolingKind(lambda _: [slice(0, 1), slice(1, 2)]),
-    patch_average=PoolingKind(lambda prefix: [slice(prefix, None)]),
-    token_and_average=PoolingKind(lambda prefix: [slice(0, 1), slice(prefix, None)]),
-    average=PoolingKind(lambda prefix: [slice(prefix, None)], has_class_token=False),
-    attention=PoolingKind(lambda prefix: [slice(prefix, None)], False, _by_attention),
-)
 
 
 @register
@@ -155,4 +122,4 @@ class FeatureGrid(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return super().from_config(with_prefix_count(config))
+        return super().from_config(migrations.with_prefix_count(config))

@@ -99,13 +99,15 @@ class Unit(ResNetPart):
         self.conv1 = self._conv("conv1", inputs, inner, 1, 1)
         self.conv2 = self._conv("conv2", inner, inner, 3, self.stride)
         self.conv3 = self._conv("conv3", inner, outputs, 1, 1)
-        before = self.preactivation
-        self.norm1 = self._norm("norm1", inputs if before else inner)
+        self.norm1 = self._norm("norm1", inputs if self.preactivation else inner)
         self.norm2 = self._norm("norm2", inner)
-        self.norm3 = self._norm("norm3", inner) if before else self._norm("norm3", outputs, "zeros")
+        if self.preactivation:
+            self.norm3 = self._norm("norm3", inner)
+        else:  # With a scale of zero, the unit starts as its shortcut.
+            self.norm3 = self._norm("norm3", outputs, "zeros")
         if self.projects:
             self.shortcut = self._conv("shortcut", inputs, outputs, 1, self.stride)
-            if not before:
+            if not self.preactivation:
                 self.shortcut_norm = self._norm("shortcut_norm", outputs)
 
     def call(self, x: Tensor) -> Tensor:
@@ -143,7 +145,7 @@ class ResNet(ResNetPart):
                 self.units.append(self._part(Unit, name, channels, **sizes, projects=first))
                 give_place(self.units[-1].weights, stage + 1, "block")
                 channels = outputs
-        # As the body of a BiT. A hybrid places its whole stem below its first block.
+        # These places are for BiT. A hybrid ViT overwrites them with depth 0 for the whole stem.
         give_place(self.root.weights, 0, "embedding")
         give_place(self.norm.weights, len(self.resnet.depths) + 1, "norm")
 

@@ -13,7 +13,7 @@ from keras_vit.config import register
 class TargetScale(keras.layers.Layer):
     """Multiplies by each target's standard deviation, and adds its mean.
 
-    Both are weights, so that they go wherever the others do. They are set, and never trained.
+    Both are weights, so that they are saved and exported. `adapt` sets them.
     """
 
     def build(self, input_shape: Shape) -> None:
@@ -40,9 +40,9 @@ class TargetScale(keras.layers.Layer):
             if largest > 1e18:  # Its square must be a float32 too.
                 raise ValueError(f"A target reaches {largest:g}, too much for float32. Rescale it.")
             step = float(np.spacing(np.float32(largest)))
-            merges = len(np.unique(column.astype("float32"))) < len(np.unique(column))
+            loses_values = len(np.unique(column.astype("float32"))) < len(np.unique(column))
             is_constant = std < 1e-12 * largest or std == 0
-            if not is_constant and step > (0.001 if merges else 0.02) * std:
+            if not is_constant and step > (0.001 if loses_values else 0.02) * std:
                 raise ValueError(
                     f"A target is near {column.mean():.10g} and varies by about {std:.3g}, but "
                     f"there float32 has only steps of {step:.3g}. Subtract a constant such as "
@@ -50,10 +50,11 @@ class TargetScale(keras.layers.Layer):
                 )
 
     def adapt(self, targets: Any, where: Any = True) -> None:
-        """Takes the scale of these labels, `(images,)` or `(images, targets)`, where asked."""
+        """Fits the scale to `(images,)` or `(images, targets)`. `where` masks the targets."""
         targets = np.asarray(targets, "float64").reshape(len(targets), -1)
         self.check_precision(targets[:, np.broadcast_to(where, targets.shape[1:])])
         mean, std = targets.mean(axis=0), targets.std(axis=0)
         is_constant = np.ptp(targets.astype("float32"), axis=0) == 0
-        for weight, value in ((self.mean, mean), (self.std, np.where(is_constant, 1, std))):
+        std = np.where(is_constant, 1, std)
+        for weight, value in ((self.mean, mean), (self.std, std)):
             weight.assign(np.where(where, value, replicas.to_host(weight)).astype("float32"))

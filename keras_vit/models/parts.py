@@ -1,4 +1,4 @@
-"""Makes an encoder's layers from its settings, and says where each one stands."""
+"""Makes an encoder's layers from its settings, and gives each a depth and a role."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -7,7 +7,6 @@ import keras
 
 from keras_vit.backend import check_kernels
 from keras_vit.config import (
-    POOLINGS,
     POSITIONS,
     ConvStemConfig,
     ModelConfig,
@@ -29,6 +28,7 @@ from keras_vit.layers import (
     ResNet,
     TransformerBlock,
     initializer,
+    pooling_layer,
 )
 
 
@@ -57,18 +57,18 @@ def encoder_parts(config: ViTConfig, dtype: Any) -> dict[str, Part]:
     elif config.stem is not None:
         parts["stem"] = Part(config.stem)
 
-    for part in (
-        Part(Patches(config.patch_size, name="patches", dtype=dtype)),
-        *_embedding(config, dtype),
-        *(Part(_block(config, i, dtype), i + 1, "block") for i in range(config.num_layers)),
-        *(Part(layer, config.num_layers + 1, "norm") for layer in _readout(config, dtype)),
-    ):
-        parts[part.layer.name] = part
-    return parts
+    rest = [Part(Patches(config.patch_size, name="patches", dtype=dtype))]
+    rest += _embedding(config, dtype)
+    for index in range(config.num_layers):
+        rest.append(Part(_block(config, index, dtype), index + 1, "block"))
+    for layer in _readout(config, dtype):
+        rest.append(Part(layer, config.num_layers + 1, "norm"))
+    return parts | {part.layer.name: part for part in rest}
 
 
 def _embedding(config: ViTConfig, dtype: Any) -> Iterator[Part]:
-    once, grid = config.position_placement == "once", stored_grid(config)
+    grid = stored_grid(config)
+    once = config.position_placement == "once"
     is_added = once and POSITIONS[config.positions].embed is not None
     yield Part(
         PatchEncoder(
@@ -89,18 +89,19 @@ def _embedding(config: ViTConfig, dtype: Any) -> Iterator[Part]:
         yield Part(_norm(config, "pre_norm", dtype))
     if not once:
         yield Part(keras.layers.Dropout(config.dropout, name="dropout", dtype=dtype))
-        table = (config.positions, grid, config.num_prefix_tokens, config.position_resize)
-        for index in range(config.num_layers if config.position_placement == "each_block" else 1):
-            yield Part(PositionEmbedding(*table, name=f"positions_{index}", dtype=dtype), index + 1)
+        args = (config.positions, grid, config.num_prefix_tokens, config.position_resize)
+        num_tables = config.num_layers if config.position_placement == "each_block" else 1
+        for index in range(num_tables):
+            yield Part(PositionEmbedding(*args, name=f"positions_{index}", dtype=dtype), index + 1)
 
 
 def _block(config: ViTConfig, index: int, dtype: Any) -> keras.Layer:
     settings = block_of(config).to_dict()
-    if config.num_layers > 1:  # The chance of a skip grows from 0 at the first block.
+    if config.num_layers > 1:  # The drop rate grows linearly from 0 at the first block.
         settings["stochastic_depth"] *= index / (config.num_layers - 1)
     settings |= {"name": f"block_{index}", "dtype": dtype}
     counts = merge_counts(config)
-    if any(counts[: index + 1]):  # Once tokens have merged, every block must weigh them.
+    if any(counts[: index + 1]):  # Once tokens have merged, every later block needs their sizes.
         return MergingBlock(merge_tokens=counts[index], **settings)
     return TransformerBlock(**settings)
 
@@ -109,7 +110,7 @@ def _readout(config: ViTConfig, dtype: Any) -> Iterator[keras.Layer]:
     """From the pooling on there is one vector for each image, which stays in float32."""
     if config.final_norm != "none":
         yield _norm(config, "norm", dtype if config.final_norm == "before_pooling" else "float32")
-    yield POOLINGS[config.pooling].layer(config, name="pooling", dtype="float32")
+    yield pooling_layer(config, name="pooling", dtype="float32")
     if config.projection_dim:
         options = {"use_bias": False, "kernel_initializer": initializer("lecun_normal")}
         yield keras.layers.Dense(
@@ -125,8 +126,8 @@ def place_and_freeze(config: ViTConfig, parts: Iterable[Part]) -> None:
     """Gives each built weight its place, and freezes as `frozen_blocks` and `lora_rank` ask."""
     for layer, depth, role in parts:
         give_place(layer.weights, depth, role)
-        is_low = config.frozen_blocks and depth <= config.frozen_blocks
-        if layer.weights and (is_low or (config.lora_rank and role != "block")):
+        is_frozen_depth = config.frozen_blocks and depth <= config.frozen_blocks
+        if layer.weights and (is_frozen_depth or (config.lora_rank and role != "block")):
             layer.trainable = False
         elif config.lora_rank:
             for weight in layer.weights:

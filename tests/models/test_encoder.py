@@ -6,11 +6,12 @@ import pytest
 from scipy import special
 
 from keras_vit import ViT, evaluation, inspection
-from keras_vit.config.variants import MLPS
+from keras_vit.config.variants import MLPS, MLPKind
 from keras_vit.config.weight_roles import place_of
 from keras_vit.layers import TransformerBlock
-from keras_vit.layers.block import MLP
+from keras_vit.layers.block import MLP_LAYERS
 from keras_vit.layers.merging import MergingBlock
+from keras_vit.layers.mlps import MLP
 from keras_vit.models.encoder import Encoder
 from keras_vit.models.weights import named_weights
 from tests import reference
@@ -29,11 +30,12 @@ class Gate(MLP):
 
 
 @pytest.mark.any_backend
-def test_a_new_mlp_is_one_table_entry(monkeypatch, tmp_path):
+def test_a_new_mlp_is_a_class_and_its_table_entries(monkeypatch, tmp_path):
     def gate(x, w, name, grid):
         return x * special.expit(reference.dense(x, w, f"{name}/pre_norm"))
 
-    monkeypatch.setitem(MLPS, "gate", Gate)
+    monkeypatch.setitem(MLPS, "gate", MLPKind())
+    monkeypatch.setitem(MLP_LAYERS, "gate", Gate)
     monkeypatch.setattr(reference, "mlp", gate)
     trained(tiny(mlp="gate")).save(tmp_path / "model.keras")
     model = ViT.from_preset(tmp_path / "model.keras", merge_tokens=2, frozen_blocks=1)

@@ -38,44 +38,48 @@ _ARCHITECTURE = (
 def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     """Returns the checkpoint with those settings changed, and its weights to match.
 
-    It leaves out a head or adapters that are to be new, so the model keeps those that it made.
+    A new head or new adapters are left out, so that the model keeps their initial values.
     """
-    old, has_weights = checkpoint.config, checkpoint.weights is not None
+    old = checkpoint.config
+    has_weights = checkpoint.weights is not None
     unset = ("image_size", "num_classes", "class_names")  # `None` asks for no change to these.
-    asked = {k: v for k, v in overrides.items() if v is not None or k not in unset}
-    if (new_names := asked.pop("rename_classes", None)) is not None:
+    requested = {k: v for k, v in overrides.items() if v is not None or k not in unset}
+    new_names = requested.pop("rename_classes", None)
+    if new_names is not None:
         old = classes.renamed(old, new_names)
-    keeps_classes = checks.flag("keep_classes", asked.pop("keep_classes", False))
-    changes = {**checkpoint.defaults, **asked}
+    keep_classes = checks.flag("keep_classes", requested.pop("keep_classes", False))
+    changes = {**checkpoint.defaults, **requested}
 
-    new_head = is_head_new(old, asked)
-    if keeps_classes and is_head_new(old, {"task": asked.get("task", old.task)}):
+    new_head = is_head_new(old, requested)
+    if keep_classes and is_head_new(old, {"task": requested.get("task", old.task)}):
         raise ValueError(f"A head for {old.task} has no classes that another task could keep.")
-    if keeps_classes and new_head:
-        changes, new_head = {"num_classes": None, "class_names": None} | changes, False
-        if not set(old.replace(**changes).class_names or [""]).issubset(old.class_names or ()):
-            changes |= {"crop_fraction": asked.get("crop_fraction")}  # Some classes are new.
+    if keep_classes and new_head:
+        new_head = False
+        changes = {"num_classes": None, "class_names": None} | changes
+        names = old.replace(**changes).class_names or [""]
+        if not set(names).issubset(old.class_names or ()):  # New classes end the checkpoint's crop.
+            changes["crop_fraction"] = requested.get("crop_fraction")
     if new_head:
-        changes = _for_a_new_head(old, changes, asked)
+        changes = _for_a_new_head(old, changes, requested)
     if changes.get("channels", old.channels) != old.channels:
         changes = _statistics(old, checks.integer("channels", changes["channels"])) | changes
-        if has_weights and isinstance(old, ViTConfig):  # It makes up for the other statistics.
+        if has_weights and isinstance(old, ViTConfig):  # The bias absorbs the change of mean.
             changes = {"patch_bias": True} | changes
     if isinstance(old, ViTConfig):
         # A model of variable size keeps its positions as they are, so they are resized once.
-        keeps = has_weights and changes.get("variable_size", old.variable_size)
-        changes = {"position_grid": stored_grid(old) if keeps else None} | changes
+        keeps_grid = has_weights and changes.get("variable_size", old.variable_size)
+        changes = {"position_grid": stored_grid(old) if keeps_grid else None} | changes
     new = old.replace(**changes)
     if checkpoint.weights is None:
         return Checkpoint(new, None)
 
     for name in _ARCHITECTURE:
         if getattr(old, name, None) != getattr(new, name, None):
-            raise _voided(name, old, new)
+            raise _incompatible(name, old, new)
     weights, roles = dict(checkpoint.weights), checkpoint.roles
     if new_head or getattr(old, "pre_logits_dim", None) != getattr(new, "pre_logits_dim", None):
         weights = {name: read for name, read in weights.items() if roles[name] != "head"}
-    elif keeps_classes:
+    elif keep_classes:
         weights = classes.with_classes_kept(weights, old, new)
     if isinstance(old, ViTConfig) and isinstance(new, ViTConfig):
         weights = _with_pooling(weights, old, new, keeps_head=new.num_classes > 0 and not new_head)
@@ -88,33 +92,33 @@ def adapt(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     return Checkpoint(new, weights, roles)
 
 
-def is_head_new(old: ModelConfig, asked: Mapping[str, Any]) -> bool:
+def is_head_new(old: ModelConfig, requested: Mapping[str, Any]) -> bool:
     """Whether these changes name new outputs, or a task whose outputs mean something else."""
-    if asked.get("num_classes") is not None or asked.get("class_names") is not None:
+    if requested.get("num_classes") is not None or requested.get("class_names") is not None:
         return True
-    task = asked.get("task", old.task) or "classification"
+    task = requested.get("task", old.task) or "classification"
     return task != old.task and not (task in CLASSIFIERS and old.is_classifier)
 
 
 def _for_a_new_head(
-    old: ModelConfig, changes: dict[str, Any], asked: Mapping[str, Any]
+    old: ModelConfig, changes: dict[str, Any], requested: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns the changes, with the old head's settings undone."""
     head: dict[str, Any] = dict.fromkeys(("num_classes", "class_names", "pre_logits_dim"))
-    # New classes are plain ones. Numbers stay numbers, and masks stay masks.
-    is_plain = old.is_classifier or asked.get("num_classes") == 0
-    task = None if is_plain or "multi_label" in asked else old.task
+    # A classifier's new head is single-label by default. Regression and segmentation stay.
+    resets_task = old.is_classifier or requested.get("num_classes") == 0
+    task = None if resets_task or "multi_label" in requested else old.task
     head |= {"head_bias": 0.0, "task": task, "cosine_head": False}
     changes = {k: v for k, v in head.items() if hasattr(old, k)} | changes
-    if asked.get("num_classes") != 0:
+    if requested.get("num_classes") != 0:
         if old.num_classes or old.pixel_range == versions.FULL_16_BITS:
-            changes |= {"pixel_range": asked.get("pixel_range")}  # The new head's data decides.
-        if not asked.get("cosine_head"):  # A head from words is the checkpoint's own.
-            changes |= {"crop_fraction": asked.get("crop_fraction")}
+            changes |= {"pixel_range": requested.get("pixel_range")}  # The new head's data decides.
+        if not requested.get("cosine_head"):  # A zero-shot head keeps the checkpoint's crop.
+            changes |= {"crop_fraction": requested.get("crop_fraction")}
     return changes
 
 
-def _voided(name: str, old: ModelConfig, new: ModelConfig) -> ValueError:
+def _incompatible(name: str, old: ModelConfig, new: ModelConfig) -> ValueError:
     return ValueError(
         f"The weights were trained with `{name}={getattr(old, name)!r}`, so it cannot become "
         f"{getattr(new, name)!r}. For a new architecture, use "
@@ -123,12 +127,16 @@ def _voided(name: str, old: ModelConfig, new: ModelConfig) -> ValueError:
 
 
 def _with_pooling(weights: Weights, old: ViTConfig, new: ViTConfig, keeps_head: bool) -> Weights:
-    """The same tokens may be averaged in another way, if nothing trained reads the result."""
+    """The pooling may change only if no trained layer reads its output."""
     if old.pooling == new.pooling:
         return weights
-    is_read = new.projection_dim or new.final_norm == "after_pooling"
-    if old.class_token != new.class_token or POOLINGS[new.pooling].has_weights or is_read:
-        raise _voided("pooling", old, new)
+    feeds_trained_layer = new.projection_dim or new.final_norm == "after_pooling"
+    if (
+        old.class_token != new.class_token
+        or POOLINGS[new.pooling].has_weights
+        or feeds_trained_layer
+    ):
+        raise _incompatible("pooling", old, new)
     if keeps_head:
         raise ValueError(
             f"The head was trained with `pooling={old.pooling!r}`. To change that, also pass "
@@ -141,22 +149,26 @@ def _with_patch_bias(weights: Weights, old: ViTConfig, new: ViTConfig) -> Weight
     if old.patch_bias == new.patch_bias:
         return weights
     if old.patch_bias:
-        raise _voided("patch_bias", old, new)
+        raise _incompatible("patch_bias", old, new)
     return weights | {_PATCH_BIAS: lambda: np.zeros(new.hidden_dim)}
 
 
-def _then(read: LazyArray, change: Callable[[np.ndarray], np.ndarray]) -> LazyArray:
+def _mapped(read: LazyArray, change: Callable[[np.ndarray], np.ndarray]) -> LazyArray:
     return lambda: change(np.asarray(read(), "float64"))
 
 
 def _with_adapters_merged(weights: Weights, roles: Mapping[str, str]) -> Weights:
-    """Adds each LoRA adapter to the kernel that it stands beside."""
+    """Merges each LoRA adapter into its layer's kernel."""
+
+    def merged_kernel(layer: str) -> np.ndarray:
+        kernel = weights[f"{layer}/kernel"]()
+        return kernel + weights[f"{layer}_lora/down"]() @ weights[f"{layer}_lora/up"]()
+
     merged = {name: read for name, read in weights.items() if roles.get(name) != "adapter"}
     for name in weights.keys() - merged.keys():
         if name.endswith("_lora/down"):
             layer = name.removesuffix("_lora/down")
-            factors = (weights[layer + part] for part in ("/kernel", "_lora/down", "_lora/up"))
-            merged[f"{layer}/kernel"] = functools.partial(lambda w, a, b: w() + a() @ b(), *factors)
+            merged[f"{layer}/kernel"] = functools.partial(merged_kernel, layer)
     return merged
 
 
@@ -165,9 +177,11 @@ def _with_positions(
 ) -> Weights:
     if stored_grid(old) == stored_grid(new):
         return weights
-    if why := POSITIONS[old.positions].why_one_size:
-        raise ValueError(f"{why}, so they cannot be resized. Keep `image_size={old.image_size}`.")
-    rows, columns = (
+    if reason := POSITIONS[old.positions].why_one_size:
+        raise ValueError(
+            f"{reason}, so they cannot be resized. Keep `image_size={old.image_size}`."
+        )
+    rows, columns = (  # Two (new, old) matrices.
         keras.ops.convert_to_numpy(interpolation_matrix(before, after, new.position_resize))
         for before, after in zip(stored_grid(old), stored_grid(new), strict=True)
     )
@@ -177,22 +191,27 @@ def _with_positions(
         grid = np.tensordot(rows, patches.reshape(*stored_grid(old), -1), axes=1)
         return np.concatenate([prefix, (columns @ grid).reshape(-1, table.shape[-1])])
 
-    resizers = {"table": resize_table, "y_table": rows.__matmul__, "x_table": columns.__matmul__}
-    return {
-        name: _then(read, resizers[name.split("/")[-1]]) if roles.get(name) == "positions" else read
-        for name, read in weights.items()
+    resizers = {
+        "table": resize_table,
+        "y_table": lambda table: rows @ table,
+        "x_table": lambda table: columns @ table,
     }
+    resized = dict(weights)
+    for name, read in weights.items():
+        if roles.get(name) == "positions":
+            resized[name] = _mapped(read, resizers[name.split("/")[-1]])
+    return resized
 
 
-def _mixing(old: int, new: int) -> np.ndarray:
-    """Returns `(old, new)` shares that make each old channel a mean of some new ones.
+def _channel_weights(old: int, new: int) -> np.ndarray:
+    """Returns `(old, new)` weights that make each old channel a mean of some new ones.
 
     New channel j stands in for old channel j mod `old`. An old channel that has no stand-in
     is the mean of them all, so a grey picture stays the same picture.
     """
-    shares = (np.arange(new) % old == np.arange(old)[:, None]).astype("float64")
-    shares[new:] = 1
-    return shares / shares.sum(axis=1, keepdims=True)
+    averaging = (np.arange(new) % old == np.arange(old)[:, None]).astype("float64")
+    averaging[new:] = 1
+    return averaging / averaging.sum(axis=1, keepdims=True)
 
 
 def _starts_with_convolution(config: ModelConfig) -> bool:
@@ -201,18 +220,18 @@ def _starts_with_convolution(config: ModelConfig) -> bool:
 
 def _statistics(old: ModelConfig, channels: int) -> dict[str, Any]:
     """Returns the mean and deviation for another number of channels."""
-    found = {}
+    statistics = {}
     for name in ("mean", "std"):
         values = np.broadcast_to(getattr(old, name), weight_channels(old))
         if channels == 1 and len(values) == 3 and _starts_with_convolution(old):
             # Summed kernels would be standardised to another scale, so the weights keep
             # their three channels and normalisation repeats the grey one.
-            found[name] = values.tolist()
+            statistics[name] = values.tolist()
         elif channels == 1 or len(set(values)) == 1:
-            found[name] = [float(values.mean() if len(set(values)) > 1 else values[0])]
+            statistics[name] = [float(values.mean() if len(set(values)) > 1 else values[0])]
         else:
-            found[name] = np.resize(values, channels).tolist()
-    return found
+            statistics[name] = np.resize(values, channels).tolist()
+    return statistics
 
 
 def _with_channels(weights: Weights, old: Any, new: ModelConfig) -> Weights:
@@ -222,9 +241,9 @@ def _with_channels(weights: Weights, old: Any, new: ModelConfig) -> Weights:
     old_mean, old_std = (np.broadcast_to(values, before) for values in (old.mean, old.std))
     new_mean, new_std = (np.broadcast_to(values, after) for values in (new.mean, new.std))
     # In normalised pixels, old = mixing @ new + offset.
-    shares = _mixing(before, after)
-    mixing = shares * new_std / old_std[:, None]
-    offset = (shares @ new_mean - old_mean) / old_std
+    averaging = _channel_weights(before, after)
+    mixing = averaging * new_std / old_std[:, None]
+    offset = (averaging @ new_mean - old_mean) / old_std
 
     def mixed(kernel: np.ndarray) -> np.ndarray:
         width = kernel.shape[-1]
@@ -232,16 +251,18 @@ def _with_channels(weights: Weights, old: Any, new: ModelConfig) -> Weights:
         return (mixing.T @ kernel.reshape(-1, before, width)).reshape(shape)
 
     convolutions = ("stem/root/kernel", "stem/stage_0_unit_0/kernel", "resnet/root/kernel")
-    first = (*convolutions, "embedding/projection/kernel")
-    name = next((name for name in first if name in weights), None)
+    first_kernels = (*convolutions, "embedding/projection/kernel")
+    name = next((name for name in first_kernels if name in weights), None)
     if name is None:  # The overrides are only being checked.
         return weights
-    changed = {name: _then(weights[name], mixed)}
+
+    def shifted(bias: np.ndarray) -> np.ndarray:
+        kernel = weights[name]().reshape(-1, before, len(bias))  # (pixels, channels, width)
+        return bias + (offset @ kernel).sum(0)
+
+    changed = {name: _mapped(weights[name], mixed)}
     if not _starts_with_convolution(old):
         if _PATCH_BIAS not in weights:
             raise ValueError("Other `channels` for trained weights need `patch_bias=True`.")
-        changed[_PATCH_BIAS] = _then(
-            weights[_PATCH_BIAS],
-            lambda bias: bias + (offset @ weights[name]().reshape(-1, before, len(bias))).sum(0),
-        )
+        changed[_PATCH_BIAS] = _mapped(weights[_PATCH_BIAS], shifted)
     return weights | changed

@@ -29,14 +29,14 @@ RESIZING: dict[str, dict[str, Any]] = {
 WITH_TEXT = ("clip", "siglip")
 WITH_DECODER = ("mae",)
 
-# Fine-tuning rates, measured by benchmarks/defaults.py. The head's is a multiple of the first.
+# Measured by benchmarks/defaults.py. The head's learning rate is `head_rate` × `learning_rate`.
 USUAL_RATES: dict[str, Any] = {"learning_rate": 3e-4, "head_rate": 5.0, "layer_decay": 0.9}
-_GENTLE = {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}
+_LOW_RATES = {"learning_rate": 5e-5, "head_rate": 40.0, "layer_decay": 0.8}
 RATES = {
-    "dinov2": _GENTLE,
-    "siglip": _GENTLE,
-    "mae": _GENTLE | {"learning_rate": 3e-4},
-    # Their weights have not been run, so these take the rates of their nearest kin.
-    "dinov3": _GENTLE,
-    "clip": _GENTLE,
+    "dinov2": _LOW_RATES,
+    "siglip": _LOW_RATES,
+    "mae": _LOW_RATES | {"learning_rate": 3e-4},
+    # Not measured: these take the rates of the most similar families.
+    "dinov3": _LOW_RATES,
+    "clip": _LOW_RATES,
 }

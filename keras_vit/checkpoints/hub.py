@@ -38,7 +38,8 @@ class Repository:
 
     def find(self, file: str, optional: bool = False) -> Path | None:
         is_pinned = _COMMIT.fullmatch(self.revision or "")
-        if (cached := self._cached(file)) and (is_pinned or self._outage):
+        cached = self._cached(file)
+        if cached and (is_pinned or self._outage):
             return Path(cached) if isinstance(cached, str) else None
         if self._outage:
             if optional:
@@ -49,9 +50,10 @@ class Repository:
         except errors.LocalEntryNotFoundError as error:
             # A mirror answers for a file that it does not hold with a plain 404, or forbids it.
             status = _status(error.__cause__)
-            is_absent = (
-                status in (403, 404) if optional else status == 404 and file != "config.json"
-            )
+            if optional:
+                is_absent = status in (403, 404)
+            else:
+                is_absent = status == 404 and file != "config.json"
             if cached or is_absent:
                 return None
             raise self._failure(file, error) from error
@@ -62,14 +64,14 @@ class Repository:
         return Path(path)
 
     def _cached(self, file: str) -> Any:
-        """Returns a path, `None` if the cache cannot tell, or a mark that there is no such file."""
+        """Returns a path, `None` if the cache cannot tell, or a sentinel for a missing file."""
         return huggingface_hub.try_to_load_from_cache(self.repository, file, revision=self.revision)
 
     @functools.cached_property
     def _outage(self) -> Exception | None:
-        """Why the hub is out of reach, if it is and the cache can stand in.
+        """The connection error, if the hub is unreachable and the checkpoint is in the cache.
 
-        This asks once. A download would try again for half a minute, for each absent file.
+        This makes one request. A download would retry for half a minute for each missing file.
         """
         if not any(isinstance(self._cached(file), str) for file in ("config.json", ADAPTER)):
             return None
@@ -85,13 +87,13 @@ class Repository:
         try:
             return self._checksum(file, self.revision) is not None
         except Exception as error:
-            if not self._conversion_note().exists():
+            if not self._conversion_record().exists():
                 raise self._failure(file, error) from error
             return file in PICKLES  # A conversion was only ever looked for if there is a pickle.
 
     def converted(self) -> "Repository | None":
         """Finds the pull request in which the hub's own bot converted these very weights."""
-        note = self._conversion_note()
+        record = self._conversion_record()
         try:
             requests = huggingface_hub.get_repo_discussions(
                 self.repository,
@@ -100,29 +102,31 @@ class Repository:
                 discussion_status="open",
             )
             files = self._pickles()
-            pickles = [self._checksum(file, self.revision) for file in files]
-            for revision in (request.git_reference for request in requests):
-                if revision and pickles == [self._checksum(file, revision) for file in files]:
+            checksums = [self._checksum(file, self.revision) for file in files]
+            for request in requests:
+                revision = request.git_reference
+                if revision and checksums == [self._checksum(file, revision) for file in files]:
                     break
             else:
                 with contextlib.suppress(OSError):  # An earlier conversion is of older weights.
-                    note.unlink()
+                    record.unlink()
                 return None
         except Exception as error:
-            revision = note.read_text() if note.exists() else None
+            revision = record.read_text() if record.exists() else None
             if revision is None:
                 warn(str(self._failure("the list of converted copies", error)))
         if revision is None or revision == self.revision:
             return None
-        with contextlib.suppress(OSError):  # The note only serves later, offline use.
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(revision)
+        with contextlib.suppress(OSError):  # The record only serves later, offline use.
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(revision)
         return Repository(f"{self.name}@{revision}")
 
     def _pickles(self) -> list[str]:
-        """An index of shards stays the same when they are trained again, so they count too."""
+        """Lists the shards too, since retraining changes them but not their index."""
         index = self.find(PICKLES[1])
-        return [*PICKLES, *sorted(set(read_json(index)["weight_map"].values() if index else ()))]
+        shards = set(read_json(index)["weight_map"].values()) if index else set()
+        return [*PICKLES, *sorted(shards)]
 
     def _checksum(self, file: str, revision: str | None) -> str | None:
         address = huggingface_hub.hf_hub_url(self.repository, file, revision=revision)
@@ -131,7 +135,7 @@ class Repository:
         except errors.EntryNotFoundError:
             return None
 
-    def _conversion_note(self) -> Path:
+    def _conversion_record(self) -> Path:
         name = f"{self.repository}@{self.revision or 'main'}".replace("/", "--")
         return Path(constants.HF_ASSETS_CACHE, "keras_vit", "conversions", name)
 

@@ -28,7 +28,7 @@ WRITERS = {"transformers": transformers.write, "timm": timm.write}
 Outliner = Callable[[ModelConfig], Mapping[str, Outline]]
 
 
-_SIGNS_OF_A_MODEL = ("model.keras", "config.json", "folds.json", "saved_model.pb")
+_MODEL_FILES = ("model.keras", "config.json", "folds.json", "saved_model.pb")
 
 
 class PresetName(str):
@@ -39,7 +39,7 @@ def check_unambiguous(preset: object) -> None:
     """Refuses a preset's name that is also the name of a folder with the user's own model."""
     if not isinstance(preset, str) or isinstance(preset, PresetName):
         return
-    if preset in presets.PRESETS and any(Path(preset, x).exists() for x in _SIGNS_OF_A_MODEL):
+    if preset in presets.PRESETS and any(Path(preset, x).exists() for x in _MODEL_FILES):
         raise ValueError(
             f"{preset} is both a preset and a folder here that holds a model. For yours, write "
             f"./{preset}. For the preset, rename the folder or work from another."
@@ -65,7 +65,7 @@ def keras_file(preset: Source) -> Path | None:
     return path if path and path.suffix in (".keras", ".h5", ".hdf5") and path.is_file() else None
 
 
-def _but_names(overrides: dict[str, Any]) -> dict[str, Any]:
+def _without_class_options(overrides: dict[str, Any]) -> dict[str, Any]:
     """A preset's class names are known only once its files are read."""
     return {k: v for k, v in overrides.items() if k not in ("keep_classes", "rename_classes")}
 
@@ -85,9 +85,10 @@ def read(
 ) -> Checkpoint:
     """Returns a foreign checkpoint or a preset, adapted to the overrides.
 
-    `outline` says which weights an architecture has. Every tensor is held against that.
+    `outline` says which weights an architecture has. Every tensor is checked against that.
     """
-    path, name = _local_path(preset), str(preset)
+    path = _local_path(preset)
+    name = str(preset)
     if path is not None:
         foreign = _read_path(path, name, load_weights, overrides)
         checkpoint = _translated(foreign, overrides, outline)
@@ -103,9 +104,8 @@ def read(
                     f"{name} has no public weights that this package reads. Pass "
                     "`load_weights=False` to build it with random ones."
                 )
-            adapt(
-                dataclasses.replace(checkpoint, weights={}), _but_names(overrides)
-            )  # Before the download.
+            # Validate the overrides first, because the download can take minutes.
+            adapt(dataclasses.replace(checkpoint, weights={}), _without_class_options(overrides))
             foreign = _read_files(_repository(row.address), load_weights, overrides)
             checkpoint = _translated(foreign, overrides, outline)
     else:
@@ -142,7 +142,8 @@ def _with_adapter(files: Files) -> Files:
 
 def _base_for(adapter: Files, settings: dict[str, Any]) -> Files:
     """Finds an adapter's base where transformers does: beside it on disk, or else by its name."""
-    name, is_local = str(settings.get("base_model_name_or_path") or ""), isinstance(adapter, Folder)
+    name = str(settings.get("base_model_name_or_path") or "")
+    is_local = isinstance(adapter, Folder)
     is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
     if (is_local or not is_repository) and _has_weights(adapter):
         return adapter
@@ -157,8 +158,8 @@ def _base_for(adapter: Files, settings: dict[str, Any]) -> Files:
         revision = settings.get("revision")
         base = _repository(f"hf://{name}" + (f"@{revision}" if revision else ""))
     else:
-        lack = f"its base model {name!r} is not there" if name else "it names no base model"
-        raise FileNotFoundError(f"{adapter.name} is an adapter, and {lack}. {advice}")
+        problem = f"its base model {name!r} is not there" if name else "it names no base model"
+        raise FileNotFoundError(f"{adapter.name} is an adapter, and {problem}. {advice}")
     try:
         if base.find("config.json") is None:
             raise FileNotFoundError(f"{base.name} has no config.json.")
@@ -175,16 +176,21 @@ def _has_weights(files: Files) -> bool:
 
 def _check_decided(foreign: Foreign, overrides: dict[str, Any]) -> None:
     """Refuses preprocessing that differs from the checkpoint's own, unless the user chose it."""
-    # Kept classes, a head from words and bare features are still the checkpoint's own outputs.
-    is_own = overrides.get("keep_classes") or overrides.get("cosine_head")
-    if is_head_new(foreign.config, overrides) and not is_own and overrides.get("num_classes") != 0:
+    # Only a new head can learn other preprocessing. Kept classes, a zero-shot head and bare
+    # features are still the checkpoint's own outputs.
+    keeps_outputs = overrides.get("keep_classes") or overrides.get("cosine_head")
+    if (
+        is_head_new(foreign.config, overrides)
+        and not keeps_outputs
+        and overrides.get("num_classes") != 0
+    ):
         return
     for setting, message in foreign.undecided.items():
         if setting in overrides:
             continue
         if setting != "image_size" or foreign.config.num_classes:
             raise ValueError(message)
-        warn(f"{message} That is used.")  # No trained head expects the other features.
+        warn(f"{message} That is used.")  # Without a trained head, no prediction is affected.
 
 
 def _translated(foreign: Foreign, overrides: dict[str, Any], outline: Outliner) -> Checkpoint:
@@ -192,7 +198,7 @@ def _translated(foreign: Foreign, overrides: dict[str, Any], outline: Outliner) 
     source, config, tensors = foreign.source, foreign.config, foreign.tensors
     if tensors is None:
         return Checkpoint(config, None, defaults=foreign.defaults)
-    # A config may claim more blocks than could be outlined in hours. A missing one shows anyway.
+    # Cap the depth: a bad config could take hours to outline. A missing block still raises.
     if isinstance(config, ViTConfig):
         wanted = outline(config.replace(num_layers=min(config.num_layers, len(tensors) + 1)))
     else:
@@ -225,7 +231,7 @@ def _read_path(path: Path, name: str, load_weights: bool, overrides: dict[str, A
     if not name or not path.exists():
         raise _not_found(path, name)
     if path.is_dir():
-        _check_is_no_parent(path)
+        _check_not_trainer_output(path)
         return _read_files(_with_adapter(Folder(path)), load_weights, overrides)
     if path.suffix == ".npz":
         return google.read(path, load_weights, overrides.get("image_size"))
@@ -239,7 +245,7 @@ def _read_path(path: Path, name: str, load_weights: bool, overrides: dict[str, A
     )
 
 
-def _check_is_no_parent(folder: Path) -> None:
+def _check_not_trainer_output(folder: Path) -> None:
     """A Trainer's output folder has its checkpoints inside, and at most a config of its own."""
     has_model = (folder / "config.json").exists() and _has_weights(Folder(folder))
     if has_model or (folder / ADAPTER).exists():
@@ -250,7 +256,8 @@ def _check_is_no_parent(folder: Path) -> None:
         return
     latest_first = sorted(names, key=lambda name: (len(name), name), reverse=True)
     best = ""
-    if (state := folder / latest_first[0] / "trainer_state.json").is_file():
+    state = folder / latest_first[0] / "trainer_state.json"
+    if state.is_file():
         best = re.split(r"[/\\]", str(read_json(state).get("best_model_checkpoint")))[-1]
     example = f"The Trainer's best is {folder / best}" if best in names else "Pass one of them"
     raise FileNotFoundError(

@@ -82,14 +82,17 @@ class Preset:
     @property
     def address(self) -> str | None:
         """The weights on the hub, at the pinned revision if there is one."""
-        revision = _REVISIONS.get(self.repository or "")
-        return self.repository and f"hf://{self.repository}" + (f"@{revision}" if revision else "")
+        if self.repository is None:
+            return None
+        revision = _REVISIONS.get(self.repository)
+        return f"hf://{self.repository}" + (f"@{revision}" if revision else "")
 
     def config(self) -> ModelConfig:
         """Returns the architecture without a download."""
         config = self.config_class(**self.settings, family=self.repository and self.family)
-        named = self.repository and config.num_classes == 1000
-        return config.replace(class_names=imagenet_classes()) if named else config
+        if self.repository and config.num_classes == 1000:
+            return config.replace(class_names=imagenet_classes())
+        return config
 
 
 _ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -140,20 +143,20 @@ def _vit(architecture: str, repository: str | None = None, top1: float | None = 
 
 def _augreg(name: str, timm_name: str, top1_by_size: dict[int, float]) -> dict[str, Preset]:
     """The checkpoints of "How to train your ViT?" (arXiv 2106.10270) for one architecture."""
-    architecture, rows = name.removesuffix("_augreg"), {}
+    architecture = name.removesuffix("_augreg")
+    rows = {}
     for size, top1 in top1_by_size.items():
         repository = f"timm/vit_{timm_name}_{size}.augreg_in21k_ft_in1k"
         rows[f"vit_{name}" + ("" if size == 224 else "_384")] = _vit(architecture, repository, top1)
-    return rows | {
-        f"vit_{name}_in21k": _vit(architecture, f"timm/vit_{timm_name}_224.augreg_in21k")
-    }
+    rows[f"vit_{name}_in21k"] = _vit(architecture, f"timm/vit_{timm_name}_224.augreg_in21k")
+    return rows
 
 
 def _backbone(family: str, size: str, patch: int, repository: str, **settings: Any) -> Preset:
     """Describes a checkpoint without a head, as transformers saves it."""
-    usual = {"patch_size": patch, "num_classes": 0, "position_resize": "bicubic"}
+    defaults = {"patch_size": patch, "num_classes": 0, "position_resize": "bicubic"}
     licence = {"clip": "MIT", "dinov3": "DINOv3 License", "mae": "CC-BY-NC-4.0"}.get(family)
-    settings = SIZES[size] | usual | TRAITS.get(family, {}) | settings
+    settings = SIZES[size] | defaults | TRAITS.get(family, {}) | settings
     return Preset(settings, repository, family=family, licence=licence or Preset.licence)
 
 
@@ -164,7 +167,7 @@ def _dinov2(size: str, registers: int = 0) -> Preset:
         settings |= {"mlp": "swiglu", "mlp_dim": 4096}
     if registers:
         settings["position_resize"] = "bicubic_antialias"
-    repository = f"facebook/dinov2-{'with-registers-' * bool(registers)}{SIZE_WORDS[size]}"
+    repository = f"facebook/dinov2-{'with-registers-' if registers else ''}{SIZE_WORDS[size]}"
     return _backbone("dinov2", size, 14, repository, **settings)
 
 
@@ -176,7 +179,8 @@ def _dinov3(size: str, suffix: str = "", **settings: Any) -> Preset:
 
 def _siglip(series: str, size: str, patch: int, sides: tuple[int, ...]) -> dict[str, Preset]:
     """The bare name is the smallest resolution."""
-    rows, interpolation = {}, "bicubic" if series == "siglip" else "bilinear"
+    interpolation = "bicubic" if series == "siglip" else "bilinear"
+    rows = {}
     for side in sides:
         repository = f"google/{series}-{SIZE_WORDS.get(size, size)}-patch{patch}-{side}"
         settings = {"image_size": side, "activation": "gelu_tanh", "interpolation": interpolation}
@@ -186,7 +190,9 @@ def _siglip(series: str, size: str, patch: int, sides: tuple[int, ...]) -> dict[
 
 
 def _clip(size: str, patch: int, projection: int, side: int = 224) -> Preset:
-    repository = f"openai/clip-vit-{SIZE_WORDS[size]}-patch{patch}" + f"-{side}" * (side != 224)
+    repository = f"openai/clip-vit-{SIZE_WORDS[size]}-patch{patch}"
+    if side != 224:
+        repository += f"-{side}"
     settings = {"projection_dim": projection, "activation": "quick_gelu", **CLIP_STATISTICS}
     settings |= {"image_size": side, **RESIZING["clip"]}
     return _backbone("clip", size, patch, repository, **settings)
@@ -198,7 +204,8 @@ def _mae(size: str, patch: int) -> Preset:
 
 
 def _deit(size: str, top1: float, is_distilled: bool = False) -> Preset:
-    repository = f"timm/deit_{SIZE_WORDS[size]}{'_distilled' * is_distilled}_patch16_224.fb_in1k"
+    suffix = "_distilled" if is_distilled else ""
+    repository = f"timm/deit_{SIZE_WORDS[size]}{suffix}_patch16_224.fb_in1k"
     settings = SIZES[size] | NUMERICS["timm"] | IMAGENET_STATISTICS | {"crop_fraction": 0.9}
     if is_distilled:
         settings |= {"distillation_token": True, "pooling": "distilled"}

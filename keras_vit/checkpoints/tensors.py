@@ -94,7 +94,8 @@ def renamed(source: str, tensors: Tensors, rename: Callable[[str], str]) -> Tens
     """Returns the tensors under other names, and refuses two that would share one."""
     old_names: dict[str, str] = {}
     for name in tensors:
-        if (other := old_names.setdefault(rename(name), name)) != name:
+        other = old_names.setdefault(rename(name), name)
+        if other != name:
             raise ValueError(f"{source} has one tensor twice, as {other!r} and as {name!r}.")
     return {new: tensors[old] for new, old in old_names.items()}
 
@@ -126,10 +127,12 @@ def _shards(files: Files, index: Path) -> Tensors:
         path = files.find(shard) if Path(shard).name == shard else None
         if path is None:
             raise FileNotFoundError(f"{files.name} lacks the shard {shard}, which its index lists.")
-        found = open_file(path)
-        if twice := sorted(found.keys() & tensors.keys()):
-            raise ValueError(f"{files.name} has the tensor {twice[0]!r} in more than one shard.")
-        tensors |= found
+        in_shard = open_file(path)
+        if duplicates := sorted(in_shard.keys() & tensors.keys()):
+            raise ValueError(
+                f"{files.name} has the tensor {duplicates[0]!r} in more than one shard."
+            )
+        tensors |= in_shard
     return tensors
 
 
@@ -159,14 +162,15 @@ def open_file(path: Path) -> Tensors:
 def open_npz(path: Path) -> Tensors:
     """Opens a NumPy archive. Object arrays, which are pickles, are refused."""
     damaged = f"{path} is truncated or is not an .npz file"
-    damage = (zipfile.BadZipFile, zlib.error, EOFError)
+    zip_errors = (zipfile.BadZipFile, zlib.error, EOFError)
 
     def read(member: str) -> np.ndarray:
         try:
             with zipfile.ZipFile(path) as archive, archive.open(member) as file:
                 array = np.lib.format.read_array(file, allow_pickle=False)
-        except damage as error:
+        except zip_errors as error:
             raise ValueError(f"{damaged}: {error}.") from error
+        # NumPy stores bfloat16 as two-byte voids.
         return array.view(ml_dtypes.bfloat16) if array.dtype.kind == "V" else array
 
     tensors = {}
@@ -188,7 +192,7 @@ def open_npz(path: Path) -> Tensors:
                 if not is_float and len(shape) > 1:  # Counters of a training state are scalars.
                     raise _not_floats(path, name, dtype)
                 tensors[name] = Stored(shape, functools.partial(read, member.filename))
-    except damage as error:
+    except zip_errors as error:
         raise ValueError(f"{damaged}: {error}.") from error
     return tensors
 
@@ -196,10 +200,10 @@ def open_npz(path: Path) -> Tensors:
 def _npy_header(file: Any, message: str) -> tuple[tuple[int, ...], np.dtype]:
     npy = np.lib.format
     try:
-        is_first = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
-            file
-        )
+        if npy.read_magic(file) == (1, 0):
+            shape, _, dtype = npy.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = npy.read_array_header_2_0(file)
     except ValueError as error:
         raise ValueError(message) from error
     return shape, dtype

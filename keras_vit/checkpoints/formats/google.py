@@ -28,7 +28,7 @@ _POSITIONS = (
     "Transformer/pos_embedding",
     "pos_embedding",
 )
-# Only its name says that a file's 1,000 classes are ImageNet's, as the published files' names do.
+# Only the file's name can tell whether its 1,000 classes are ImageNet's.
 _PUBLISHED = re.compile(r"(?i:imagenet|i1k|in1k)|^(R\d+\+)?ViT-[A-Za-z]+_\d+(-224)?\.npz$")
 _BLOCK = "Transformer/encoderblock"
 
@@ -39,21 +39,22 @@ def read(path: Path, load_weights: bool, image_size: Any = None) -> Foreign:
     tensors = _unstacked(source, _weights_only(source, open_npz(path)))
     if any("MAPHead" in name for name in tensors):
         raise unsupported(source, "it pools by attention (MAPHead)")
-    # Flax numbered a block's parts together in vit_jax's files, and by kind in big_vision's.
-    original = any("/MultiHeadDotProductAttention_1/" in name for name in tensors)
+    # Flax numbers a block's layers in one sequence in vit_jax's files, and by type in big_vision's.
+    is_vit_jax = any("/MultiHeadDotProductAttention_1/" in name for name in tensors)
     positions = next((name for name in _POSITIONS if name in tensors), _POSITIONS[0])
-    format = _format(positions, *((1, 2, 3) if original else (0, 1, 0)))
+    format = _format(positions, is_vit_jax)
 
     def shape_of(ours: str, rank: int) -> Shape:
         return require(source, tensors, format.find(ours)[1], rank).shape
 
-    config = _config(source, tensors, shape_of, original, image_size)
+    config = _config(source, tensors, shape_of, is_vit_jax, image_size)
     if config.num_classes == 0:  # The tanh layer belongs to the head that is gone.
         tensors = {k: v for k, v in tensors.items() if not k.startswith("pre_logits/")}
     return Foreign(source, config, format, tensors if load_weights else None)
 
 
-def _format(positions: str, attention: int, norm: int, mlp: int) -> Format:
+def _format(positions: str, is_vit_jax: bool) -> Format:
+    attention, norm, mlp = (1, 2, 3) if is_vit_jax else (0, 1, 0)
     heads = rf"{_BLOCK}_\1/MultiHeadDotProductAttention_{attention}"
     rules = [
         *embedding_rules("embedding", "cls", positions),
@@ -66,8 +67,8 @@ def _format(positions: str, attention: int, norm: int, mlp: int) -> Format:
         Rule("norm", "Transformer/encoder_norm"),
         Rule("(pre_logits|head)", r"\1"),
         Rule("stem/root", "conv_root"),
-        Rule("stem/norm", "gn_root", mend=_as_vector),
-        Rule(r"stem/stage_(\d+)_unit_(\d+)/(\w+)", _unit_name, mend=_as_vector),
+        Rule("stem/norm", "gn_root", repair=_as_vector),
+        Rule(r"stem/stage_(\d+)_unit_(\d+)/(\w+)", _unit_name, repair=_as_vector),
     ]
     return Format(rules, {"gamma": "/scale", "beta": "/bias"})
 
@@ -87,10 +88,10 @@ def _as_vector(stored: Stored, expected: Shape, _: ViTConfig) -> Stored:
     return Stored(expected, lambda: stored.read().ravel())
 
 
-def _unit_name(found: re.Match[str]) -> str:
+def _unit_name(match: re.Match[str]) -> str:
     special = {"shortcut": "conv_proj", "shortcut_norm": "gn_proj"}
-    part = special.get(found[3], found[3].replace("norm", "gn"))
-    return f"block{int(found[1]) + 1}/unit{int(found[2]) + 1}/{part}"
+    part = special.get(match[3], match[3].replace("norm", "gn"))
+    return f"block{int(match[1]) + 1}/unit{int(match[2]) + 1}/{part}"
 
 
 def _weights_only(source: str, tensors: Tensors) -> Tensors:
@@ -116,10 +117,10 @@ def _unstacked(source: str, tensors: Tensors) -> Tensors:
 
 def _count(tensors: Tensors, pattern: str) -> int:
     """Returns how many different numbers the pattern finds in the names."""
-    return len({found[1] for name in tensors if (found := re.match(pattern, name))})
+    return len({match[1] for name in tensors if (match := re.match(pattern, name))})
 
 
-def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: Any) -> ViTConfig:
+def _config(source: str, tensors: Tensors, shape_of: Any, is_vit_jax: bool, size: Any) -> ViTConfig:
     patch, _, channels, width = shape_of("embedding/projection/kernel", 4)
     stem = None
     if any(re.match(r"conv_root/|gn_root/|block\d", name) for name in tensors):
@@ -129,7 +130,7 @@ def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: 
         stem = ResNetConfig(depths=depths, width=stem_width)
 
     step = patch * (stem.stride if stem else 1)
-    learned = original or any(name in tensors for name in _POSITIONS)
+    learned = is_vit_jax or any(name in tensors for name in _POSITIONS)
     if learned:
         entries = shape_of("embedding/positions/table", 3)[1]
         size = _image_size(source, entries, "cls" in tensors, step, size)
@@ -138,7 +139,8 @@ def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: 
         present = any(name.startswith(f"{layer}/") for name in tensors)
         return shape_of(f"{layer}/kernel", 2)[1] if present else 0
 
-    classes, is_published = outputs("head"), _PUBLISHED.search(Path(source).name)
+    classes = outputs("head")
+    is_published = _PUBLISHED.search(Path(source).name)
     return ViTConfig(
         **NUMERICS["google"],
         family="vit",
@@ -158,13 +160,16 @@ def _config(source: str, tensors: Tensors, shape_of: Any, original: bool, size: 
     )
 
 
-def _image_size(source: str, entries: int, class_token: bool, step: int, asked: Any) -> Any:
+def _image_size(source: str, entries: int, class_token: bool, step: int, requested: Any) -> Any:
     counts = (entries - 1, entries) if class_token else (entries,)
     for count in counts:
         if count > 0 and math.isqrt(count) ** 2 == count:
             return math.isqrt(count) * step
-    if asked is not None and math.prod(checks.pair("image_size", asked)) / step**2 in counts:
-        return asked
+    if (
+        requested is not None
+        and math.prod(checks.pair("image_size", requested)) / step**2 in counts
+    ):
+        return requested
     raise ValueError(
         f"The pos_embedding of {source} has {entries} entries, which do not fill a square grid"
         + ("" if class_token else " (is the tensor 'cls' missing?)")

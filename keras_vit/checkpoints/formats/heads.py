@@ -1,4 +1,4 @@
-"""What a head is for, as transformers records it. It reads that from timm's folders too."""
+"""A head's task, as transformers' `problem_type`. timm's folders may have that key too."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,17 +38,17 @@ def task_of_one_output(settings: Mapping[str, Any], overrides: Mapping[str, Any]
 
 def settings_of(config: ModelConfig) -> dict[str, Any]:
     """Returns what `config.json` says of a head."""
-    # A single class's logit is a sigmoid's, which transformers counts as one of several labels.
+    # A single logit goes through a sigmoid, which transformers calls multi-label.
     is_single = config.task == "classification" and config.num_classes == 1
     problem_type = _PROBLEM_TYPES["multi_label" if is_single else config.task]
     return {"problem_type": problem_type}
 
 
 def with_units_in_head(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns the weights with a linear head that gives numbers in their own units by itself."""
+    """Returns the weights with a regression model's `TargetScale` folded into its linear head."""
     arrays = dict(arrays)
     if UNITS[0] in arrays:
-        mean, std = map(arrays.pop, UNITS)
+        mean, std = arrays.pop(UNITS[0]), arrays.pop(UNITS[1])
         arrays["head/kernel"] = arrays["head/kernel"] * std
         arrays["head/bias"] = arrays["head/bias"] * std + mean
     return arrays

@@ -29,7 +29,7 @@ class ModelType:
         fixed: Our settings that their config has no key for.
         required: The only values of these keys of theirs that we can follow.
         mask_token: The leading axes of that tensor, which is left over from pre-training.
-        is_square: Whether their code takes the stored positions for a square.
+        is_square: Whether their code assumes that the stored positions form a square grid.
         renamed: Patterns for names in a `state_dict` of version 5, and those in a saved file.
         unused: Tensors that are left over from pre-training, by the starts of their names.
     """
@@ -84,11 +84,11 @@ _SHARED = [
     Rule("norm", "layernorm"),
     _HEAD,
 ]
-_INPUTS = ("query", "key", "value")
-_PROJECTIONS = {f"attention/{name}": f"{name[0]}_proj" for name in _INPUTS}
+_QKV = ("query", "key", "value")
+_PROJECTIONS = {f"attention/{name}": f"{name[0]}_proj" for name in _QKV}
 
 _RENAMED_ATTENTION = {
-    **{rf"\.attention\.{x[0]}_proj\.": f".attention.attention.{x}." for x in _INPUTS},
+    **{rf"\.attention\.{x[0]}_proj\.": f".attention.attention.{x}." for x in _QKV},
     r"\.attention\.o_proj\.": ".attention.output.dense.",
 }
 _TEXT = ("text_model.", "text_projection.", "logit_scale", "logit_bias")
@@ -238,7 +238,7 @@ _CLIP = ModelType(
     [
         *_TOWER,
         Rule("embedding/class_token", "embeddings.class_embedding"),
-        Rule("pre_norm", "pre_layrnorm"),  # So spelt.
+        Rule("pre_norm", "pre_layrnorm"),  # The typo is theirs.
         Rule("projection", "visual_projection"),
     ],
     "vision_model.",

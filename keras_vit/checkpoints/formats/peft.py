@@ -54,12 +54,11 @@ class Adapter:
         self.name, self.base, self._own, self._settings = own.name, base, own, settings
 
     def find(self, file: str, optional: bool = False) -> Path | None:
-        # The base's file of the two that may hold a processor must not outrank the adapter's.
+        # processor_config.json takes precedence, so the base's would hide the adapter's processor.
         if file == "processor_config.json" and self._own.find("preprocessor_config.json"):
             return self._own.find(file, optional)
-        return self._own.find(file, optional or file == "config.json") or self.base.find(
-            file, optional
-        )
+        own = self._own.find(file, optional or file == "config.json")
+        return own or self.base.find(file, optional)
 
     def has(self, file: str) -> bool:
         return self._own.has(file) or self.base.has(file)
@@ -89,9 +88,8 @@ class Adapter:
     def with_its_head(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Returns a `config.json` without what it says of a head that the adapter replaces."""
         if "architecture" in settings:
-            size = settings.get(
-                "num_classes", settings.get("pretrained_cfg", {}).get("num_classes")
-            )
+            saved_size = settings.get("pretrained_cfg", {}).get("num_classes")
+            size = settings.get("num_classes", saved_size)
         else:
             size = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
         if self.head_size is None:
@@ -127,7 +125,8 @@ class Adapter:
         name = rename(f"{layer}.weight")
         if name not in base:  # PyTorch's MultiheadAttention, as in SigLIP's pooling.
             name = rename(f"{layer}.in_proj_weight")
-        shape, rank = (up.shape[0], *down.shape[1:]), down.shape[0]
+        shape = (up.shape[0], *down.shape[1:])
+        rank = down.shape[0]
         if name not in base or base[name].shape != shape or math.prod(up.shape[1:]) != rank:
             raise ValueError(
                 f"The adapter in {self.name} does not fit its base, {self.base.name}, which has "
@@ -143,9 +142,9 @@ class Adapter:
         merged = {name: Stored(shape, read)}
 
         bias_name = name.removesuffix("weight") + "bias"
-        if bias_name in base and (change := lora.pop(f"{layer}.lora_B.bias", None)):
+        if bias_name in base and (delta := lora.pop(f"{layer}.lora_B.bias", None)):
             bias = base[bias_name]
-            merged[bias_name] = Stored(bias.shape, lambda: _float(bias) + scale * _float(change))
+            merged[bias_name] = Stored(bias.shape, lambda: _float(bias) + scale * _float(delta))
         return merged
 
     def _alpha(self, layer: str) -> float:
@@ -169,8 +168,8 @@ def _merged_weight(
 ) -> np.ndarray:
     """A convolution's kernel is merged as a matrix too, with a row for each output."""
     outputs, rank = weight.shape[0], down.shape[0]
-    change = _float(up).reshape(outputs, rank) @ _float(down).reshape(rank, -1)
-    merged = _float(weight).reshape(outputs, -1) + scale * change
+    delta = _float(up).reshape(outputs, rank) @ _float(down).reshape(rank, -1)
+    merged = _float(weight).reshape(outputs, -1) + scale * delta
     if magnitude is not None:  # DoRA learns each row's length apart from its direction.
         lengths = np.linalg.norm(merged, axis=1, keepdims=True)
         merged *= _float(magnitude).reshape(outputs, 1) / lengths

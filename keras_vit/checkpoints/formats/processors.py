@@ -16,7 +16,7 @@ def _statistics(ours: dict[str, Any]) -> dict[str, Any]:
     return {"image_mean": list(ours["mean"]), "image_std": list(ours["std"])}
 
 
-# What each class supplies where its file is silent.
+# Each class's defaults, for the keys that its file lacks.
 _VIT = {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5, "default_to_square": True}
 _CROPS = {"resample": 3, "do_center_crop": True, "crop_size": 224}
 _CLIP = _VIT | _CROPS | _statistics(CLIP_STATISTICS) | {"default_to_square": False}
@@ -39,15 +39,15 @@ class Preprocessing(NamedTuple):
     undecided: dict[str, str]
 
 
-def read(files: Files, usual_class: str, channels: int) -> Preprocessing | None:
+def read(files: Files, default_class: str, channels: int) -> Preprocessing | None:
     """Reads the checkpoint's processor, if it has one."""
-    alone = files.find(FILE)
-    with_tokeniser = files.find("processor_config.json", optional=alone is not None)
-    # transformers prefers the second file too, and leaves a stale first one when it writes that.
-    saved = read_json(with_tokeniser).get("image_processor") if with_tokeniser else None
-    if not saved and alone:
-        saved = read_json(alone)
-    return _translate(files.name, saved, usual_class, channels) if saved else None
+    standalone = files.find(FILE)
+    combined = files.find("processor_config.json", optional=standalone is not None)
+    # transformers prefers the combined file too, and leaves the other stale when it writes that.
+    saved = read_json(combined).get("image_processor") if combined else None
+    if not saved and standalone:
+        saved = read_json(standalone)
+    return _translate(files.name, saved, default_class, channels) if saved else None
 
 
 def unfollowed(source: str, what: str) -> dict[str, str]:
@@ -60,12 +60,12 @@ def unfollowed(source: str, what: str) -> dict[str, str]:
 
 
 def _translate(
-    source: str, saved: dict[str, Any], usual_class: str, channels: int
+    source: str, saved: dict[str, Any], default_class: str, channels: int
 ) -> Preprocessing:
     saved = {key: value for key, value in saved.items() if value is not None}
     stated = str(saved.get("image_processor_type", saved.get("feature_extractor_type", "Auto")))
     name = re.sub("(imageprocessor|featureextractor).*", "", stated.lower())
-    name = usual_class if name == "auto" else name
+    name = default_class if name == "auto" else name
     if name not in _CLASSES:  # Others have steps of their own, such as turning RGB into BGR.
         raise unsupported(
             source,
@@ -97,41 +97,44 @@ def _convnext_resizing(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _normalization(source: str, saved: dict[str, Any], channels: int) -> Preprocessing:
     scale = 255 * saved.get("rescale_factor", 1 / 255) if saved.get("do_rescale", True) else 255
-    found, undecided = {}, {}
+    fields, undecided = {}, {}
     for key, neutral in (("mean", 0.0), ("std", 1.0)):
         value = saved[f"image_{key}"] if saved.get("do_normalize", True) else neutral
         values = [item / scale for item in (value if isinstance(value, list) else [value])]
         # The RGB default is often left in place for a model with other channels.
-        found[key] = values if len(set(values)) > 1 and len(values) == channels else values[:1]
+        fields[key] = values if len(set(values)) > 1 and len(values) == channels else values[:1]
         if len(set(values)) > 1 and len(values) != channels:
             undecided[key] = (
                 f"The image processor of {source} has {len(values)} values of image_{key} for "
                 f"{channels} channel(s). Pass the `mean` and `std` that it was trained with."
             )
-    return Preprocessing(found, undecided)
+    return Preprocessing(fields, undecided)
 
 
 def _resizing(source: str, saved: dict[str, Any]) -> Preprocessing:
     crop = _sides(saved.get("crop_size", 224)) if saved.get("do_center_crop") else None
     stated = saved["size"] if saved.get("do_resize", True) else None
-    if isinstance(stated, int) and not saved["default_to_square"]:
-        stated = stated if saved.get("use_square_size") else {"shortest_edge": stated}
+    is_square = saved["default_to_square"] or saved.get("use_square_size")
+    if isinstance(stated, int) and not is_square:
+        stated = {"shortest_edge": stated}
     keys = {key for key in stated if stated[key]} if isinstance(stated, dict) else set()
-    size, stretches = _sides(stated) if stated else crop, "shortest_edge" not in keys
+    size = _sides(stated) if stated else crop
+    stretches = "shortest_edge" not in keys
     padded = _sides(saved["pad_size"]) if saved.get("do_pad") and saved.get("pad_size") else None
-    faults = {
+    problems = {
         "limits the longer side": keys - {"height", "width", "shortest_edge"},
         "crops without resizing": crop and not stated,
         "leaves the images' shapes as they are": not stretches and not crop,
         "pads below and to the right": padded not in (None, crop or size),
     }
-    found: dict[str, Any] = {"image_size": padded or crop or size} if padded or size else {}
-    if fault := next((what for what, applies in faults.items() if applies), None):
-        return Preprocessing(found, unfollowed(source, fault))
+    fields: dict[str, Any] = {"image_size": padded or crop or size} if padded or size else {}
+    for problem, applies in problems.items():
+        if applies:
+            return Preprocessing(fields, unfollowed(source, problem))
     if crop and size and (not stretches or crop != size):  # A crop beyond the image pads it.
-        found["crop_fraction"] = [wanted / side for wanted, side in zip(crop, size, strict=True)]
-        found["stretch_before_crop"] = stretches
-    return Preprocessing(found, {})
+        fields["crop_fraction"] = [wanted / side for wanted, side in zip(crop, size, strict=True)]
+        fields["stretch_before_crop"] = stretches
+    return Preprocessing(fields, {})
 
 
 def _sides(size: Any) -> tuple[int, int]:
@@ -144,11 +147,10 @@ def _sides(size: Any) -> tuple[int, int]:
 
 def write(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings of a processor that does what `classify` does."""
-    (height, width), (rows, columns) = covered_size(config), config.image_size
-    name, size = (
-        "ViT" if config.crop_fraction is None else "DeiT",
-        {"height": height, "width": width},
-    )
+    height, width = covered_size(config)
+    rows, columns = config.image_size
+    name = "ViT" if config.crop_fraction is None else "DeiT"
+    size = {"height": height, "width": width}
     if keeps_shape(config):
         if height != width:
             raise ValueError(

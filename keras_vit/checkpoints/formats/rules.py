@@ -28,16 +28,16 @@ class Rule:
     Attributes:
         ours: A pattern for the start of our name.
         theirs: What replaces it, as `re.sub` takes it.
-        reshape: Maps our shape and the config to the way that they divide its axes.
-        part: Which of how many equal parts of their tensor it is, where they join several.
-        mend: Turns another form of their tensor into the one of the expected shape.
+        reshape: Maps our shape and the config to their shape, before any transposition.
+        part: `(index, count)`, where their tensor fuses several of ours, such as Q, K and V.
+        repair: Turns another form of their tensor into the one of the expected shape.
     """
 
     ours: str
     theirs: Any
     reshape: Callable[[Shape, Any], Shape] = lambda shape, _: shape
     part: tuple[int, int] = (0, 1)
-    mend: Callable[[Stored, Shape, Any], Stored] = lambda stored, *_: stored
+    repair: Callable[[Stored, Shape, Any], Stored] = lambda stored, *_: stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +60,12 @@ class Format:
     def find(self, ours: str) -> tuple[Rule, str]:
         """Returns the rule for one of our weights, and their name for it."""
         for rule in self.rules:
-            name, found = re.subn(f"^{rule.ours}(?=/|$)", rule.theirs, ours)
-            if found:
-                start, _, leaf = name.rpartition("/")
-                return rule, start + self.leaves[leaf] if start and leaf in self.leaves else name
+            name, matched = re.subn(f"^{rule.ours}(?=/|$)", rule.theirs, ours)
+            if matched:
+                layer, _, leaf = name.rpartition("/")
+                if layer and leaf in self.leaves:
+                    name = layer + self.leaves[leaf]
+                return rule, name
         raise ValueError(f"This format has no place for the weight {ours}.")
 
     def _arrange(self, ours: str, shape: Shape, config: Any) -> tuple[Shape, Sequence[int]]:
@@ -82,20 +84,20 @@ class Format:
             parts.setdefault(name, {})[rule.part[0]] = array.reshape(shape).transpose(axes)
         tensors = {name: np.concatenate([p[i] for i in sorted(p)]) for name, p in parts.items()}
         if self.second_head and "head/kernel" in arrays:
-            (weight, other_weight), (bias, other_bias) = map(
-                self._of_both_heads, ("kernel", "bias")
-            )
+            weight, other_weight = self._head_names("kernel")
+            bias, other_bias = self._head_names("bias")
             tensors[weight], tensors[other_weight] = np.split(2 * tensors[weight], 2, axis=1)
             tensors[other_bias] = tensors[bias]
         return tensors
 
-    def _of_both_heads(self, leaf: str) -> tuple[str, str]:
+    def _head_names(self, leaf: str) -> tuple[str, str]:
         return self.find(f"head/{leaf}")[1], f"{self.second_head}{self.leaves[leaf]}"
 
     def _with_one_head(self, source: str, tensors: Tensors) -> Tensors:
+        """Fuses DeiT's two heads into one whose logits are the mean of theirs."""
         tensors = dict(tensors)
         for leaf, rank in (("kernel", 2), ("bias", 1)):
-            names = self._of_both_heads(leaf)
+            names = self._head_names(leaf)
             both = [require(source, tensors, name, rank).read().astype("float32") for name in names]
             if both[0].shape != both[1].shape:
                 raise ValueError(f"{names[0]!r} and {names[1]!r} in {source} differ in shape.")
@@ -116,9 +118,9 @@ class Format:
         for ours, weight in sorted(wanted.items(), key=lambda item: "/kernel" not in item[0]):
             rule, name = self.find(ours)
             shape, axes = self._arrange(ours, weight.shape, config)
-            first, *rest = (shape[axis] for axis in axes)
+            first, *rest = [shape[axis] for axis in axes]
             expected = (rule.part[1] * first, *rest)
-            stored = rule.mend(require(source, tensors, name), expected, config)
+            stored = rule.repair(require(source, tensors, name), expected, config)
             if stored.shape != expected:
                 raise ValueError(
                     f"The tensor {name!r} in {source} has the shape {stored.shape}, but the "
@@ -138,7 +140,8 @@ class Format:
 
 def _as_ours(stored: Stored, rule: Rule, axes: Sequence[int], shape: Shape) -> np.ndarray:
     array = stored.read().astype("float32", copy=False)
-    array = np.split(array, rule.part[1])[rule.part[0]]
+    index, count = rule.part
+    array = np.split(array, count)[index]
     return array.transpose(np.argsort(axes)).reshape(shape)
 
 
@@ -176,7 +179,7 @@ _UNCOMPARED = {
 def differences(ours: ModelConfig, read_back: ModelConfig) -> list[str]:
     """Names our settings that were lost in writing a config and reading it again."""
 
-    def essence(config: Any) -> dict[str, Any]:
+    def compared(config: Any) -> dict[str, Any]:
         fields = {k: v for k, v in fields_of(config).items() if k not in _UNCOMPARED}
         if config.num_classes < 2 and config.is_classifier:
             fields["task"] = None  # One output is a sigmoid's logit under either task of classes.
@@ -189,8 +192,8 @@ def differences(ours: ModelConfig, read_back: ModelConfig) -> list[str]:
             fields |= {"stage_dims": stages(resnet_of(config)), "image_size": None}  # Any will do.
         return fields
 
-    found = essence(read_back)
-    return [f"{k}={getattr(ours, k)!r}" for k, v in essence(ours).items() if found[k] != v]
+    theirs = compared(read_back)
+    return [f"{k}={getattr(ours, k)!r}" for k, v in compared(ours).items() if theirs[k] != v]
 
 
 PYTORCH_LEAVES = {"kernel": ".weight", "gamma": ".weight", "bias": ".bias", "beta": ".bias"}
@@ -201,7 +204,9 @@ def embedding_rules(projection: str, class_token: str, positions: str) -> list[R
     return [
         patch_rule(projection),
         token_rule("embedding/class_token", class_token),
-        Rule("embedding/positions/table", positions, lambda s, _: (1, *s), mend=_with_class_entry),
+        Rule(
+            "embedding/positions/table", positions, lambda s, _: (1, *s), repair=_with_class_entry
+        ),
     ]
 
 
@@ -222,13 +227,11 @@ def joined_rules(ours: Sequence[str], theirs: str) -> list[Rule]:
 
 def block_rules(theirs: str, names: Mapping[str, str]) -> list[Rule]:
     """Returns rules for each block's layers. Names that a comma joins are stacked into one."""
-    return [
-        rule
-        for ours, name in names.items()
-        for rule in joined_rules(
-            [rf"block_(\d+)/{x}" for x in ours.split(",")], rf"{theirs}.\1.{name}"
-        )
-    ]
+    rules = []
+    for ours, name in names.items():
+        patterns = [rf"block_(\d+)/{layer}" for layer in ours.split(",")]
+        rules += joined_rules(patterns, rf"{theirs}.\1.{name}")
+    return rules
 
 
 def _as_convolution(shape: Shape, config: ViTConfig) -> Shape:
@@ -251,7 +254,8 @@ def whole_patches(size: Any, patch: int) -> tuple[int, int]:
 
 def uncovered(source: str, size: Any, patch: int) -> dict[str, str]:
     """Returns what is `undecided` if patches do not cover the size that a checkpoint is run at."""
-    (height, width), covered = checks.pair("image_size", size), whole_patches(size, patch)
+    height, width = checks.pair("image_size", size)
+    covered = whole_patches(size, patch)
     if covered == (height, width):
         return {}
     return {

@@ -32,7 +32,7 @@ class TextTower:
         is_clip: CLIP's blocks are causal, and its projection has no bias.
         settings: The values of `_KEYS`.
         tensors: Those that `format` reads.
-        words: The embedding of each token, and `positions` that of each place.
+        words: The embedding of each token, and `positions` that of each position.
         scale: What turns a cosine into a logit, together with `bias`.
     """
 
@@ -65,14 +65,23 @@ def no_text(source: object) -> ValueError:
     )
 
 
+def _tower_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    own = transformers.tower(settings, "text")
+    is_clip = settings["model_type"] == "clip"
+    return {
+        ours: own.get(key, clip_default if is_clip else siglip_default)
+        for ours, (key, clip_default, siglip_default) in _KEYS.items()
+    }
+
+
 def read(files: Files) -> TextTower:
     """Returns the tower, with the tensors of its blocks still on disk."""
     settings, source = check(files), files.name
-    is_clip, own = settings["model_type"] == "clip", transformers.tower(settings, "text")
-    found = {ours: own.get(key, defaults[not is_clip]) for ours, (key, *defaults) in _KEYS.items()}
-    if found["activation"] not in transformers.ACTIVATIONS:
-        raise unsupported(source, f"its text tower's hidden_act is {found['activation']!r}")
-    found["activation"] = transformers.ACTIVATIONS[found["activation"]]
+    is_clip = settings["model_type"] == "clip"
+    fields = _tower_settings(settings)
+    if fields["activation"] not in transformers.ACTIVATIONS:
+        raise unsupported(source, f"its text tower's hidden_act is {fields['activation']!r}")
+    fields["activation"] = transformers.ACTIVATIONS[fields["activation"]]
 
     stored = transformers.open_tensors(files, MODEL_TYPES[settings["model_type"]])
     words, positions = (
@@ -91,11 +100,11 @@ def read(files: Files) -> TextTower:
         Rule("projection", "text_projection" if is_clip else "head"),
     ]
     format = Format([*TOWER_BLOCKS, *ends], PYTORCH_LEAVES, outputs_first=True)
-    return TextTower(source, is_clip, found, format, tensors, words, positions, scale, bias)
+    return TextTower(source, is_clip, fields, format, tensors, words, positions, scale, bias)
 
 
 def token_ids(files: Files, texts: Sequence[str]) -> list[list[int]]:
-    """Returns each text's tokens. SigLIP's are padded, since it reads the last of all places."""
+    """Returns each text's tokens. SigLIP's are padded, since it pools the last position."""
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
@@ -115,14 +124,16 @@ def token_ids(files: Files, texts: Sequence[str]) -> list[list[int]]:
     else:
         tokenizer.no_padding()
         tokenizer.no_truncation()
-    is_clip, (key, *defaults) = settings["model_type"] == "clip", _KEYS["length"]
-    length = transformers.tower(settings, "text").get(key, defaults[not is_clip])
+    is_clip = settings["model_type"] == "clip"
+    length = _tower_settings(settings)["length"]
 
-    # The first SigLIP learned from texts without punctuation, which it padded with their end mark.
+    # The first SigLIP was trained on texts without punctuation, padded with the EOS token.
     end = tokenizer.encode("").ids[-1:]
     is_first_siglip = not is_clip and end == [tokenizer.token_to_id("</s>")]
     dropped = str.maketrans("", "", string.punctuation if is_first_siglip else "")
-    padding = [] if is_clip else end if is_first_siglip else [tokenizer.token_to_id("<pad>")]
+    padding: list[int] = []
+    if not is_clip:
+        padding = end if is_first_siglip else [tokenizer.token_to_id("<pad>")]
     rows = [tokenizer.encode(text.lower().translate(dropped)).ids for text in texts]
     for text, row in zip(texts, rows, strict=True):
         if len(row) > length:

@@ -46,8 +46,8 @@ _ARGUMENTS = {
 }
 _EVA = {"num_reg_tokens": "reg_tokens", "use_fc_norm": "fc_norm"}  # DINOv3 is of timm's Eva class.
 # These show in the tensors, or leave the outputs as they are.
-_HARMLESS = {"no_embed_class", "dynamic_img_size", "swiglu_align_to"}
-_HARMLESS |= {"drop_rate", "pos_drop_rate", "weight_init"}
+_IGNORED = {"no_embed_class", "dynamic_img_size", "swiglu_align_to"}
+_IGNORED |= {"drop_rate", "pos_drop_rate", "weight_init"}
 _POOLINGS = {  # By `global_pool` and `class_token`.
     ("token", True): "token",
     ("avg", True): "patch_average",
@@ -119,76 +119,83 @@ def _format(config: ViTConfig) -> Format:
 def _config(source: str, settings: dict[str, Any]) -> tuple[ViTConfig, dict[str, str]]:
     """Returns our config, and what is `undecided` in it."""
     saved = settings.get("pretrained_cfg", settings)  # Older files are flat.
-    if (arguments := arguments_of(str(settings["architecture"]))) is None:
+    arguments = arguments_of(str(settings["architecture"]))
+    if arguments is None:
         raise unsupported(
             source,
             f"its architecture is {settings['architecture']!r}, not a plain or hybrid ViT such "
             "as vit_base_patch16_224 or vit_base_r50_s16_384",
         )
     if saved.get("input_size"):
-        arguments["in_chans"], *arguments["img_size"] = saved["input_size"]
-    arguments |= {"num_classes": saved.get("num_classes", 1000)}
-    arguments |= {key: settings[key] for key in ["global_pool"] if key in settings}
+        channels, *size = saved["input_size"]
+        arguments |= {"in_chans": channels, "img_size": size}
+    # From the lowest precedence to the highest.
+    arguments["num_classes"] = saved.get("num_classes", 1000)
+    if "global_pool" in settings:
+        arguments["global_pool"] = settings["global_pool"]
     arguments |= {_EVA.get(k, k): v for k, v in (settings.get("model_args") or {}).items()}
-    arguments |= {key: settings[key] for key in ["num_classes"] if key in settings}
+    if "num_classes" in settings:
+        arguments["num_classes"] = settings["num_classes"]
 
-    found = NUMERICS["timm"] | _architecture(source, arguments) | _preprocessing(source, saved)
-    undecided = uncovered(source, found["image_size"], found["patch_size"])
-    found["image_size"] = whole_patches(found["image_size"], found["patch_size"])
-    found["task"] = heads.task_in(settings) if found["num_classes"] else None
-    config = ViTConfig(**found)
+    fields = NUMERICS["timm"] | _architecture(source, arguments) | _preprocessing(source, saved)
+    undecided = uncovered(source, fields["image_size"], fields["patch_size"])
+    fields["image_size"] = whole_patches(fields["image_size"], fields["patch_size"])
+    fields["task"] = heads.task_in(settings) if fields["num_classes"] else None
+    config = ViTConfig(**fields)
     return config.replace(class_names=_class_names(settings, saved, config.num_classes)), undecided
 
 
 def _architecture(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Takes each argument that it translates, and refuses any that is left."""
+    """Pops each argument that it translates, and refuses any that is left."""
     take = arguments.pop
-    found = {"family": take("family"), "num_classes": take("num_classes")}
-    found |= {ours: take(key) for key, ours in _ARGUMENTS.items() if key in arguments}
-    found |= TRAITS["dinov3"] if found["family"] == "dinov3" else {}
-    found |= {"norm_epsilon": take("norm_epsilon", 1e-6), "patch_bias": not found.get("pre_norm")}
-    if found.get("activation", "gelu") not in ACTIVATIONS:
-        raise unsupported(source, f"its act_layer is {found['activation']!r}")
+    fields = {"family": take("family"), "num_classes": take("num_classes")}
+    fields |= {ours: take(key) for key, ours in _ARGUMENTS.items() if key in arguments}
+    if fields["family"] == "dinov3":
+        fields |= TRAITS["dinov3"]
+    fields |= {"norm_epsilon": take("norm_epsilon", 1e-6), "patch_bias": not fields.get("pre_norm")}
+    if fields.get("activation", "gelu") not in ACTIVATIONS:
+        raise unsupported(source, f"its act_layer is {fields['activation']!r}")
     if stem := take("stem"):
         if stem not in _STEMS:
             raise unsupported(source, f"its stem is {stem!r}")
-        found["stem"] = {"depths": STEMS[_STEMS[stem]], **TIMM_STEM}
+        fields["stem"] = {"depths": STEMS[_STEMS[stem]], **TIMM_STEM}
     sides = checks.pair("patch_size", take("patch_size"))
     if sides[0] != sides[1]:
         raise unsupported(source, f"its patch_size {sides} is not square")
-    found["patch_size"], found["mlp_dim"] = sides[0], int(found["hidden_dim"] * take("mlp_ratio"))
-    if take("swiglu_mlp", False):  # DINOv2's ratio counts the gate too.
-        found |= {
-            "mlp": "swiglu",
-            "mlp_dim": found["mlp_dim"] // (1 + (found["family"] == "dinov2")),
-        }
+    fields["patch_size"] = sides[0]
+    fields["mlp_dim"] = int(fields["hidden_dim"] * take("mlp_ratio"))
+    if take("swiglu_mlp", False):
+        fields["mlp"] = "swiglu"
+        if fields["family"] == "dinov2":  # Its ratio counts the gate too.
+            fields["mlp_dim"] //= 2
 
-    pool, fc_norm = (take("global_pool", "token"), take("class_token", True)), take("fc_norm", None)
-    if pool not in _POOLINGS:
-        raise unsupported(source, f"its global_pool is {pool[0]!r}, with class_token={pool[1]}")
-    found["pooling"] = _POOLINGS[pool]
+    pool, class_token = take("global_pool", "token"), take("class_token", True)
+    if (pool, class_token) not in _POOLINGS:
+        raise unsupported(source, f"its global_pool is {pool!r}, with class_token={class_token}")
+    fields["pooling"] = _POOLINGS[pool, class_token]
     if take("distilled", False):
-        found |= {"distillation_token": True, "pooling": "distilled"}
-    if pool[0] == "avg" if fc_norm is None else fc_norm:
-        found["final_norm"] = "after_pooling"
+        fields |= {"distillation_token": True, "pooling": "distilled"}
+    fc_norm = take("fc_norm", None)
+    if fc_norm or (fc_norm is None and pool == "avg"):
+        fields["final_norm"] = "after_pooling"
     if not take("final_norm", True):
-        found["final_norm"] = "none"
-    if unknown := {k: v for k, v in arguments.items() if k not in _HARMLESS}:
+        fields["final_norm"] = "none"
+    if unknown := {k: v for k, v in arguments.items() if k not in _IGNORED}:
         raise unsupported(source, f"its model_args have {unknown}")
-    return found
+    return fields
 
 
 def _preprocessing(source: str, saved: dict[str, Any]) -> dict[str, Any]:
     mode, fraction = saved.get("crop_mode", "center"), saved.get("crop_pct") or 0.875
     if mode not in ("center", "squash"):
         raise unsupported(source, f"its crop_mode is {mode!r}")
-    found = {"interpolation": saved.get("interpolation", "bicubic")}
+    fields = {"interpolation": saved.get("interpolation", "bicubic")}
     for key in ("mean", "std"):
         values = saved.get(key, IMAGENET_STATISTICS[key])  # timm's default, for any architecture.
-        found[key] = values if len(set(values)) > 1 else values[:1]
+        fields[key] = values if len(set(values)) > 1 else values[:1]
     if (mode, fraction) == ("squash", 1):
-        return found
-    return found | {"crop_fraction": fraction, "stretch_before_crop": mode == "squash"}
+        return fields
+    return fields | {"crop_fraction": fraction, "stretch_before_crop": mode == "squash"}
 
 
 def _class_names(settings: dict[str, Any], saved: dict[str, Any], count: int) -> Any:
@@ -220,15 +227,17 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
         arrays["head/kernel"] = arrays.pop("projection/kernel") @ arrays["head/kernel"]
         config = config.replace(projection_dim=None)
     if config.registers and config.positions in ("1d", "fixed") and config.class_token:
-        # timm would give the registers positions too, so the class token takes in its own.
-        own, arrays[_TABLE] = np.split(arrays[_TABLE], [1])
-        arrays["embedding/class_token"] = arrays["embedding/class_token"] + own[0]
+        # timm would give the registers positions too, so fold the class token's into the token.
+        class_position, arrays[_TABLE] = np.split(arrays[_TABLE], [1])
+        arrays["embedding/class_token"] = arrays["embedding/class_token"] + class_position[0]
 
     tried = []
     for name in _WRITTEN:
         settings = _their_settings(config, name)
         with contextlib.suppress(ValueError):
-            if not (lost := differences(config, _config("", settings)[0])):
+            read_back, _ = _config("", settings)
+            lost = differences(config, read_back)
+            if not lost:
                 return Written({"config.json": settings}, _format(config).write(config, arrays))
             tried.append(lost)
     named = ", ".join(f"`{setting}`" for setting in min(tried, key=len))
@@ -237,9 +246,8 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
 
 def _their_settings(config: ViTConfig, name: str) -> dict[str, Any]:
     arguments = {key: getattr(config, ours) for key, ours in _ARGUMENTS.items()}
-    pool, class_token = next(
-        (k for k, v in _POOLINGS.items() if v == config.pooling), ("token", True)
-    )
+    their_poolings = {ours: theirs for theirs, ours in _POOLINGS.items()}
+    pool, class_token = their_poolings.get(config.pooling, ("token", True))
     gates = 2 if "dinov2" in name else 1
     arguments |= {
         "patch_size": config.patch_size,
@@ -271,6 +279,8 @@ def _their_settings(config: ViTConfig, name: str) -> dict[str, Any]:
         "num_classes": config.num_classes,
     }
     settings = {"architecture": name, "num_classes": config.num_classes, "global_pool": pool}
-    settings |= {"label_names": list(config.class_names)} if config.class_names else {}
-    settings |= heads.settings_of(config) if config.num_classes else {}
+    if config.class_names:
+        settings["label_names"] = list(config.class_names)
+    if config.num_classes:
+        settings |= heads.settings_of(config)
     return settings | {"model_args": arguments, "pretrained_cfg": saved}

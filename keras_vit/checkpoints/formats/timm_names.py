@@ -51,16 +51,17 @@ _WITH_TANH = re.compile(r"vit_(base_patch32|so400m_patch16|giantopt)_.*|vit_larg
 
 def arguments_of(name: str) -> dict[str, Any] | None:
     """Returns the arguments, with a few of our own for what timm says by a class or a function."""
-    if not (parts := _NAME.fullmatch(name)):
+    parts = _NAME.fullmatch(name)
+    if not parts:
         return None
     start, size, distilled, patch, stem, registers, words, side = parts.groups("")
     series = start + distilled + words
     if series not in _SERIES or (series == "vit_gap" and (not registers or size == "base")):
         return None
-    found = dict(zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), _SIZES[size], strict=True))
-    found |= {"img_size": int(side or 224), "reg_tokens": int(registers or 0)}
-    found |= {"patch_size": int(patch or (8 if stem.endswith("p8") else 1))}
-    arguments: dict[str, Any] = {"family": "vit", "stem": stem, **found, **_SERIES[series]}
+    sizes = dict(zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), _SIZES[size], strict=True))
+    sizes |= {"img_size": int(side or 224), "reg_tokens": int(registers or 0)}
+    sizes |= {"patch_size": int(patch or (8 if stem.endswith("p8") else 1))}
+    arguments: dict[str, Any] = {"family": "vit", "stem": stem, **sizes, **_SERIES[series]}
     if arguments["family"] == "siglip" and _WITH_TANH.fullmatch(name):
         arguments["act_layer"] = "gelu_tanh"
     if series == "vit_dinov2" and size == "giant":

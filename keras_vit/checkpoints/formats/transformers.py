@@ -34,9 +34,9 @@ from keras_vit.config import (
 )
 
 _HEADS = ("classifier.", "cls_classifier.", "distillation_classifier.")
-_OUTSIDE = (*_HEADS, "visual_projection.")  # These never have the prefix.
+_UNPREFIXED = (*_HEADS, "visual_projection.")  # These never have the prefix.
 _TAKE_ANY_SIZE = ("bit", "dinov2", "dinov3")  # The others' classes refuse all sizes but one.
-_HALF = re.compile(r"\.(gate|up)_proj\.")  # DINOv2's files stack these two as `weights_in`.
+_GATE_OR_UP = re.compile(r"\.(gate|up)_proj\.")  # DINOv2's files stack these two as `weights_in`.
 ACTIVATIONS = {  # Of several names for one of ours, the last is written.
     **dict.fromkeys(("gelu_python", "gelu"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
@@ -48,21 +48,22 @@ ACTIVATIONS = {  # Of several names for one of ours, the last is written.
 
 def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
     """Reads a checkpoint whose `config.json` holds `settings`."""
-    source, name = files.name, str(settings["model_type"]).removesuffix("_vision_model")
+    source = files.name
+    name = str(settings["model_type"]).removesuffix("_vision_model")
     if name not in MODEL_TYPES:
-        fixed = " Of SigLIP 2, use a checkpoint of a fixed size" if name == "siglip2" else ""
-        known = ", ".join(MODEL_TYPES)
-        raise unsupported(
-            source, f"its model_type is {name!r}, not one of {known}.{fixed}".strip(".")
-        )
+        problem = f"its model_type is {name!r}, not one of {', '.join(MODEL_TYPES)}"
+        if name == "siglip2":
+            problem += ". Of SigLIP 2, use a checkpoint of a fixed size"
+        raise unsupported(source, problem)
     kind = MODEL_TYPES[name]
-    _config(source, settings, kind, _class_of(settings, kind, {}))  # Before the download.
+    # Validate the config first, because the download can take minutes.
+    _config(source, settings, kind, _class_of(settings, kind, {}))
     stored = open_tensors(files, kind) if load_weights else {}
     adapter = files.tensors if isinstance(files, peft.Adapter) else {}
     config = _config(source, settings, kind, _class_of(settings, kind, stored or adapter))
 
     processor = processors.read(files, kind.processor, config.channels)
-    preprocessing, undecided = processor or (_usual_resizing(settings, config), {})
+    preprocessing, undecided = processor or (_default_resizing(settings, config), {})
     if processor and "image_size" not in preprocessing and kind.family in _TAKE_ANY_SIZE:
         undecided |= processors.unfollowed(source, "leaves the images' sizes as they are")
     own_size = tower(settings, "vision").get("image_size", config.image_size)
@@ -71,14 +72,14 @@ def read(files: Files, settings: dict[str, Any], load_weights: bool) -> Foreign:
         undecided |= uncovered(source, size, config.patch_size)
         size = whole_patches(size, config.patch_size)
     config = config.replace(**preprocessing)
-    unread = _unread(settings, config, kind)
-    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(unread)}
+    ignored = _ignored_prefixes(settings, config, kind)
+    tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(ignored)}
     tensors = {name: tensor for name, tensor in tensors.items() if 0 not in tensor.shape}
-    found = tensors if load_weights else None
-    return Foreign(source, config, _format(config, kind), found, {"image_size": size}, undecided)
+    format, defaults = _format(config, kind), {"image_size": size}
+    return Foreign(source, config, format, tensors if load_weights else None, defaults, undecided)
 
 
-def _usual_resizing(settings: dict[str, Any], config: Any) -> dict[str, Any]:
+def _default_resizing(settings: dict[str, Any], config: Any) -> dict[str, Any]:
     """Returns what the family's published processors do, for a checkpoint that has none."""
     resizing = dict(RESIZING.get(config.family, {}))
     if config.family == "dinov2" and config.image_size == (518, 518):
@@ -99,9 +100,9 @@ def open_tensors(files: Files, kind: ModelType) -> Tensors:
 
     tensors = renamed(files.name, open_safetensors(peft.base_of(files)), rename)
     if isinstance(files, peft.Adapter):
-        if kind.family == "dinov2" and any(_HALF.search(name) for name in files.tensors):
+        if kind.family == "dinov2" and any(_GATE_OR_UP.search(name) for name in files.tensors):
             tensors = _with_gates_apart(tensors)
-        if files.head_size:  # DeiT's two heads make way for one.
+        if files.head_size:  # The adapter's head replaces both of DeiT's.
             tensors = {name: t for name, t in tensors.items() if not name.startswith(_HEADS)}
         tensors = files.merged_into(tensors, rename)
     return _with_gates_joined(tensors) if kind.family == "dinov2" else tensors
@@ -126,7 +127,8 @@ def _with_gates_joined(tensors: Tensors) -> Tensors:
 
     joined = dict(tensors)
     for name, gate in tensors.items():
-        other, whole = (name.replace("gate_proj", part) for part in ("up_proj", "weights_in"))
+        other = name.replace("gate_proj", "up_proj")
+        whole = name.replace("gate_proj", "weights_in")
         if whole not in tensors and other in tensors and tensors[other].shape == gate.shape:
             read = functools.partial(join, joined.pop(name), joined.pop(other))
             joined[whole] = Stored((2 * gate.shape[0], *gate.shape[1:]), read)
@@ -134,7 +136,7 @@ def _with_gates_joined(tensors: Tensors) -> Tensors:
 
 
 def _class_of(settings: dict[str, Any], kind: ModelType, tensors: Tensors) -> str:
-    """Names the class that saved the checkpoint. Its tensors say more than its config."""
+    """Names the class that saved the checkpoint. Its tensors take precedence over its config."""
     stated = [name for name in settings.get("architectures") or () if name in kind.classes]
     with_heads = [name for name in kind.classes if "Classification" in name]
     if with_heads and any(name.startswith(_HEADS) for name in tensors):
@@ -142,18 +144,18 @@ def _class_of(settings: dict[str, Any], kind: ModelType, tensors: Tensors) -> st
     return (stated or list(kind.classes))[0]
 
 
-def _unread(settings: dict[str, Any], config: Any, kind: ModelType) -> tuple[str, ...]:
+def _ignored_prefixes(settings: dict[str, Any], config: Any, kind: ModelType) -> tuple[str, ...]:
     """Returns the starts of the names of tensors that are no part of the features or the logits."""
-    unread = ["embeddings.mask_token", *kind.unused]
+    ignored = ["embeddings.mask_token", *kind.unused]
     is_custom = set(settings.get("architectures") or ()) - set(kind.classes)
     if not (is_custom and config.num_classes):  # Someone's own class may feed its head from this.
-        unread.append("pooler.")
+        ignored.append("pooler.")
     # The classifiers of SigLIP and CLIP carry the layers of a pooling that they do not use.
     if kind.family == "siglip" and config.pooling == "average":
-        unread.append("head.")
+        ignored.append("head.")
     if kind.family == "clip" and config.final_norm == "none":
-        unread += ["post_layernorm.", "visual_projection."]
-    return tuple(unread)
+        ignored += ["post_layernorm.", "visual_projection."]
+    return tuple(ignored)
 
 
 def _format(config: Any, kind: ModelType) -> Format:
@@ -161,7 +163,8 @@ def _format(config: Any, kind: ModelType) -> Format:
     if kind.family == "dinov2" and config.mlp == "swiglu":
         rules = DINOV2_SWIGLU + rules
     if kind.family == "deit" and config.pooling == "distilled":
-        rules, second_head = [Rule("head", "cls_classifier"), *rules], "distillation_classifier"
+        rules = [Rule("head", "cls_classifier"), *rules]
+        second_head = "distillation_classifier"
     return Format(rules, PYTORCH_LEAVES, outputs_first=True, second_head=second_head)
 
 
@@ -170,16 +173,16 @@ def _config(source: str, settings: dict[str, Any], kind: ModelType, their_class:
     for key, value in kind.required.items():
         if own.get(key, value) != value:
             raise unsupported(source, f"its {key} is {own[key]!r}, not {value!r}")
-    found = {"family": kind.family, "num_classes": 0, **kind.fixed}
-    found |= {ours: own.get(key, default) for ours, (key, default) in kind.keys.items()}
-    if found["channels"] != 3:
-        found |= {"mean": 0.5, "std": 0.5}
+    fields = {"family": kind.family, "num_classes": 0, **kind.fixed}
+    fields |= {ours: own.get(key, default) for ours, (key, default) in kind.keys.items()}
+    if fields["channels"] != 3:
+        fields |= {"mean": 0.5, "std": 0.5}
     if "Classification" in their_class:
-        found |= _labels(source, settings)
-        found["task"] = heads.task_in(settings)
+        fields |= _labels(source, settings)
+        fields["task"] = heads.task_in(settings)
     if kind.family == "bit":
-        return _bit(source, own, found)
-    return _vit(source, own, {**found, **kind.classes[their_class]})
+        return _bit(source, own, fields)
+    return _vit(source, own, {**fields, **kind.classes[their_class]})
 
 
 def tower(settings: dict[str, Any], side: str) -> dict[str, Any]:
@@ -190,35 +193,37 @@ def tower(settings: dict[str, Any], side: str) -> dict[str, Any]:
     return own | {"projection_dim": settings.get("projection_dim", 512)}
 
 
-def _vit(source: str, own: dict[str, Any], found: dict[str, Any]) -> ViTConfig:
-    patch = checks.pair("patch_size", found["patch_size"])
+def _vit(source: str, own: dict[str, Any], fields: dict[str, Any]) -> ViTConfig:
+    patch = checks.pair("patch_size", fields["patch_size"])
     if patch[0] != patch[1]:
         raise unsupported(source, f"its patch_size {patch} is not square")
-    if found["activation"] not in ACTIVATIONS:
-        raise unsupported(source, f"its hidden_act is {found['activation']!r}")
-    found["activation"], found["patch_size"] = ACTIVATIONS[found["activation"]], patch[0]
-    found["image_size"] = whole_patches(found["image_size"], patch[0])
-    if found["family"] == "dinov2":
-        found["mlp"] = "swiglu" if own.get("use_swiglu_ffn") else "dense"
-        width = checks.integer("hidden_size", found["hidden_dim"])
-        found["mlp_dim"] = _dinov2_width(width, own.get("mlp_ratio", 4), found["mlp"])
+    if fields["activation"] not in ACTIVATIONS:
+        raise unsupported(source, f"its hidden_act is {fields['activation']!r}")
+    fields["activation"] = ACTIVATIONS[fields["activation"]]
+    fields["patch_size"] = patch[0]
+    fields["image_size"] = whole_patches(fields["image_size"], patch[0])
+    if fields["family"] == "dinov2":
+        fields["mlp"] = "swiglu" if own.get("use_swiglu_ffn") else "dense"
+        width = checks.integer("hidden_size", fields["hidden_dim"])
+        fields["mlp_dim"] = _dinov2_width(width, own.get("mlp_ratio", 4), fields["mlp"])
     if own.get("use_gated_mlp"):
-        found["mlp"] = "swiglu" if found["activation"] == "silu" else "gated"
+        fields["mlp"] = "swiglu" if fields["activation"] == "silu" else "gated"
     if not own.get("vision_use_head", True):
-        found["pooling"] = "average"
-    found.setdefault("position_resize", "bicubic")
-    return ViTConfig(**found)
+        fields["pooling"] = "average"
+    fields.setdefault("position_resize", "bicubic")
+    return ViTConfig(**fields)
 
 
 def _dinov2_width(width: int, ratio: float, mlp: str) -> int:
     """A SwiGLU has three matrices, so it gets two thirds of the width, in multiples of 8."""
-    return int(width * ratio) if mlp == "dense" else -(-(int(width * ratio) * 2 // 3) // 8) * 8
+    hidden = int(width * ratio)
+    return hidden if mlp == "dense" else (hidden * 2 // 3 + 7) // 8 * 8
 
 
-def _bit(source: str, own: dict[str, Any], found: dict[str, Any]) -> BiTConfig:
+def _bit(source: str, own: dict[str, Any], fields: dict[str, Any]) -> BiTConfig:
     dims = checks.integers("hidden_sizes", own.get("hidden_sizes", (256, 512, 1024, 2048)))
     stage_dims = tuple(round_channels(dim * own.get("width_factor", 1)) for dim in dims)
-    config = BiTConfig(**found, stage_dims=stage_dims)
+    config = BiTConfig(**fields, stage_dims=stage_dims)
     if own.get("output_stride", 32) < resnet_of(config).stride:
         raise unsupported(source, "its output_stride calls for dilated convolutions")
     return config
@@ -240,13 +245,16 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
     is_dinov2 = isinstance(config, ViTConfig) and config.layer_scale and config.positions == "1d"
     if is_dinov2 and config.num_classes and config.pooling == "token":
         # DINOv2's classifier also reads the patches' mean, which zeros will ignore.
-        config, kernel = config.replace(pooling="token_and_average"), arrays["head/kernel"]
+        config = config.replace(pooling="token_and_average")
+        kernel = arrays["head/kernel"]
         arrays = {**arrays, "head/kernel": np.concatenate([kernel, np.zeros_like(kernel)])}
     name, their_class, settings = _nearest_class(config)
     kind = MODEL_TYPES[name]
     tensors = _format(config, kind).write(config, arrays) | _unused_tensors(config, kind)
     if config.num_classes or "visual_projection.weight" in tensors:
-        tensors = {k if k.startswith(_OUTSIDE) else kind.prefix + k: v for k, v in tensors.items()}
+        tensors = {
+            k if k.startswith(_UNPREFIXED) else kind.prefix + k: v for k, v in tensors.items()
+        }
     settings = {"architectures": [their_class], "dtype": "float32"} | settings
     return Written({"config.json": settings, processors.FILE: processors.write(config)}, tensors)
 
@@ -266,10 +274,14 @@ def _nearest_class(config: ModelConfig) -> tuple[str, str, dict[str, Any]]:
                     lost.append(f"image_size={config.image_size}")
                 if not lost:
                     return name, their_class, settings
-                is_kin = kind.family == config.family
-                has_head = ("Classification" in their_class) == bool(config.num_classes)
-                tried.append((not is_kin, not has_head, len(lost), their_class, lost))
-    *_, nearest, lost = min(tried, default=("ViTModel", [f"stem={getattr(config, 'stem', '')}"]))
+                family_differs = kind.family != config.family
+                head_differs = ("Classification" in their_class) != bool(config.num_classes)
+                distance = (family_differs, head_differs, len(lost))
+                tried.append((distance, their_class, lost))
+    if tried:
+        _, nearest, lost = min(tried)
+    else:
+        nearest, lost = "ViTModel", [f"stem={getattr(config, 'stem', '')}"]
     raise ValueError(
         f"transformers has no class for this model. The nearest, {nearest}, cannot express "
         f"{', '.join(f'`{setting}`' for setting in lost)}."
@@ -300,9 +312,10 @@ def _their_settings(config: Any, name: str, their_class: str) -> dict[str, Any]:
     if kind.family == "siglip":
         own["vision_use_head"] = config.pooling == "attention"
 
+    is_tower = kind.prefix == "vision_model."
     if "Classification" not in their_class:
-        return own | {"model_type": name + "_vision_model" * (kind.prefix == "vision_model.")}
-    settings = {"vision_config": own} if kind.prefix == "vision_model." else own
+        return own | {"model_type": f"{name}_vision_model" if is_tower else name}
+    settings = {"vision_config": own} if is_tower else own
     names = config.class_names or [f"LABEL_{index}" for index in range(config.num_classes)]
     return settings | {
         "model_type": name,
@@ -313,7 +326,7 @@ def _their_settings(config: Any, name: str, their_class: str) -> dict[str, Any]:
 
 
 def _unused_tensors(config: Any, kind: ModelType) -> dict[str, np.ndarray]:
-    """Returns what their class has but does not use, lest it warn of missing weights."""
+    """Returns zeros for weights that their class has but never uses, so that it does not warn."""
     shapes = {}
     if kind.mask_token:
         shapes["embeddings.mask_token"] = (*kind.mask_token, config.hidden_dim)

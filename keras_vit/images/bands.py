@@ -1,4 +1,4 @@
-"""Images that are measurements more than pictures: multi-band TIFF, and NumPy's .npy."""
+"""Reads multi-band TIFF and NumPy's .npy, whose values are measurements and not colours."""
 
 import math
 from typing import Any, BinaryIO
@@ -15,8 +15,10 @@ _ORIENTATION, _PROFILE = 274, 34675  # Its tags.
 def read_npy(file: BinaryIO) -> np.ndarray:
     """Returns the array as it is. Its header is checked first, and nothing is unpickled."""
     npy = np.lib.format
-    is_old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
+    if npy.read_magic(file) == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(file)
     if len(shape) not in (2, 3) or dtype.kind not in "uif" or not math.prod(shape):
         raise NotAnImageError(
             f"it holds {dtype} of shape {shape}, not numbers of shape (height, width, channels)"
@@ -35,7 +37,7 @@ def read_tiff(file: BinaryIO, channels: int | None) -> np.ndarray | None:
             raise ValueError("its header is damaged, or the file is cut short")
         series: Any = tiff.series[0]
         page = series.keyframe
-        # Pages are bands only where the file says so. Otherwise they are a document's or a film's.
+        # Pages are bands only where the file says so. Otherwise they are pages or video frames.
         is_stack = series.axes in ("CYX", "QYX", "YXQ", "YXC")
         has_codec = page.compression in tifffile.TIFF.DECOMPRESSORS
         if not is_stack and _is_picture(page, channels, has_codec):
@@ -62,12 +64,13 @@ def read_tiff(file: BinaryIO, channels: int | None) -> np.ndarray | None:
 
 
 def _is_picture(page: Any, channels: int | None, has_codec: bool) -> bool:
+    """Whether Pillow should decode the page. `has_codec` says whether tifffile could."""
     samples, is_unsigned = page.samplesperpixel, page.sampleformat == 1
     if page.photometric in _GREY:
+        if samples == 1:
+            return is_unsigned or not has_codec
         has_alpha = samples == 2 and page.extrasamples in ((1,), (2,)) and channels != 2
-        return (samples == 1 and (is_unsigned or not has_codec)) or (
-            has_alpha and page.dtype == np.uint8
-        )
+        return has_alpha and page.dtype == np.uint8
     if page.photometric != _RGB:
         return True  # A palette, CMYK, YCbCr or Lab.
     if samples > 4 or page.dtype not in (np.uint8, np.uint16):
@@ -78,6 +81,6 @@ def _is_picture(page: Any, channels: int | None, has_codec: bool) -> bool:
 
 
 def _band_axis(axes: str, shape: tuple[int, ...]) -> int | None:
-    if "Q" in axes:  # An array that was saved as it was: channels first, or last.
+    if "Q" in axes:  # Unlabelled axes: the shorter of the first and the last is the bands'.
         return 0 if shape[0] < shape[-1] else -1
     return next((axes.index(name) for name in "SC" if name in axes), None)

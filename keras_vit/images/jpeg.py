@@ -6,21 +6,21 @@ import re
 
 from PIL import Image
 
-from keras_vit.images import pictures, profiles
+from keras_vit.images import pictures
 
 TENSORFLOW_PIXELS = 2**29 // 3  # Its decoder refuses this many.
 LARGE = 2_000_000  # Pixels. A smaller photo is always decoded whole.
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
 _TABLES = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 _SPARE = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
-_PADDING = 32  # Webcams leave a few spare bytes after sound data.
+_PADDING = 32  # Webcams leave a few spare bytes after valid data.
 
 
 class State(enum.Enum):
-    """What a JPEG that can be used is like."""
+    """The condition of a usable JPEG."""
 
     SOUND = enum.auto()
-    ODD = enum.auto()  # In a harmless way, which TensorFlow would print or refuse.
+    ODD = enum.auto()  # Harmlessly non-standard, but TensorFlow would warn or fail.
     SPARE_BYTES = enum.auto()  # They follow the picture. Damage can look the same.
 
 
@@ -67,10 +67,11 @@ def reduced(image: Image.Image, content: bytes, least: int) -> Image.Image | Non
     return small
 
 
-def _is_padding(complaint: str, content: bytes) -> bool:
-    """Bytes are also left over when damage has thrown the decoder out of step."""
-    if not (spare := _SPARE.search(complaint)):
-        return "ICC" in complaint
+def _is_padding(message: str, content: bytes) -> bool:
+    """Whether libjpeg's warning is harmless. Damage that desynchronises it also leaves bytes."""
+    spare = _SPARE.search(message)
+    if not spare:
+        return "ICC" in message
     count, marker = int(spare[1]), int(spare[2], 16)
     if count <= _PADDING or not 0xD0 <= marker <= 0xD9:  # Other markers are in the header.
         return True
@@ -78,9 +79,9 @@ def _is_padding(complaint: str, content: bytes) -> bool:
     return not content[end - count : end].strip(b"\0")
 
 
-def _ends_with_spare_bytes(complaint: str, content: bytes) -> bool:
-    """Lost sectors read as zeros, which make the decoder finish early: that is no such case."""
-    spare = _SPARE.search(complaint)
+def _ends_with_spare_bytes(message: str, content: bytes) -> bool:
+    """Excludes a scan with a run of zeros: lost disk sectors also make the decoder end early."""
+    spare = _SPARE.search(message)
     if not spare or spare[2] != "d9":
         return False
     start, end = content.rfind(b"\xff\xda"), content.rfind(b"\xff\xd9") - int(spare[1])
@@ -94,7 +95,7 @@ def is_plain(image: Image.Image, content: bytes) -> bool:
         and image.height * image.width < TENSORFLOW_PIXELS
         and _frame_marker(content) in _HUFFMAN_FRAMES
         and pictures.orientation(image) == 1
-        and profiles.to_srgb(image.info.get("icc_profile"), image.mode) is None
+        and pictures.to_srgb(image.info.get("icc_profile"), image.mode) is None
     )
 
 
@@ -108,9 +109,9 @@ def has_plain_header(content: bytes) -> bool:
 
 
 def _frame_marker(content: bytes) -> int | None:
-    at = 2
-    while at + 4 <= len(content) and content[at] == 0xFF:
-        if content[at + 1] not in _TABLES:
-            return content[at + 1]
-        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    offset = 2
+    while offset + 4 <= len(content) and content[offset] == 0xFF:
+        if content[offset + 1] not in _TABLES:
+            return content[offset + 1]
+        offset += 2 + int.from_bytes(content[offset + 2 : offset + 4])
     return None

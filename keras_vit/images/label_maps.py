@@ -39,8 +39,8 @@ def read(source: Source) -> LabelMap:
             return from_array(bands.read_npy(file))
         with pictures.opened(file, format) as image:
             image.load()  # First, because loading a TIFF applies its orientation.
-            found = _black_and_white(image) if format == "JPEG" else _of_picture(image)
-            return found._replace(orientation=pictures.orientation(image))
+            mask = _black_and_white(image) if format == "JPEG" else _of_picture(image)
+            return mask._replace(orientation=pictures.orientation(image))
 
 
 def _of_picture(image: Image.Image) -> LabelMap:
@@ -54,9 +54,8 @@ def _of_picture(image: Image.Image) -> LabelMap:
     values = np.asarray(image)
     if image.mode in ("LA", "RGBA"):
         values, alpha = values[..., :-1], values[..., -1]
-        if alpha.min() == 0:  # What is transparent shows nothing, whatever its colour.
-            shown = values[alpha > 0]
-            is_silhouette = not shown.any()
+        if alpha.min() == 0:  # Transparent pixels are background, whatever their colour.
+            is_silhouette = not values[alpha > 0].any()  # All black, so alpha is the mask.
             values = alpha if is_silhouette else values * (alpha > 0)[..., None]
     return from_array(values)
 
@@ -95,10 +94,11 @@ def _packed(colours: np.ndarray) -> np.ndarray:
 def count_values(values: np.ndarray) -> dict[int, int]:
     """Returns the number of pixels that have each value."""
     flat = values.ravel()
-    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])  # Runs are few.
-    found, which = np.unique(flat[starts], return_inverse=True)
-    counts = np.bincount(which, np.diff(starts, append=len(flat))).astype(int)
-    return dict(zip(found.tolist(), counts.tolist(), strict=True))
+    # Run-length encode first, because a mask has far fewer runs than pixels to sort.
+    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    unique, inverse = np.unique(flat[starts], return_inverse=True)
+    counts = np.bincount(inverse, np.diff(starts, append=len(flat))).astype(int)
+    return dict(zip(unique.tolist(), counts.tolist(), strict=True))
 
 
 def classes_of(values: np.ndarray, table: dict[int, int]) -> np.ndarray:
@@ -115,18 +115,18 @@ def turn_for(mask: LabelMap, photo: Source) -> int:
     That is the photo's, unless the mask has its own, or fits the photo only as it is shown.
     """
     stored, orientation = _stored_size(photo)
-    shown = _turned(stored, orientation)
-    turns = [mask.orientation] if mask.orientation != 1 else [orientation, 1]
-    for turn in turns:
-        if _turned(mask.values.shape, turn) == shown:
+    shown = _oriented_size(stored, orientation)
+    candidates = [mask.orientation] if mask.orientation != 1 else [orientation, 1]
+    for turn in candidates:
+        if _oriented_size(mask.values.shape, turn) == shown:
             return turn
-    height, width = _turned(mask.values.shape, mask.orientation)
+    height, width = _oriented_size(mask.values.shape, mask.orientation)
     raise ValueError(
         f"its size is {width}x{height}, but that of its image is {shown[1]}x{shown[0]}"
     )
 
 
-def _turned(size: tuple[int, ...], orientation: int) -> tuple[int, ...]:
+def _oriented_size(size: tuple[int, ...], orientation: int) -> tuple[int, ...]:
     return size[::-1] if orientation > 4 else size
 
 

@@ -18,19 +18,22 @@ def check_pixels(height: int, width: int, bands: int = 1) -> None:
 
 
 class _PillowLimit:
-    """Pillow's own limit is global and refuses a 200-megapixel photo, so ours stands in for it.
+    """Pillow's own limit is global and refuses a 200-megapixel photo, so ours replaces it.
 
-    The last of the threads that decode puts it back.
+    The last thread to finish decoding restores it.
     """
 
     def __init__(self) -> None:
-        self.lock, self.users, self.original = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+        self.lock = threading.Lock()
+        self.users = 0
+        self.original = Image.MAX_IMAGE_PIXELS
 
     @contextlib.contextmanager
     def replaced(self) -> Iterator[None]:
         with self.lock:
             if not self.users:
-                self.original, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, PIXELS.value
+                self.original = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = PIXELS.value
             self.users += 1
         try:
             yield

@@ -1,6 +1,8 @@
 """Pictures, which Pillow decodes, as a viewer would show them."""
 
 import contextlib
+import functools
+import io
 import re
 import struct
 import sys
@@ -8,12 +10,14 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 from PIL.ImageFile import ImageFile
 
-from keras_vit.images import limits, profiles
+from keras_vit.images import limits
 from keras_vit.images.pixels import to_uint8
 from keras_vit.images.ranges import Rescale
+
+_SRGB_TOLERANCE = 2  # Vendors' sRGB profiles differ from one another by this many levels.
 
 
 @contextlib.contextmanager
@@ -47,9 +51,13 @@ def orientation(image: Image.Image) -> int:
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Turns and mirrors stored pixels as an EXIF orientation says."""
-    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
-    pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
-    return np.ascontiguousarray(pixels[::-1] if orientation in (3, 4, 7, 8) else pixels)
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
 
 
 def holds_numbers(image: Image.Image) -> bool:
@@ -61,7 +69,7 @@ def as_rgb(image: Image.Image, keep_alpha: bool, rescale: Rescale) -> np.ndarray
     """Returns upright uint8 sRGB. Transparency is laid over white, or is a fourth channel."""
     image.load()  # First, because loading a TIFF applies its orientation.
     colour, alpha = _colour_and_alpha(image, rescale)
-    if transform := profiles.to_srgb(image.info.get("icc_profile"), colour.mode):
+    if transform := to_srgb(image.info.get("icc_profile"), colour.mode):
         colour = transform.apply(colour)
     elif colour.mode != "RGB":
         colour = colour.convert("RGB")
@@ -103,12 +111,43 @@ def _colour_and_alpha(
 ) -> tuple[Image.Image, Image.Image | None]:
     """Separates "L", "RGB" or "CMYK" pixels from their opacity."""
     if image.mode.startswith("I"):  # Pillow's own conversion clips these to white.
-        deep, clear = np.asarray(image), image.info.get("transparency")
+        values = np.asarray(image)
         is_16_bits = image.format in ("PNG", "PPM")  # Pillow may widen them to 32.
-        grey = Image.fromarray(to_uint8(rescale(deep.astype("uint16") if is_16_bits else deep)))
-        return grey, None if clear is None else Image.fromarray(deep != clear).convert("L")
-    mode = "L" if image.mode in ("1", "L", "LA", "F") else "CMYK" if image.mode == "CMYK" else "RGB"
+        grey = Image.fromarray(to_uint8(rescale(values.astype("uint16") if is_16_bits else values)))
+        transparent = image.info.get("transparency")
+        if transparent is None:
+            return grey, None
+        return grey, Image.fromarray(values != transparent).convert("L")
+    mode = "CMYK" if image.mode == "CMYK" else "RGB"
+    if image.mode in ("1", "L", "LA", "F"):
+        mode = "L"
     if image.has_transparency_data:
         rgba = image.convert("RGBA")
         return rgba.convert(mode), rgba.getchannel("A")
-    return image if image.mode == mode else image.convert(mode), None
+    colour = image if image.mode == mode else image.convert(mode)
+    return colour, None
+
+
+def to_srgb(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Returns the conversion of "L", "RGB" or "CMYK" pixels, or `None` if there is none to make.
+
+    As in a browser, a profile that is broken or is for another mode is ignored.
+    """
+    return _srgb_transform(profile, mode) if profile and isinstance(profile, bytes) else None
+
+
+@functools.lru_cache(maxsize=32)  # A data set has few profiles, and each is slow to compile.
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+    except (ImageCms.PyCMSError, OSError):
+        return None
+    if mode == "CMYK":
+        return transform
+    # sRGB goes by many names, so it is known by what it does to a cube of colours.
+    levels = np.arange(0, 256, 15, dtype="uint8")
+    cube = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
+    probe = Image.fromarray(cube if mode == "RGB" else levels[None])
+    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).max() > _SRGB_TOLERANCE else None

@@ -35,7 +35,7 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     if pixels.shape[-1] == 1:
         return np.repeat(pixels, channels, axis=-1)
     converted = pixels.astype("float32")
-    if pixels.shape[-1] == 4:
+    if pixels.shape[-1] == 4:  # Composite over white.
         converted = 255 + (converted[..., :3] - 255) * converted[..., 3:] / 255
     if channels == 1:
         converted = converted @ np.array(LUMA, "float32")[:, None]

@@ -15,7 +15,7 @@ Rescale: TypeAlias = Callable[[np.ndarray], np.ndarray]  # From stored numbers t
 
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 _OUTLIERS = 0.001  # The share of pixels at each end that may be hot, dead or padding.
-_SCALED = 8  # Floats from 0 to 1 stay below this, even with outliers.
+_MAX_SCALED = 8  # Floats from 0 to 1 stay below this, even with outliers.
 _NARROW = 16  # Values that fill less than one in this many of their depth's levels are stretched.
 
 
@@ -30,18 +30,23 @@ def extremes(pixels: np.ndarray) -> Range:
     """Returns an image's lowest and highest values. Those of integers ignore a few outliers."""
     if pixels.dtype.kind == "f":
         return float(pixels.min()), float(pixels.max())
-    limits = np.iinfo(pixels.dtype)  # These two often stand for "no data", or for burnt-in text.
-    is_measured = (pixels != limits.max) & (pixels != (limits.min or limits.max))
-    pixels = pixels[is_measured] if is_measured.mean() > 0.5 else pixels
+    # The type's maximum, and a signed type's minimum, often mean "no data" or burnt-in text.
+    limits = np.iinfo(pixels.dtype)
+    is_measured = pixels != limits.max
+    if limits.min < 0:
+        is_measured &= pixels != limits.min
+    if is_measured.mean() > 0.5:
+        pixels = pixels[is_measured]
     skipped = max(int(_OUTLIERS * pixels.size), 1) if pixels.size >= 100 else 0
-    places = [skipped, pixels.size - 1 - skipped]
-    low, high = np.partition(pixels, places, axis=None)[places]
+    ranks = [skipped, pixels.size - 1 - skipped]
+    low, high = np.partition(pixels, ranks, axis=None)[ranks]
     return float(low), float(high)
 
 
 def overall(ranges: Iterable[Range]) -> Range | None:
     """Returns the range that holds all of these, if there are any."""
-    if not (ranges := list(ranges)):
+    ranges = list(ranges)
+    if not ranges:
         return None
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
@@ -52,9 +57,10 @@ def range_for(each_images_extremes: Iterable[Range]) -> Range | None:
     It is the smallest usual bit depth that holds them, which other images from the same sensor
     will share. Signed values, as in CT, and a narrow band, as in thermography, keep their own.
     """
-    if (found := overall(each_images_extremes)) is None:
+    bounds = overall(each_images_extremes)
+    if bounds is None:
         return None
-    low, high = found
+    low, high = bounds
     white = next((2.0**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits), high)
     is_signed = low < -white / _NARROW
     is_narrow = _NARROW <= high - low < white / _NARROW
@@ -68,18 +74,19 @@ def rescaled(pixels: np.ndarray, stored_range: Range) -> np.ndarray:
     return np.clip((pixels.astype("float32") - np.float32(low)) / step, 0, 255)
 
 
-def check_depth(found: Range, pixel_range: Range) -> None:
-    """Refuses values of a very different bit depth from the model's. A window is meant to clip."""
+def check_depth(observed: Range, pixel_range: Range) -> None:
+    """Refuses values of a very different bit depth from the model's. A custom window may clip."""
     low, high = pixel_range
-    if low == 0 and high in (255, 1023, 4095, 16383) and found[1] > 3 * high:
+    _, peak = observed
+    if low == 0 and high in (255, 1023, 4095, 16383) and peak > 3 * high:
         raise ValueError(
-            f"The pixels reach {found[1]:,.0f}, but the model reads {high:,.0f} as white, so they "
+            f"The pixels reach {peak:,.0f}, but the model reads {high:,.0f} as white, so they "
             "have more bits than those that it learned from. State their range, as in "
             "`model.reconfigure(pixel_range=(0, 65535))`."
         )
-    if pixel_range == (0, 65535) and 1 < found[1] <= 255:
+    if pixel_range == (0, 65535) and 1 < peak <= 255:
         raise ValueError(
-            f"The pixels are 16-bit numbers up to {found[1]:.0f}, but the model reads 65,535 as "
+            f"The pixels are 16-bit numbers up to {peak:.0f}, but the model reads 65,535 as "
             "white, so it would see black. If they are 8-bit pixels, cast them to uint8."
         )
 
@@ -108,17 +115,19 @@ def check_range(pixels: np.ndarray, config: ModelConfig | None) -> None:
         check_floats((low, high))
 
 
-def check_floats(found: Range, float_range: Range | None = None) -> None:
+def check_floats(observed: Range, float_range: Range | None = None) -> None:
     """Refuses floats with these extremes, unless they can be in that range, or else 0 to 255."""
-    low, high = found
+    low, high = observed
     if float_range is not None:
-        if float_range[1] <= 1 and high > _SCALED:
+        if float_range[1] <= 1 and high > _MAX_SCALED:
             raise ValueError(
                 f"The pixels reach {high:.3g}, but the model's `float_range` is {float_range}, so "
                 "it would see white. If they run from 0 to 255, cast them to uint8."
             )
         return
-    is_scaled = found != (0, 0) and (high < _SCALED or (low < -0.5 and high < 4 * _SCALED))
+    is_scaled = observed != (0, 0) and (
+        high < _MAX_SCALED or (low < -0.5 and high < 4 * _MAX_SCALED)
+    )
     is_centred = low < -100 and high < 160  # As after ResNet's `preprocess_input`.
     is_wider = low < -255 or high > 2 * 255  # Augmentation may overshoot, though not so far.
     if is_scaled or is_centred or is_wider:

@@ -55,9 +55,9 @@ def as_pixels(
     """
     if isinstance(source, str | os.PathLike | bytes):
         with _opened(source) as file:
-            return _with(decode(file, channels, check, least, rescale), channels)
+            return _to_channels(decode(file, channels, check, least, rescale), channels)
     if isinstance(source, Image.Image) and not pictures.holds_numbers(source):
-        return _with(pictures.as_rgb(source, channels == 4, rescale), channels)
+        return _to_channels(pictures.as_rgb(source, channels == 4, rescale), channels)
     pixels = as_array(source)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "uif" or not pixels.size:
         raise ValueError(
@@ -66,7 +66,7 @@ def as_pixels(
         )
     if not _is_finite(pixels):
         raise ValueError("The image has pixels that are NaN or infinite.")
-    return _with(_from_array(np.atleast_3d(pixels), rescale), channels)
+    return _to_channels(_from_array(np.atleast_3d(pixels), rescale), channels)
 
 
 def each_image(
@@ -77,7 +77,7 @@ def each_image(
 
 
 def each_source(images: Any) -> Iterable[ImageLike]:
-    """Returns one image or several as several, without reading any."""
+    """Returns one image or several as an iterable, without reading any."""
     if hasattr(images, "shape"):
         images = as_array(images)
         # Three axes are always one image: a grey batch looks just like channels-first RGB.
@@ -135,7 +135,7 @@ def _from_array(pixels: np.ndarray, rescale: Rescale) -> np.ndarray:
 
 
 def why_unreadable(error: Exception) -> str:
-    """Words a decoder's exception for a user."""
+    """Returns a decoder's exception as a reason that a user can read."""
     if isinstance(error, UnidentifiedImageError):
         return "its header is damaged, or is of a kind that Pillow does not read"
     if isinstance(error, MemoryError):
@@ -145,7 +145,7 @@ def why_unreadable(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[BinaryIO]:
-    """Names the file in whatever goes wrong with it."""
+    """Opens a source, and adds its name to any error."""
     name = "the image's bytes" if isinstance(source, bytes) else os.path.expanduser(source)
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else open(name, "rb") as file:
@@ -157,7 +157,7 @@ def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[BinaryIO]:
         raise kind(f"Cannot read {name}: {why_unreadable(error)}.") from error
 
 
-def _with(pixels: np.ndarray, channels: int | None) -> np.ndarray:
+def _to_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:
     return pixels if channels is None else with_channels(pixels, channels)
 
 

@@ -13,21 +13,21 @@ from keras_vit.images import ranges
 from keras_vit.images.ranges import Range, Rescale
 from keras_vit.images.reading import as_pixels, each_source
 
-_MOST_SURVEYED = 1000  # Images, evenly spaced, that decide the range of many.
+_MAX_SAMPLED = 1000  # Images, evenly spaced, that decide the range of many.
 
 
 def extremes_of(image: Any) -> Range | None:
     """Returns the extremes of the stored values of a deep image, and `None` for any other."""
-    found: list[Range] = []
+    observed: list[Range] = []
 
     def record(pixels: np.ndarray) -> np.ndarray:
         if ranges.is_deep(pixels):
-            found.append(ranges.extremes(pixels))
+            observed.append(ranges.extremes(pixels))
         return pixels
 
     with contextlib.suppress(ValueError, OSError, ImportError):  # Reading it will report these.
         as_pixels(image, check=False, least=1, rescale=record)
-    return found[0] if found else None
+    return observed[0] if observed else None
 
 
 def rescale_for(config: ModelConfig, images: Any = ()) -> Rescale:
@@ -35,26 +35,28 @@ def rescale_for(config: ModelConfig, images: Any = ()) -> Rescale:
 
     If the model has no `pixel_range`, the `images` decide one together, once a deep one is read.
     """
-    lock, decided = threading.Lock(), [config.pixel_range] if config.pixel_range else []
+    lock = threading.Lock()
+    decided = config.pixel_range
 
-    def pixel_range(found: Range) -> Range:
+    def pixel_range(observed: Range) -> Range:
+        nonlocal decided
         with lock:  # Several threads read images.
-            if not decided:
-                decided.append(_range_of(images) or ranges.range_for([found]) or found)
-        return decided[0]
+            if decided is None:
+                decided = _range_of(images) or ranges.range_for([observed]) or observed
+            return decided
 
     # A dark image in 32 or 64 bits looks like an 8-bit one, unless its batch or its model tells.
     is_deep_batch = isinstance(images, np.ndarray) and ranges.is_deep(images)
     reads_scans = config.pixel_range not in (None, (0, 65535))
 
     def rescale(pixels: np.ndarray) -> np.ndarray:
-        found = ranges.extremes(pixels)
+        observed = ranges.extremes(pixels)
         if pixels.dtype.kind == "f":
-            ranges.check_floats(found, config.float_range)
+            ranges.check_floats(observed, config.float_range)
             return _floats_rescaled(pixels, config.float_range)
         if ranges.is_deep(pixels) or is_deep_batch or (reads_scans and pixels.itemsize == 4):
-            ranges.check_depth(found, pixel_range(found))
-            return ranges.rescaled(pixels, pixel_range(found))
+            ranges.check_depth(observed, pixel_range(observed))
+            return ranges.rescaled(pixels, pixel_range(observed))
         return pixels
 
     return rescale
@@ -65,7 +67,7 @@ def _range_of(images: Any) -> Range | None:
     sources: Any = each_source(images)
     if not isinstance(sources, Sequence | np.ndarray):
         return None
-    sample = (sources[i] for i in range(0, len(sources), len(sources) // _MOST_SURVEYED + 1))
+    sample = (sources[i] for i in range(0, len(sources), len(sources) // _MAX_SAMPLED + 1))
     return ranges.range_for(filter(None, map(extremes_of, sample)))
 
 

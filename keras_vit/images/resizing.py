@@ -15,7 +15,7 @@ MOST_ELONGATED = 32
 def least_side(config: ModelConfig, share: float = 1.0) -> int:
     """Returns the side that a photo needs, if a `share` of it is to fill the model's input.
 
-    With half as many pixels again as that, antialiasing still has something to work on.
+    The factor of 1.5 leaves the final resize enough pixels to antialias.
     """
     return math.ceil(1.5 * max(covered_size(config)) / share)
 
@@ -30,14 +30,14 @@ def seen_part(size: tuple[int, int], config: ModelConfig) -> tuple[float, ...]:
 def resize(pixels: np.ndarray, config: ModelConfig) -> np.ndarray:
     """Brings `(height, width, channels)` to a model's size, by its checkpoint's rule."""
     height, width = covered_size(config)
-    if keeps_shape(config):
+    if keeps_shape(config):  # Trim a very long image first, to bound the memory of enlarging it.
         sides = np.array(pixels.shape[:2])
         longest = MOST_ELONGATED * sides[::-1] * max(height, width) // min(height, width)
         top, left = np.maximum(sides - longest, 0) // 2
         pixels = pixels[top : sides[0] - top, left : sides[1] - left]
     pixels = with_channels(pixels, config.channels)
     old_height, old_width, _ = pixels.shape
-    if keeps_shape(config):  # One side grows past the cover to keep the shape.
+    if keeps_shape(config):  # One side exceeds the covered size, to keep the aspect ratio.
         height, width = (
             max(height, old_height * width // old_width),
             max(width, old_width * height // old_height),

@@ -13,7 +13,7 @@ from keras_vit.config import ModelConfig, checks, say, width_of
 
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
-_asked: dict[str, Any] = {}  # What the last `setup_devices` was told, which runs then respect.
+_asked: dict[str, Any] = {}  # The last `setup_devices` call's arguments, which runs reuse.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,9 +99,9 @@ def setup_devices(
 
 def default_precision(config: ModelConfig) -> str | None:
     """Returns a model's policy where the one that `setup_devices` chose does not suit it."""
-    is_chosen = _asked.get("precision") == "auto"
+    is_auto = _asked.get("precision") == "auto"
     is_float16 = keras.config.dtype_policy().name == "mixed_float16"
-    return "float32" if is_chosen and is_float16 and hardware.overflows_float16(config) else None
+    return "float32" if is_auto and is_float16 and hardware.overflows_float16(config) else None
 
 
 class Placement:
@@ -116,17 +116,16 @@ class Placement:
         cluster: bool | None = None,
     ) -> None:
         backend = keras.config.backend()
-        if (
-            checks.choice("layout", layout or "data", sharding.LAYOUTS) != "data"
-            and backend != "jax"
-        ):
+        is_data_parallel = checks.choice("layout", layout or "data", sharding.LAYOUTS) == "data"
+        if not is_data_parallel and backend != "jax":
             raise ValueError(
                 f'The layout "{layout}" needs JAX. With {backend}, use the layout "data", or set '
                 'the environment variable KERAS_BACKEND to "jax".'
             )
-        self._hardware = found = hardware.find(tpu, cluster)
-        self.strategy, self.advice = found.strategy, found.advice
-        self.distribution, count = keras.distribution.distribution(), found.count
+        self._hardware = detected = hardware.find(tpu, cluster)
+        self.strategy, self.advice = detected.strategy, detected.advice
+        self.distribution = keras.distribution.distribution()
+        count = detected.count
         if backend == "jax" and count > 1 and (layout or self.distribution is None):
             names = keras.distribution.list_devices()
             self.distribution = sharding.distribution(layout or "data", names, model_devices)
@@ -138,34 +137,39 @@ class Placement:
         policy = keras.config.dtype_policy().name
         self.picks_precision = precision == "auto" and policy == "float32"
         if precision == "auto":
-            precision = found.precision() if self.picks_precision else policy
-        if found.platform == "cpu" and self.picks_precision:
+            precision = detected.precision() if self.picks_precision else policy
+        if detected.platform == "cpu" and self.picks_precision:
             self.advice = cpus.advice(None)
-        place = (found.platform, found.name, count, replicas.hosts()[1])
-        self.devices = Devices(*place, sharding.name_of(self.distribution), precision)
+        layout = sharding.name_of(self.distribution)
+        hosts = replicas.hosts()[1]
+        self.devices = Devices(detected.platform, detected.name, count, hosts, layout, precision)
 
     @classmethod
     def for_run(cls, model: object) -> "Placement":
         """Returns the default placement, which keeps whatever the user or their model has set."""
         with replicas.scope(model):
-            options: dict[str, Any] = {"tpu": _asked.get("tpu"), "cluster": _asked.get("cluster")}
-            is_exact = _asked.get("precision") == keras.config.dtype_policy().name
-            return cls(precision=_asked["precision"] if is_exact else "auto", **options)
+            options: dict[str, Any] = {
+                "tpu": _asked.get("tpu"),
+                "cluster": _asked.get("cluster"),
+            }
+            is_explicit = _asked.get("precision") == keras.config.dtype_policy().name
+            return cls(precision=_asked["precision"] if is_explicit else "auto", **options)
 
     def adopt(self, model: keras.Model, own: str) -> None:
         """Keeps the model's `own` precision, unless nobody has chosen one."""
-        width = width_of(model.config)
         self.picks_precision = self.picks_precision and own == "float32"
         precision = self._hardware.precision(model.config) if self.picks_precision else own
         self.devices = dataclasses.replace(self.devices, precision=precision)
-        self.advice = cpus.advice(width) if self.devices.platform == "cpu" else self.advice
+        if self.devices.platform == "cpu":
+            self.advice = cpus.advice(width_of(model.config))
 
     def resume_in(self, precision: str | None) -> None:
-        """Goes on in the precision that a run began with, unless an accelerator lacks it.
+        """Resumes in the precision that a run started with, unless these devices lack it.
 
         Release 0.1.0 did not record it, and on a CPU always chose float32.
         """
-        is_cpu, best = self.devices.platform == "cpu", self.devices.precision
+        is_cpu = self.devices.platform == "cpu"
+        best = self.devices.precision
         precision = precision or ("float32" if is_cpu else best)
         is_possible = precision != "mixed_float16" if is_cpu else precision in ("float32", best)
         if self.picks_precision and is_possible:
@@ -190,8 +194,8 @@ class Placement:
                 stack.enter_context(self.strategy.scope())
             if (distribution := self.distribution) is not None:
                 stack.enter_context(distribution.scope())
-                shards = distribution.auto_shard_dataset  # A run's hosts read their own shares.
-                stack.callback(setattr, distribution, "auto_shard_dataset", shards)
+                auto_shard = distribution.auto_shard_dataset  # A run's hosts read their own shares.
+                stack.callback(setattr, distribution, "auto_shard_dataset", auto_shard)
                 distribution.auto_shard_dataset = False
             yield
 
@@ -205,7 +209,8 @@ class Placement:
             is_placed = made_under is self.strategy
             is_placed = is_placed and (keras.config.backend() != "torch" or self.devices.hosts == 1)
         precision, own = self.devices.precision, model.dtype_policy.name
-        if precision == "mixed_float16" != own and hardware.overflows_float16(model.config):
+        switches_to_float16 = precision == "mixed_float16" and own != "mixed_float16"
+        if switches_to_float16 and hardware.overflows_float16(model.config):
             precision = "float32"  # A teacher does not follow its student into float16.
         if is_placed and not changes and own == precision:
             return model

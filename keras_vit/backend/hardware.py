@@ -1,4 +1,4 @@
-"""Finds each backend's devices. A TPU or a cluster is sought only where one is announced."""
+"""Finds each backend's devices. It looks for a TPU or a cluster only if told that one exists."""
 
 import dataclasses
 import functools
@@ -44,12 +44,12 @@ def overflows_float16(config: ModelConfig | None) -> bool:
 
 def find(tpu: bool | str | None, cluster: bool | None) -> Hardware:
     """Joins the cluster, if there is one, and returns the devices."""
-    announced = any(os.environ.get(name) for name in _TPU_VARIABLES) if tpu is None else tpu
+    expects_tpu = any(os.environ.get(name) for name in _TPU_VARIABLES) if tpu is None else tpu
     if keras.config.backend() == "jax":
-        return _jax(bool(announced), bool(tpu), cluster)
+        return _jax(bool(expects_tpu), bool(tpu), cluster)
     if keras.config.backend() == "tensorflow":
-        return _tensorflow(announced, cluster)
-    if announced:
+        return _tensorflow(expects_tpu, cluster)
+    if expects_tpu:
         raise ValueError(f"PyTorch cannot train on a TPU here, but JAX can. {_USE_JAX}")
     return _torch(cluster)
 
@@ -65,8 +65,10 @@ def fastest_precision(config: ModelConfig) -> str:
     return _tensorflow_device().precision(config)
 
 
-def _in_cluster() -> bool:
-    """Whether the environment is that of Keras's launch variables, torchrun or a TPU pod."""
+def _in_cluster(cluster: bool | None) -> bool:
+    """Returns `cluster`, or by default whether Keras's launcher, torchrun or a TPU pod set one."""
+    if cluster is not None:
+        return cluster
     sizes = (os.environ.get(n) or "1" for n in ("KERAS_DISTRIBUTION_NUM_PROCESSES", "WORLD_SIZE"))
     return any(int(size) > 1 for size in sizes) or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
 
@@ -74,7 +76,7 @@ def _in_cluster() -> bool:
 def _jax(expects_tpu: bool, needs_tpu: bool, cluster: bool | None) -> Hardware:
     import jax
 
-    if (_in_cluster() if cluster is None else cluster) and not jax.distributed.is_initialized():
+    if _in_cluster(cluster) and not jax.distributed.is_initialized():
         try:
             keras.distribution.initialize()
         except (RuntimeError, ValueError) as error:
@@ -99,7 +101,7 @@ def _jax(expects_tpu: bool, needs_tpu: bool, cluster: bool | None) -> Hardware:
 def _torch(cluster: bool | None) -> Hardware:
     import torch
 
-    if (_in_cluster() if cluster is None else cluster) and not torch.distributed.is_initialized():
+    if _in_cluster(cluster) and not torch.distributed.is_initialized():
         try:
             keras.distribution.initialize()
         except (AttributeError, ValueError) as error:
@@ -114,7 +116,8 @@ def _torch(cluster: bool | None) -> Hardware:
     major, minor = torch.cuda.get_device_capability()
     visible = torch.cuda.device_count()
     advice = f"To use all {visible} GPUs, launch with `torchrun --nproc-per-node {visible}`."
-    name, capability = torch.cuda.get_device_name(), major + minor / 10
+    name = torch.cuda.get_device_name()
+    capability = major + minor / 10
     return Hardware("gpu", name, count, capability, advice=advice if count < visible else "")
 
 
@@ -122,8 +125,8 @@ def _tensorflow(tpu: bool | str, cluster: bool | None) -> Hardware:
     import tensorflow as tf
 
     strategy = replicas.strategy()
-    is_clustered = _in_cluster() or '"worker"' in os.environ.get("TF_CONFIG", "")
-    is_clustered = is_clustered if cluster is None else cluster
+    has_workers = '"worker"' in os.environ.get("TF_CONFIG", "")
+    is_clustered = _in_cluster(cluster) or (cluster is None and has_workers)
     if is_clustered or isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         raise ValueError(
             "Keras cannot train on several hosts with TensorFlow, but it can with JAX or "

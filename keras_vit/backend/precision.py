@@ -49,8 +49,8 @@ def _on_torch(undo: contextlib.ExitStack) -> None:
         torch.set_float32_matmul_precision("highest")
         cudnn.allow_tf32 = False
         return
-    # A setting reads as the wider one that it inherits. So these go from wide to narrow, and a
-    # narrow one is touched only if it has a value of its own, which can then be put back exactly.
+    # An unset level reports its parent's value. Setting parents first means that a child is
+    # changed only if it has a value of its own, so restoring it does not end its inheritance.
     levels: list[Any] = [torch.backends, cudnn, cuda.matmul, cudnn.conv]
     levels += [getattr(mkldnn, operation) for operation in ("matmul", "conv")]
     for level in levels:

@@ -39,22 +39,22 @@ def strategy(model: Any = None) -> Any:
         return None
     import tensorflow as tf
 
-    found = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
-    return None if "Default" in type(found).__name__ else found
+    current = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
+    return None if "Default" in type(current).__name__ else current
 
 
 def scope(model: Any) -> contextlib.AbstractContextManager[Any]:
     """The scope in which variables that go with this model must be made."""
-    found = strategy(model)
-    return found.scope() if found else contextlib.nullcontext()
+    tf_strategy = strategy(model)
+    return tf_strategy.scope() if tf_strategy else contextlib.nullcontext()
 
 
 def count(model: Any = None) -> int:
     """Returns the number of equal parts that each batch is cut into."""
     if keras.config.backend() == "torch":
         return hosts()[1]
-    if found := strategy(model):
-        return found.num_replicas_in_sync
+    if tf_strategy := strategy(model):
+        return tf_strategy.num_replicas_in_sync
     distribution = keras.distribution.distribution()
     if distribution is None:
         return 1
@@ -108,8 +108,9 @@ def check_shareable(
     if parts == 1:
         return
     if hasattr(x, "shape"):
-        images = math.floor(len(x) * (1 - options.get("validation_split", 0)))
-        sizes = [min(images, batch_size or 32), images % (batch_size or 32)]
+        num_images = math.floor(len(x) * (1 - options.get("validation_split", 0)))
+        batch_size = batch_size or 32
+        sizes = [min(num_images, batch_size), num_images % batch_size]  # The first and last.
     else:
         sizes = [keras.tree.flatten(x.element_spec)[0].shape[0]] if is_tf_dataset(x) else []
     if any(size is None or size % parts for size in sizes):
@@ -135,14 +136,14 @@ def gather(array: Any) -> np.ndarray:
         return np.asarray(multihost_utils.process_allgather(array))
     from torch import distributed
 
-    mine = keras.ops.convert_to_tensor(array[None])
-    parts = [keras.ops.zeros_like(mine) for _ in range(hosts()[1])]
-    distributed.all_gather(parts, mine)
+    local = keras.ops.convert_to_tensor(array[None])
+    parts = [keras.ops.zeros_like(local) for _ in range(hosts()[1])]
+    distributed.all_gather(parts, local)
     return np.concatenate([keras.ops.convert_to_numpy(part) for part in parts])
 
 
 def of_first_host(ask: Callable[[], int]) -> int:
-    """Returns an answer that only the first host computes. All of them must call this."""
+    """Broadcasts a value that only the first host computes. All of them must call this."""
     return int(gather(np.int32(0 if hosts()[0] else ask()))[0])
 
 
@@ -197,11 +198,13 @@ def forward(model: keras.Model, images: np.ndarray, batch_size: int, alone: bool
     backend = keras.config.backend()
     run = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}[backend]
     if is_spread(model) and not (alone and backend == "torch"):
-        parts, (index, shares) = count(model), share()
-        size = -(-max(batch_size, len(images)) // parts) * parts
+        parts = count(model)
+        index, shares = share()
+        size = math.ceil(max(batch_size, len(images)) / parts) * parts
     elif backend == "jax":
         power_of_two = 1 << (len(images) - 1).bit_length()
-        size, index, shares = max(min(power_of_two, batch_size), len(images)), 0, 1
+        size = max(min(power_of_two, batch_size), len(images))
+        index, shares = 0, 1
     else:
         return run(model, images)
     padded = np.concatenate([images, np.repeat(images[-1:], size - len(images), axis=0)])
@@ -212,9 +215,9 @@ def forward(model: keras.Model, images: np.ndarray, batch_size: int, alone: bool
 
 
 def _on_tensorflow(model: keras.Model, images: Any) -> Any:
-    if found := strategy(model):  # Otherwise each replica would compute the whole batch.
-        pieces = np.split(images, found.num_replicas_in_sync)
-        images = found.experimental_distribute_values_from_function(
+    if tf_strategy := strategy(model):  # Otherwise each replica would compute the whole batch.
+        pieces = np.split(images, tf_strategy.num_replicas_in_sync)
+        images = tf_strategy.experimental_distribute_values_from_function(
             lambda replica: keras.ops.convert_to_tensor(pieces[replica.replica_id_in_sync_group])
         )
     with tracing_quietly():
@@ -223,9 +226,13 @@ def _on_tensorflow(model: keras.Model, images: Any) -> Any:
 
 @contextlib.contextmanager
 def tracing_quietly() -> Iterator[None]:
-    """TensorFlow takes the first calls of each new model for needless tracings, and warns."""
+    """Hides TensorFlow's retracing warning, which the first calls of each new model set off."""
+
+    def quiet(record: logging.LogRecord) -> bool:
+        return "retracing" not in record.getMessage()
+
     logger = logging.getLogger("tensorflow")
-    logger.addFilter(quiet := lambda record: "retracing" not in record.getMessage())
+    logger.addFilter(quiet)
     try:
         yield
     finally:

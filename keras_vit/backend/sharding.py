@@ -23,7 +23,7 @@ def splitting(side: str) -> Iterator[None]:
         _side.reset(token)
 
 
-class _Rule(ModelParallel):
+class _ShardingRule(ModelParallel):
     """Splits each weight along at most one axis. Its optimiser slots follow it.
 
     A `LayoutMap` sees only paths, and fails on a weight that its devices do not divide.
@@ -44,7 +44,7 @@ class _Rule(ModelParallel):
         )
 
 
-class _FullySharded(_Rule):
+class _FullySharded(_ShardingRule):
     """Every device holds a part of each matrix, and a part of each batch (FSDP)."""
 
     def axes(self, variable: keras.Variable) -> list[int]:
@@ -52,12 +52,15 @@ class _FullySharded(_Rule):
         return sorted(range(len(shape)), key=lambda axis: -shape[axis]) if len(shape) > 1 else []
 
 
-class _TensorParallel(_Rule):
+class _TensorParallel(_ShardingRule):
     """Devices share a block's heads and its MLP's units, and add their results (Megatron)."""
 
     def axes(self, variable: keras.Variable) -> list[int]:
-        last = len(variable.shape) - 1  # Of a kernel or a bias, this axis is the outputs'.
-        return {"outputs": [last], "inputs": [0] if last else [], None: []}[_side.get()]
+        side = _side.get()
+        rank = len(variable.shape)
+        if side == "outputs":  # The last axis of a kernel or a bias.
+            return [rank - 1]
+        return [0] if side == "inputs" and rank > 1 else []
 
 
 def distribution(layout: str, devices: list[str], model_devices: int) -> Any:
@@ -74,7 +77,8 @@ def distribution(layout: str, devices: list[str], model_devices: int) -> Any:
     return _TensorParallel(DeviceMesh(shape, ["batch", "model"], devices))
 
 
-def name_of(found: Any) -> str:
+def name_of(distribution: Any) -> str:
     """Names a distribution's layout."""
     names = {_FullySharded: "sharded", _TensorParallel: "tensor"}
-    return names.get(type(found), "custom" if isinstance(found, ModelParallel) else "data")
+    default = "custom" if isinstance(distribution, ModelParallel) else "data"
+    return names.get(type(distribution), default)

@@ -29,15 +29,17 @@ def outputs_for_images(
 def forward(model: Any, images: np.ndarray, batch_size: int, alone: bool = False) -> np.ndarray:
     """Runs a Keras model, or any other function of a batch, such as an export's."""
     is_keras = isinstance(model, keras.Model)
-    found = replicas.forward(model, images, batch_size, alone) if is_keras else model(images)
-    return _finite(np.asarray(found, "float32"))
+    outputs = replicas.forward(model, images, batch_size, alone) if is_keras else model(images)
+    return _finite(np.asarray(outputs, "float32"))
 
 
 def outputs_for_batches(
     model: keras.Model, batches: Iterable[Any], verbose: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yields each batch's images, its labels and the model's outputs."""
-    total, size, seen_weights = None, 0, set[float]()
+    total = None
+    size = 0  # The largest batch so far, to which a short one is padded.
+    seen_weights: set[float] = set()
     with contextlib.suppress(TypeError):
         total = len(batches)  # type: ignore[arg-type]
     progress = keras.utils.Progbar(total, verbose=int(verbose))
@@ -51,7 +53,8 @@ def outputs_for_batches(
         if weights is not None:
             seen_weights.update(np.unique(as_array(weights)).tolist())
             check_equal_weights(list(seen_weights))
-        images, size = as_array(images), max(size, len(images))
+        size = max(size, len(images))
+        images = as_array(images)
         yield images, as_array(labels), forward(model, images.astype("float32"), size)
         progress.add(1)
     if not size:
@@ -59,7 +62,7 @@ def outputs_for_batches(
 
 
 def check_equal_weights(sample_weights: Any) -> None:
-    """Refuses sample weights that would change a figure in which each image counts once."""
+    """Refuses sample weights that would change a metric in which each image counts once."""
     if np.ptp(np.asarray(sample_weights, "float32")) > 0 or np.min(sample_weights) <= 0:
         raise ValueError(
             "These images have sample weights, but here each counts once. Leave the weights out, "
@@ -79,7 +82,8 @@ def _finite(outputs: np.ndarray) -> np.ndarray:
 
 def top_k_classes(logits: np.ndarray, config: ModelConfig, top_k: int) -> list[tuple[str, float]]:
     """Returns one image's likeliest classes with their probabilities."""
-    if (activation := task_of(config).activation(config)) is None:
+    activation = task_of(config).activation(config)
+    if activation is None:
         raise ValueError(f'The task "{config.task}" has no classes. Use `predict` for its outputs.')
     probs, names = probabilities(logits, activation), config.class_names
     best = np.argsort(-logits, kind="stable")[:top_k]

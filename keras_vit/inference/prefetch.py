@@ -19,25 +19,26 @@ _THREADS = 4  # Each holds one image at its full size.
 def prefetched(
     images: Any, config: ModelConfig, count: int
 ) -> Iterator[tuple[Any, Future[np.ndarray]]]:
-    """Yields each image with its pixels to come, while the next `count` are being read."""
+    """Yields each image with a future of its pixels, while the next `count` are being read."""
     rescale = rescale_for(config, images)
 
     def read(source: Any) -> np.ndarray:
         pixels = as_pixels(source, config.channels, least=least_side(config), rescale=rescale)
         return np.array(resize(pixels, config))  # A crop alone would keep the whole image alive.
 
-    waiting = collections.deque[tuple[Any, Future[np.ndarray]]]()
+    pending = collections.deque[tuple[Any, Future[np.ndarray]]]()
     pool = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1))
     try:
         for source in each_source(images):
             if isinstance(source, str | bytes | os.PathLike):
-                waiting.append((source, pool.submit(read, source)))
+                pending.append((source, pool.submit(read, source)))
             else:  # At once, since a generator may fill the same array with its next frame.
-                waiting.append((None, done := Future[np.ndarray]()))
+                done = Future[np.ndarray]()
                 done.set_result(read(source))
-            while waiting and (len(waiting) > count or waiting[0][0] is None):
-                yield waiting.popleft()
-        yield from waiting
+                pending.append((None, done))
+            while pending and (len(pending) > count or pending[0][0] is None):
+                yield pending.popleft()
+        yield from pending
     except BaseException:
         pool.shutdown(cancel_futures=True)
         raise

@@ -1,4 +1,4 @@
-"""Averages the answers of several models, or of one model on several views of each image."""
+"""Test-time augmentation, and the averaging of predictions that ensembles share with it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,8 @@ from keras_vit.images import resize
 from keras_vit.inference.predict import forward
 from keras_vit.tasks import task_of
 
-_KEPT = 0.875  # Of each side, by a crop.
-# Where each crop lies, down and across. Each comes as it is and then mirrored.
+_CROP_FRACTION = 0.875  # Of each side.
+# Each crop's (y, x) offset, from 0 to 1. `None` is the whole image. Each is also mirrored.
 _CROPS = (None, (0.5, 0.5), (0, 0), (1, 1), (0, 1), (1, 0))
 MOST_VIEWS = 2 * len(_CROPS)
 
@@ -27,31 +27,35 @@ def with_views(model: Any, config: ModelConfig, views: int, batch_size: int, alo
             "`views` mirrors each image, but this model's classes tell left from right. Use "
             "`views=1`."
         )
-    if views > (most := task_of(config).max_views):
+    limit = task_of(config).max_views
+    if views > limit:
         raise ValueError(
-            f"`views` may be at most {most} for this model. Classes allow {MOST_VIEWS}. A mask can "
-            "only be mirrored. Any other view may change a number."
+            f"`views` may be at most {limit} for this model. Classes allow {MOST_VIEWS}. A mask "
+            "can only be mirrored. Any other view may change a number."
         )
 
     def run(images: np.ndarray) -> np.ndarray:
-        found = []
+        predictions = []
         for index in range(views):
-            seen = _cropped(images, _CROPS[index // 2], config)
-            seen = np.ascontiguousarray(seen[:, :, ::-1] if index % 2 else seen, "float32")
-            outputs = forward(model, seen, batch_size, alone)
-            found.append(outputs[:, :, ::-1] if index % 2 and outputs.ndim == 4 else outputs)
-        return averaged(
-            found, None if gives_probabilities(model) else task_of(config).activation(config)
-        )
+            is_mirrored = index % 2 == 1
+            view = _cropped(images, _CROPS[index // 2], config)
+            if is_mirrored:
+                view = view[:, :, ::-1]
+            outputs = forward(model, np.ascontiguousarray(view, "float32"), batch_size, alone)
+            if is_mirrored and outputs.ndim == 4:  # Mirror the mask back.
+                outputs = outputs[:, :, ::-1]
+            predictions.append(outputs)
+        activation = None if gives_probabilities(model) else task_of(config).activation(config)
+        return averaged(predictions, activation)
 
     return run
 
 
-def _cropped(images: np.ndarray, place: Any, config: ModelConfig) -> np.ndarray:
-    if place is None:
+def _cropped(images: np.ndarray, offset: Any, config: ModelConfig) -> np.ndarray:
+    if offset is None:
         return images
-    height, width = size = np.round(np.multiply(images.shape[1:3], _KEPT)).astype(int)
-    top, left = np.round((images.shape[1:3] - size) * place).astype(int)
+    height, width = size = np.round(np.multiply(images.shape[1:3], _CROP_FRACTION)).astype(int)
+    top, left = np.round((images.shape[1:3] - size) * offset).astype(int)
     whole = config.replace(crop_fraction=None)
     return np.stack([resize(x[top : top + height, left : left + width], whole) for x in images])
 
@@ -62,10 +66,9 @@ def averaged(outputs: Sequence[np.ndarray], activation: str | None) -> np.ndarra
         return np.mean(outputs, axis=0)
     if activation == "softmax" and outputs[0].shape[-1] > 1:
         return special.logsumexp(special.log_softmax(outputs, axis=-1), axis=0)
-    yes, no = (
-        special.logsumexp(special.log_expit(x), axis=0) for x in (outputs, np.negative(outputs))
-    )
-    return yes - no
+    log_positive = special.logsumexp(special.log_expit(outputs), axis=0)
+    log_negative = special.logsumexp(special.log_expit(np.negative(outputs)), axis=0)
+    return log_positive - log_negative
 
 
 def gives_probabilities(model: Any) -> bool:
@@ -73,5 +76,5 @@ def gives_probabilities(model: Any) -> bool:
     last = model
     while isinstance(last, keras.Model) and last.layers:
         last = last.layers[-1]
-    squashing = (keras.activations.softmax, keras.activations.sigmoid)
-    return getattr(last, "activation", None) in squashing or type(last) is keras.layers.Softmax
+    activations = (keras.activations.softmax, keras.activations.sigmoid)
+    return getattr(last, "activation", None) in activations or type(last) is keras.layers.Softmax

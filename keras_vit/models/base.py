@@ -1,4 +1,4 @@
-"""What `ViT` and `BiT` share: loading, adapting, answering, compiling and saving."""
+"""What `ViT` and `BiT` share: loading, adapting, predicting, compiling and saving."""
 
 import copy
 import math
@@ -27,7 +27,8 @@ from keras_vit.models.prediction_methods import PredictionMethods, outputs_of
 from keras_vit.models.state import ModelState, state_of
 from keras_vit.tasks import TASKS
 
-# Kept outside the models, where Keras would take them for layers and save them.
+_KERAS_ARGUMENTS = ("name", "dtype", "trainable")
+_FREEZING = ("lora_rank", "frozen_blocks")
 
 
 class ImageModel(FitMethods, PredictionMethods, keras.Model):
@@ -53,7 +54,8 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
             outputs = layer(outputs, **spatial)
             give_place(layer.weights, 0, "head")
         super().__init__(inputs=images, outputs=outputs, name=name)
-        self.config, self._head_length = config, len(head)
+        self.config = config
+        self._head_length = len(head)
         self._runtime_state = ModelState()
         self._is_auto = _is_auto(dtype)
         # A functional model ignores `dtype`, and loss scaling reads it.
@@ -97,15 +99,14 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
                     f"{file} holds a {type(saved).__name__}, not a keras_vit classifier. "
                     "Open it with `keras.models.load_model`."
                 )
-            cls._class_for(saved.config, preset)
+            cls._class_for(saved.config, preset)  # Raises for another family.
             state_of(saved).origin = weights.digest(saved)
             if load_weights and not overrides:
                 return saved
             return saved._derive(overrides, load_weights)
 
-        checks.choice(
-            "task", overrides.get("task") or "classification", TASKS
-        )  # Before a download.
+        # Validate the task first, because the download can take minutes.
+        checks.choice("task", overrides.get("task") or "classification", TASKS)
         options = {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.read(preset, load_weights, overrides, cls._config_class, outline)
         model = cls._class_for(checkpoint.config, preset)._from_checkpoint(checkpoint, options)
@@ -132,8 +133,8 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         model = self._from_checkpoint(checkpoint, options)
         state_of(model).origin = state_of(self).origin if load_weights else None
         old, new = self.config, model.config
-        refreezes = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
-        if load_weights and "trainable" not in options and not refreezes:
+        freezing_changed = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
+        if load_weights and "trainable" not in options and not freezing_changed:
             weights.freeze(model, weights.frozen(self))
             if checkpoints.is_head_new(old, overrides) or overrides.get("pre_logits_dim"):
                 for layer in head_of(model):
@@ -181,7 +182,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
 
     def stateless_call(self, *args: Any, **kwargs: Any) -> Any:
         """As Keras's. This is how JAX's loops call a model."""
-        guards.check_batch(self.config, args[2] if args[2:] else None)
+        guards.check_batch(self.config, args[2] if len(args) > 2 else None)  # The inputs.
         return super().stateless_call(*args, **kwargs)
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
@@ -217,10 +218,6 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         for call in quantized:
             model.quantize(**keras.saving.deserialize_keras_object(call))
         return model
-
-
-_KERAS_ARGUMENTS = ("name", "dtype", "trainable")
-_FREEZING = ("lora_rank", "frozen_blocks")
 
 
 def is_run_of_folds(path: Any) -> bool:
@@ -273,7 +270,7 @@ def outline(config: ModelConfig) -> dict[str, Outline]:
 def dense_inputs(pixels: Tensor, maps: Sequence[Tensor], grid: Any) -> dict[str, Any]:
     """Returns what a dense head reads beside the pooled features, as its keyword arguments.
 
-    Of the blocks' `maps` it gets the last of each quarter. The early ones know the edges.
+    Of the blocks' `maps` it gets the last of each quarter, since early ones keep more detail.
     """
     quarters = sorted({math.ceil(len(maps) * quarter / 4) - 1 for quarter in (1, 2, 3, 4)})
     return {"pixels": pixels, "maps": [maps[index] for index in quarters], "grid": grid}

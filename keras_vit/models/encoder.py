@@ -48,14 +48,14 @@ class Encoder:
             every_token: With `False`, the last block computes only what the pooling reads.
             corrupt: Changes the patch embeddings, before they get their positions.
             keep: The `(batch, count)` indices of the only patches that the blocks are to see.
-            training: For a call inside a layer. A graph leaves it out, and is told when it runs.
+            training: For a call inside a layer. In a functional model, Keras passes it at run time.
         """
         mode = {} if training is None else {"training": training}
         pixels = self.layers["normalization"](images)
         patches, grid = self._patches(pixels, mode)
         z = embeddings = self._embed(patches, grid, corrupt, mode)  # 1. z₀ = [class; xE] + E_pos
         if keep is not None:
-            z = self._only(z, keep)
+            z = self._keep_patches(z, keep)
         blocks, sizes = [], None
         for index in range(self.config.num_layers):
             z, sizes = self._block(index, z, sizes, grid, every_token, mode)  # 2 and 3
@@ -86,7 +86,7 @@ class Encoder:
             z = first_tokens(self.layers["embedding"], patches, grid, corrupt, **mode)
         return self.layers["pre_norm"](z) if self.config.pre_norm else z
 
-    def _only(self, z: Tensor, keep: Tensor) -> Tensor:
+    def _keep_patches(self, z: Tensor, keep: Tensor) -> Tensor:
         if setting := needs_grid(self.config):
             raise ValueError(f"With {setting} the blocks need every patch.")
         prefix = self.config.num_prefix_tokens
@@ -100,7 +100,8 @@ class Encoder:
         if config.position_placement != "once":
             table = index if config.position_placement == "each_block" else 0
             z = self.layers[f"positions_{table}"](z, grid=grid)
-            z = self.layers["dropout"](z, **mode) if index == 0 else z
+            if index == 0:
+                z = self.layers["dropout"](z, **mode)
         options = mode | ({"grid": grid} if needs_grid(config) else {})
         is_last = index == config.num_layers - 1
         if is_last and not every_token and POOLINGS[config.pooling].reads_first_token:
@@ -116,4 +117,6 @@ class Encoder:
         y = layers["pooling"](tokens, sizes=sizes)
         if config.final_norm == "after_pooling":
             y = layers["norm"](y)
-        return tokens, layers["projection"](y) if config.projection_dim else y
+        if config.projection_dim:
+            y = layers["projection"](y)
+        return tokens, y

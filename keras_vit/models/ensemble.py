@@ -1,4 +1,4 @@
-"""Several models that answer as one."""
+"""Averages the predictions of several models."""
 
 import json
 import os
@@ -67,10 +67,11 @@ class Ensemble(PredictionMethods):
         folder = Path(run).expanduser()
         if not is_run_of_folds(folder):
             raise ValueError(f"{run} is no run of folds, since it has no folds.json.")
-        if not (count := json.loads((folder / "folds.json").read_bytes()).get("folds")):
+        count = json.loads((folder / "folds.json").read_bytes()).get("folds")
+        if not count:
             raise ValueError(f"The folds of {run} are not all trained. Its command resumes them.")
         return cls([ImageModel.from_preset(folder / f"fold_{n}") for n in range(1, count + 1)])
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        found = [forward(model, images, 2 * len(images), alone=True) for model in self.models]
-        return averaged(found, task_of(self.config).activation(self.config))
+        outputs = [forward(model, images, 2 * len(images), alone=True) for model in self.models]
+        return averaged(outputs, task_of(self.config).activation(self.config))

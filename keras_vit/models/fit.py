@@ -17,7 +17,8 @@ from keras_vit.checkpoints import fine_tuning_rates
 from keras_vit.config import headless
 from keras_vit.data import TARGETS, Split, batched, pipeline
 from keras_vit.images import as_array
-from keras_vit.models import guards, hdf5
+from keras_vit.models import guards
+from keras_vit.models.weights import qualify_h5_class
 from keras_vit.optimization import Accuracy, AnnealedAdamW, ExactMatch, SharedLossScale, annealing
 from keras_vit.tasks import Objectives, Task, task_of
 
@@ -44,7 +45,7 @@ class FitMethods(_Model):
     test_function: Any
     predict_function: Any
     _has_own_loss = False  # As a model for pre-training has, which needs no labels.
-    _refusal: str | None = None  # Why the way that a loaded model was compiled cannot be used.
+    _compile_error: str | None = None  # Why a loaded model's loss or metrics cannot be used.
 
     @property
     def _task(self) -> Task:
@@ -90,15 +91,19 @@ class FitMethods(_Model):
             >>> model.loss.get_config()["from_logits"]
             True
         """
-        scales = self.dtype_policy.name == "mixed_float16" and kwargs.get("auto_scale_loss", True)
+        is_float16 = self.dtype_policy.name == "mixed_float16"
+        scales_loss = is_float16 and kwargs.get("auto_scale_loss", True)
         with replicas.scope(self):
-            loss, *measured = self._objectives(Objectives(loss, metrics, weighted_metrics))
+            given = Objectives(loss, metrics, weighted_metrics)
+            loss, metrics, weighted_metrics = self._objectives(given)
             optimizer = keras.optimizers.get(optimizer) or self._default_optimizer()
             is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-            if scales and replicas.strategy(self) and not is_scaled:
+            if scales_loss and replicas.strategy(self) and not is_scaled:
                 optimizer = SharedLossScale(optimizer, name="loss_scale_optimizer")
-            super().compile(optimizer, loss, loss_weights, *measured, *args, **kwargs)
-        self._refusal = None
+            super().compile(
+                optimizer, loss, loss_weights, metrics, weighted_metrics, *args, **kwargs
+            )
+        self._compile_error = None
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model. Keras declines to do so where `compile` is overridden."""
@@ -111,12 +116,12 @@ class FitMethods(_Model):
                 self.compile(**options)
             except ValueError as error:  # A file must open, even with what `compile` refuses.
                 super().compile(**options)
-                self._refusal = str(error)
+                self._compile_error = str(error)
             self.optimizer.build(self.trainable_variables)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         super().save(filepath, *args, **kwargs)
-        hdf5.name_the_class(self, filepath)
+        qualify_h5_class(self, filepath)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._checking() as checked:
@@ -149,7 +154,7 @@ class FitMethods(_Model):
 
         A head without `class_names` takes those of the data, if it has as many.
         """
-        names = list(inspect.signature(keras.Model.fit).parameters)[3:]
+        names = list(inspect.signature(keras.Model.fit).parameters)[3:]  # After self, x and y.
         kwargs = dict(zip(names, args, strict=False), **kwargs)
         guards.check_trainable(self)
         guards.check_is_batches(x)
@@ -169,7 +174,8 @@ class FitMethods(_Model):
                 kwargs.setdefault("shuffle", False)  # Keras would warn that it cannot shuffle.
                 if kwargs.get("class_weight") and len(keras.tree.flatten(x.element_spec)) == 3:
                     x = _with_class_weights(x, kwargs.pop("class_weight"))
-            x, given = self._task.adapt(self, x, y), kwargs.pop("callbacks", None)
+            x = self._task.adapt(self, x, y)
+            given = kwargs.pop("callbacks", None)
             with _explaining_memory(), annealing.over_one_fit(self, given) as callbacks:
                 return super().fit(x, y, callbacks=callbacks, **kwargs)
 
@@ -202,9 +208,10 @@ class FitMethods(_Model):
             pixels.finish()
 
     def _check_compiled(self) -> None:
-        if self._refusal:
+        if self._compile_error:
             raise ValueError(
-                f"The model was saved with a loss or a metric that misreads it. {self._refusal} "
+                "The model was saved with a loss or a metric that misreads it. "
+                f"{self._compile_error} "
                 "To keep the optimiser's state, write `model.compile(model.optimizer, ...)`."
             )
         if self.compiled and self.loss is None and not self._has_own_loss and not self.num_classes:
@@ -232,21 +239,24 @@ class FitMethods(_Model):
                 options = (batch_size, verbose, sample_weight, steps, callbacks, return_dict)
                 return super().evaluate(x, y, *options, **kwargs)
             batches, steps = _batches((x, y, sample_weight), batch_size, steps)
-            logs = self._evaluate_padded(batches, self._listed(callbacks, verbose, steps))
-        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
+            logs = self._evaluate_padded(batches, self._callback_list(callbacks, verbose, steps))
+        if return_dict:
+            return logs
+        return list(logs.values()) if len(logs) > 1 else logs["loss"]
 
     def _evaluate_padded(self, batches: Iterable[Any], callbacks: Any) -> dict[str, Any]:
-        self.stop_evaluating, size = False, 0
+        self.stop_evaluating = False
+        size = 0  # The largest batch so far, to which a short one is padded.
         callbacks.on_test_begin()
         self.reset_metrics()
-        for step, (images, *labels) in enumerate(batches):
+        for step, (images, labels, weights) in enumerate(batches):
             callbacks.on_test_batch_begin(step)
             size = max(size, len(images))
-            logs = self._measure(images, replicas.forward(self, images, size), *labels)
+            logs = self._measure(images, replicas.forward(self, images, size), labels, weights)
             callbacks.on_test_batch_end(step, logs)
             if self.stop_evaluating:
                 break
-        logs = _results(self)
+        logs = _metric_logs(self)
         callbacks.on_test_end(logs)
         return logs
 
@@ -279,10 +289,11 @@ class FitMethods(_Model):
             if not replicas.is_spread(self):
                 return super().predict(x, batch_size, verbose, steps, callbacks)
             batches, steps = _batches((x, None, None), batch_size, steps)
-            return self._predict_padded(batches, self._listed(callbacks, verbose, steps))
+            return self._predict_padded(batches, self._callback_list(callbacks, verbose, steps))
 
     def _predict_padded(self, batches: Iterable[Any], callbacks: Any) -> Any:
-        self.stop_predicting, size, outputs = False, 0, []
+        self.stop_predicting = False
+        size, outputs = 0, []
         callbacks.on_predict_begin()
         for step, (images, _, _) in enumerate(batches):
             callbacks.on_predict_batch_begin(step)
@@ -294,7 +305,7 @@ class FitMethods(_Model):
         callbacks.on_predict_end()
         return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *outputs)
 
-    def _listed(self, callbacks: Any, verbose: Any, steps: int | None) -> Any:
+    def _callback_list(self, callbacks: Any, verbose: Any, steps: int | None) -> Any:
         if isinstance(callbacks, keras.callbacks.CallbackList):
             return callbacks
         options = {"verbose": verbose, "epochs": 1, "steps": steps}
@@ -313,10 +324,11 @@ def _step_or_restore(model: Any, step: Any, state: Any, *batches: Any) -> Any:
         return step(state, *batches)
     except Exception:
         groups = [model.trainable_variables, model.non_trainable_variables]
-        if len(state) > 2:  # Training adds the optimiser's state, before the metrics'.
-            groups += [model.optimizer.variables] if len(state) == 4 else []
-            groups += [model.metrics_variables]
-        with contextlib.suppress(RuntimeError):  # A step that had begun has used them up.
+        if len(state) == 4:  # Training.
+            groups.append(model.optimizer.variables)
+        if len(state) > 2:  # Training or evaluation.
+            groups.append(model.metrics_variables)
+        with contextlib.suppress(RuntimeError):  # A step that started has donated the buffers.
             model.jax_state_sync()
             for variables, values in zip(groups, state, strict=True):
                 for variable, value in zip(variables, values, strict=True):
@@ -324,23 +336,23 @@ def _step_or_restore(model: Any, step: Any, state: Any, *batches: Any) -> Any:
         raise
 
 
-def measuring(model: Any, found: Iterable[Any], logs: dict[str, Any]) -> Iterator[Any]:
+def measuring(model: Any, batches: Iterable[Any], logs: dict[str, Any]) -> Iterator[Any]:
     """Yields batches with their outputs, and then fills `logs` as `evaluate` would have."""
     model.reset_metrics()
-    for images, labels, outputs in found:
+    for images, labels, outputs in batches:
         model._measure(images, outputs, labels, None)
         yield images, labels, outputs
-    logs.update(_results(model))
+    logs.update(_metric_logs(model))
 
 
-def _results(model: Any) -> dict[str, Any]:
+def _metric_logs(model: Any) -> dict[str, Any]:
     if replicas.adds_up_metrics() and replicas.hosts()[0]:
         model.reset_metrics()  # Each host has seen all the images.
-    logs = {name: _plain(value) for name, value in model.get_metrics_result().items()}
+    logs = {name: _as_log_value(value) for name, value in model.get_metrics_result().items()}
     return {"loss": logs.pop("loss"), **logs}
 
 
-def _plain(value: Any) -> Any:
+def _as_log_value(value: Any) -> Any:
     array = as_array(value)
     return array if array.ndim else float(array)
 
@@ -349,7 +361,8 @@ def _batches(
     data: tuple[Any, Any, Any], batch_size: int | None, steps: int | None
 ) -> tuple[Iterator[list[Any]], int | None]:
     """Returns `[images, labels, weights]` for each batch, and their number if it is known."""
-    x, source, total = data[0], data[0], None
+    source = x = data[0]
+    total = None
     if hasattr(x, "shape"):
         size = batch_size or 32
         total = math.ceil(len(x) / size)

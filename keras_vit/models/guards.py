@@ -65,7 +65,7 @@ def check_pixels(images: Any, config: ModelConfig) -> None:
 
 
 def check_prepared_range(x: Any, config: ModelConfig) -> None:
-    """Refuses deep images that were prepared before the model took its data's range."""
+    """Refuses batches of high-bit-depth images that were prepared with another `pixel_range`."""
     prepared_by = getattr(x, "pixel_range", None)
     if prepared_by and config.pixel_range and prepared_by != config.pixel_range:
         raise ValueError(
@@ -123,7 +123,10 @@ def check_trained(model: Any) -> None:
         for part in model.layers if is_keras else getattr(model, "models", ()):
             check_trained(part)
         return
-    if not model.config.num_classes or not (is_untrained := untrained_outputs(model)).any():
+    if not model.config.num_classes:
+        return
+    is_untrained = untrained_outputs(model)
+    if not is_untrained.any():
         return
     method = task_of(model.config).method
     if is_untrained.all():
@@ -144,13 +147,14 @@ def untrained_outputs(model: Any) -> np.ndarray:
     head = model.get_layer("head")
     head = getattr(head, "patch_scores", head)  # A head for masks holds its dense layer.
     kernel, bias = replicas.to_host(head.kernel), replicas.to_host(head.bias)
-    has_first_bias = np.isin(bias, np.array([0, model.config.head_bias], "float32"))
-    is_untrained = (np.count_nonzero(kernel, axis=0) == 0) & has_first_bias
+    has_initial_bias = np.isin(bias, np.array([0, model.config.head_bias], "float32"))
+    is_untrained = (np.count_nonzero(kernel, axis=0) == 0) & has_initial_bias
     if getattr(model.config, "cosine_head", False) and kernel.shape[1] > 2:
         # There an added class starts as the mean of the others.
         distances = np.abs(kernel - kernel.mean(axis=1, keepdims=True)).max(axis=0)
         is_untrained |= distances < 1e-4 * distances.max()
-    if isinstance(scale := model.layers[-1], TargetScale):  # A constant target needs no weights.
-        mean, std = map(replicas.to_host, scale.weights)
+    last = model.layers[-1]
+    if isinstance(last, TargetScale):  # Its mean alone predicts a constant target.
+        mean, std = map(replicas.to_host, last.weights)
         is_untrained &= (std != 1) | (mean == 0)
     return is_untrained

@@ -63,13 +63,13 @@ def _expected_pixels(stem: keras.Model) -> dict[str, Any]:
     if steps and steps[0].name == "stem_conv":  # EfficientNetV2 without its preprocessing.
         is_b = any(name.startswith("efficientnetv2-b") for name in _model_names(stem))
         return _IMAGENET if is_b else _SYMMETRIC
-    computes = steps and (
+    starts_with_op = steps and (
         isinstance(steps[0], keras.layers.Lambda) or not isinstance(steps[0], keras.Layer)
     )
     has_pretrained_part = any(
         _family_pixels(steps[start:]) not in (None, _SYMMETRIC) for start in range(1, 8)
     )
-    if computes or has_pretrained_part:
+    if starts_with_op or has_pretrained_part:
         raise ValueError(
             f"The stem starts with {steps[0].name!r}, so it is unclear which pixels it expects. If "
             "it preprocesses them itself, pass `mean=0, std=1 / 255`, which leaves them from 0 to "
@@ -79,7 +79,7 @@ def _expected_pixels(stem: keras.Model) -> dict[str, Any]:
 
 
 def with_stem_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns a ViT's settings with the pixels that its Keras stem expects, unless they say."""
+    """Returns a ViT's settings with defaults for `mean`, `std` and `bgr` that suit a Keras stem."""
     stem = settings.get("stem")
     if not isinstance(stem, keras.Model) or {"mean", "std"} <= settings.keys():
         return settings
@@ -103,8 +103,8 @@ def check_takes_pixels(model: Any) -> None:
     steps = _steps(model)
     # Inception's first layers have no names of their own.
     is_inception = any("inception" in name for name in _model_names(model))
-    starts_plainly = bool(steps) and type(steps[0]) is keras.layers.Conv2D
-    if _family_pixels(steps) or (is_inception and starts_plainly):
+    starts_with_convolution = bool(steps) and type(steps[0]) is keras.layers.Conv2D
+    if _family_pixels(steps) or (is_inception and starts_with_convolution):
         raise ValueError(
             f"{model.name} expects what its family's `preprocess_input` returns, but would get "
             "pixels from 0 to 255. Put that function into the model: `images = keras.Input(shape)`"

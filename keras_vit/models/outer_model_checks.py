@@ -28,8 +28,10 @@ _checked: weakref.WeakSet[keras.Metric] = weakref.WeakSet()  # Each `compile` ma
 def check(model: keras.Model) -> None:
     """Raises if the model that is being trained misuses this one, which is inside it."""
     loop = _innermost_loop()
-    outer: Any = loop and loop.f_locals["self"]
-    if loop is None or outer is model or not outer.compiled or outer.metrics[0] in _checked:
+    if loop is None:
+        return
+    outer = loop.f_locals["self"]
+    if outer is model or not outer.compiled or outer.metrics[0] in _checked:
         return
     steps = _steps(outer, model)
     has_one_output = len(getattr(outer, "outputs", None) or [model]) == 1
@@ -39,10 +41,10 @@ def check(model: keras.Model) -> None:
         elif loop.f_code.co_name in ("fit", "train_on_batch"):
             _check_target_scale(model, loop.f_locals.get("y"))
     if model.num_classes and model in steps and task_of(model.config).is_dense:
-        _check_counting(outer)
+        _check_iou_dtype(outer)
     if model in steps:
-        changing = [step for step in steps[: steps.index(model)] if not keeps_range(step)]
-        _check_pixels(outer, model, changing, _some_images(loop.f_locals.get("x")))
+        preprocessing = [step for step in steps[: steps.index(model)] if not keeps_range(step)]
+        _check_pixels(outer, model, preprocessing, _some_images(loop.f_locals.get("x")))
     with outside_the_graph():
         _check_labels(outer, loop.f_locals)
     _checked.add(outer.metrics[0])
@@ -61,9 +63,9 @@ def _some_images(x: Any) -> Any:
         return as_array(images) if hasattr(images, "shape") else None
 
 
-def _check_pixels(outer: keras.Model, model: Any, changing: list[Any], images: Any) -> None:
-    """`changing` are the steps before the model that may change the range of the pixels."""
-    if not changing and isinstance(images, np.ndarray):
+def _check_pixels(outer: keras.Model, model: Any, preprocessing: list[Any], images: Any) -> None:
+    """`preprocessing` are the steps before the model that may change the range of the pixels."""
+    if not preprocessing and isinstance(images, np.ndarray):
         guards.check_pixels(images, model.config)
     if model.config.float_range == (0, 255) or max(model.config.std) < 0.01:
         return  # It was built for the pixels that it gets.
@@ -71,18 +73,20 @@ def _check_pixels(outer: keras.Model, model: Any, changing: list[Any], images: A
         f"{outer.name} scales its pixels before {model.name}, which takes pixels from 0 to 255 "
         "and normalises them itself. Remove the `{}` layer."
     )
-    if changing and isinstance(changing[-1], keras.layers.Normalization):
+    if preprocessing and isinstance(preprocessing[-1], keras.layers.Normalization):
         raise ValueError(advice.format("Normalization"))
-    if changing and all(isinstance(step, keras.layers.Rescaling) for step in changing):
+    if preprocessing and all(isinstance(step, keras.layers.Rescaling) for step in preprocessing):
         pixels = images[:256] if isinstance(images, np.ndarray) else np.array([[0.0], [255.0]])
-        may_be_meant = np.allclose(changing[0].scale, 1 / 257, rtol=1e-3, atol=0)  # From 16 bits,
-        may_be_meant |= bool(np.min(changing[0].scale) > 1)  # or from 0-1.
-        for step in changing:
+        # A scale of 1/257 converts from 16 bits, and one above 1 from 0-1: both may be right.
+        first_scale = preprocessing[0].scale
+        may_be_right = np.allclose(first_scale, 1 / 257, rtol=1e-3, atol=0)
+        may_be_right |= bool(np.min(first_scale) > 1)
+        for step in preprocessing:
             pixels = pixels * np.array(step.scale, "float32") + np.array(step.offset, "float32")
         try:
             check_range(pixels, model.config)
         except ValueError:
-            if isinstance(images, np.ndarray) or not may_be_meant:
+            if isinstance(images, np.ndarray) or not may_be_right:
                 raise ValueError(advice.format("Rescaling")) from None
 
 
@@ -107,7 +111,8 @@ def _check_labels(outer: Any, arguments: dict[str, Any]) -> None:
         if labels is not None and len(np.shape(labels)) and np.shape(labels)[1:] in ((), (1,)):
             labels = as_array(labels)
             is_outside = (labels < 0) | (labels >= shape[1])
-            if (outside := labels[is_outside & (labels != losses.ignored_class(loss))]).size:
+            outside = labels[is_outside & (labels != losses.ignored_class(loss))]
+            if outside.size:
                 raise ValueError(
                     f"The label {outside[0]} is outside the range of {outer.name}, which has "
                     f"{shape[1]} outputs, so labels run from 0 to {shape[1] - 1}."
@@ -115,7 +120,7 @@ def _check_labels(outer: Any, arguments: dict[str, Any]) -> None:
 
 
 def _check_target_scale(model: Any, labels: Any) -> None:
-    """A new head of numbers takes its scale in its own `fit`, which is never called here."""
+    """A new regression head adapts its target scale in its own `fit`, which is not called here."""
     if model.config.task != "regression":
         return
     with outside_the_graph():
@@ -156,7 +161,7 @@ def _check_objectives(outer: keras.Model, model: keras.Model) -> None:
         raise ValueError(f"{outer.name} ends in {model.name}. {error}") from None
     has_masks = task_of(model.config).is_dense
     for saved in _saved_metrics(outer):
-        # Keras's "accuracy" suits neither one logit nor several labels.
+        # Keras's "accuracy" suits neither a single logit nor multi-label outputs.
         if metrics.misreads_logits(saved, 1 if model.config.multi_label else model.num_classes):
             name = saved if isinstance(saved, str) else saved["class_name"]
             option = "sparse_y_pred=False" if has_masks else "threshold=0` or `from_logits=True"
@@ -167,7 +172,7 @@ def _check_objectives(outer: keras.Model, model: keras.Model) -> None:
             )
 
 
-def _check_counting(outer: keras.Model) -> None:
+def _check_iou_dtype(outer: keras.Model) -> None:
     if any(map(metrics.counts_in_integers, _saved_metrics(outer))):
         raise ValueError(
             "Keras's IoU counts pixels in 32-bit integers, which a large data set overflows. "
@@ -182,15 +187,15 @@ def _saved_metrics(outer: keras.Model) -> list[Any]:
             compiled = outer.get_compile_config()
     except (TypeError, NotImplementedError):  # A loss or a metric of the user's own.
         return []
-    return _each([compiled["metrics"], compiled["weighted_metrics"]])
+    return _flattened([compiled["metrics"], compiled["weighted_metrics"]])
 
 
-def _each(saved: Any) -> list[Any]:
+def _flattened(saved: Any) -> list[Any]:
     """Lists the metrics in the saved form of a list, a tuple or a dict of them."""
     if isinstance(saved, dict) and saved.get("class_name") == "__tuple__":
         saved = saved["config"]["value"]
     if isinstance(saved, dict) and "class_name" not in saved:
         saved = list(saved.values())
     if isinstance(saved, list | tuple):
-        return [metric for item in saved for metric in _each(item)]
+        return [metric for item in saved for metric in _flattened(item)]
     return [] if saved is None else [saved]

@@ -1,4 +1,4 @@
-"""The methods that answer for a user's images, which a model, an export and an ensemble share."""
+"""Prediction on a user's images: the methods that a model, an export and an ensemble share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -91,7 +91,7 @@ class PredictionMethods:
                 images, as suits a wider view at the same scale, such as a whole aerial scene.
                 With `False` it is shrunk, as suits the same view in more pixels. By default an
                 image that is much larger gets the mean of the two.
-            views: With 2, the answer is the mean of those for the image and for its mirror.
+            views: With 2, the predictions for the image and for its mirror are averaged.
 
         Example:
             >>> model.segment("street.jpg")[0].shape  # doctest: +SKIP
@@ -112,7 +112,7 @@ def outputs_of(run: Any, config: ModelConfig, images: Any, batch_size: int) -> I
 
 
 def source_size(model: Any) -> tuple[int, int]:
-    """Returns the usual size of the images that a model of masks learned from."""
+    """Returns the usual size of the images that a segmentation model was trained on."""
     if not isinstance(model, keras.Model):
         return model.source_size
     height, width = replicas.to_host(model.get_layer("head").source_size).astype(int).tolist()

@@ -25,28 +25,31 @@ def measure(
         config: Its settings.
         split: The data. It is empty but for its names where that came in batches.
         batches: The split's batches at the model's size, with the model's outputs.
-        run: What gave those outputs, if not the model itself: it may average several views.
+        run: What gave those outputs, if not the model itself: it may use test-time augmentation.
     """
-    task, is_ours = choose_task(config, split.task), isinstance(model, PredictionMethods)
+    task = choose_task(config, split.task)
+    is_ours = isinstance(model, PredictionMethods)
     if not is_ours:  # The data says what its task is.
         outputs = model.output_shape[-1] if task.is_dense else config.num_classes
         config = config.replace(task=task.name, num_classes=outputs)
     if task.method == "segment" and len(split):
         # Masks are compared with what `segment` returns, at their own size.
-        size, tiles = (source_size(model), None) if is_ours else (config.image_size, False)
-        batches = _at_own_size(Segmenter(run or model, config, size, 4, tiles), split, config)
+        size = source_size(model) if is_ours else config.image_size
+        segmenter = Segmenter(run or model, config, size, 4, tiles=None if is_ours else False)
+        batches = _at_own_size(segmenter, split, config)
     activation = None if gives_probabilities(model) else task.activation(config)
     return task.report(config, split, batches, activation)
 
 
 def _at_own_size(segmenter: Segmenter, split: Split, config: ModelConfig) -> Batches:
     """Yields batches of one image, with its true and its predicted mask."""
-    encode, truths = split.targets.encoder(config), collections.deque[np.ndarray]()
+    encode = split.targets.encoder(config)
+    targets = collections.deque[np.ndarray]()  # A queue, since the segmenter reads a batch ahead.
 
     def images() -> Iterator[np.ndarray]:
         for example in untuned(split.for_model(config).examples().prefetch(2)).as_numpy_iterator():
-            truths.append(as_array(encode(example["label"][None])))
+            targets.append(as_array(encode(example["label"][None])))
             yield example["image"]
 
     for image, predicted in segmenter.each(images()):
-        yield image[None], truths.popleft(), predicted[None]
+        yield image[None], targets.popleft(), predicted[None]

@@ -42,15 +42,16 @@ class ViT(ImageModel):
     ) -> None:
         config = create(ViTConfig, with_stem_defaults(settings))
         policy = policy_for(config, dtype)
-        parts, task = encoder_parts(config, policy), task_of(config)
+        parts = encoder_parts(config, policy)
+        task = task_of(config)
         encoder = Encoder(config, {name: part.layer for name, part in parts.items()})
 
         images = keras.Input(config.input_shape, dtype="float32", name="images")
         encoded = encoder(images, every_token=task.is_dense)
         head = task.head(config, policy)
-        spatial = (
-            dense_inputs(encoded.pixels, encoded.blocks, encoded.grid) if task.is_dense else {}
-        )
+        spatial = {}
+        if task.is_dense:
+            spatial = dense_inputs(encoded.pixels, encoded.blocks, encoded.grid)
         super().__init__(config, images, encoded.features, head, name, dtype, trainable, **spatial)
         place_and_freeze(config, parts.values())
 

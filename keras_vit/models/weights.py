@@ -1,10 +1,13 @@
-"""Moves weights between a model and the named arrays of a checkpoint."""
+"""Moves weights between a model and a checkpoint's named arrays, and opens Keras's own files."""
 
 import functools
 import hashlib
+import json
+import os
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -12,8 +15,9 @@ from keras_vit.backend import replicas
 from keras_vit.checkpoints import Checkpoint
 from keras_vit.config import place_of
 from keras_vit.layers import without_random_weights
-from keras_vit.models import hdf5
 from keras_vit.models.state import state_of
+
+_H5_SUFFIXES = (".h5", ".hdf5")
 
 
 def named_weights(model: keras.Model) -> dict[str, keras.Variable]:
@@ -59,8 +63,10 @@ def assign(model: keras.Model, checkpoint: Checkpoint) -> None:
     """Fills the weights, reading one array at a time. A new head or adapter stays as it is."""
     named, arrays = named_weights(model), checkpoint.weights or {}
     new = {name for name, w in named.items() if place_of(w).role in ("head", "adapter")}
-    if odd := sorted((named.keys() - new - arrays.keys()) | (arrays.keys() - named.keys())):
-        raise ValueError(f"The model and the weights to load differ in {', '.join(odd[:5])}.")
+    missing = named.keys() - new - arrays.keys()
+    unexpected = arrays.keys() - named.keys()
+    if names := sorted(missing | unexpected):
+        raise ValueError(f"The model and the weights to load differ in {', '.join(names[:5])}.")
     for name, read in arrays.items():
         # The copy keeps JAX from sharing memory with the array's owner.
         named[name].assign(read().astype(named[name].dtype, order="C"))
@@ -84,7 +90,7 @@ def freeze(model: keras.Model, names: Collection[str]) -> None:
 
 
 def digest(model: keras.Model) -> str:
-    """Tells checkpoints apart by a few weights, of which every way of training changes some."""
+    """Hashes a few weights, chosen so that full, head-only and LoRA training each change some."""
     hashed = hashlib.sha256()
     # Runs record the result, so these names are part of the saved format.
     parts = ("block_0/", "norm/", "head/", "resnet/stage_0_unit_0/", "resnet/norm/")
@@ -97,12 +103,31 @@ def digest(model: keras.Model) -> str:
 
 def load_keras_file(file: Path) -> keras.Model:
     """Opens a `.keras` or `.h5` file in Keras's safe mode, without its optimiser."""
-    is_legacy = file.suffix in hdf5.SUFFIXES
+    is_legacy = file.suffix in _H5_SUFFIXES
     if not is_legacy and not zipfile.is_zipfile(file):
         raise ValueError(f"{file} is truncated, or is not a .keras file.")
-    classes = hdf5.classes() if is_legacy else None
+    classes = _h5_classes() if is_legacy else None
     try:
         with without_random_weights():
             return keras.saving.load_model(file, classes, compile=False, safe_mode=True)
     except (zipfile.BadZipFile, KeyError, OSError, TypeError) as error:
         raise ValueError(f"Cannot open {file} as a Keras model: {error}") from error
+
+
+def qualify_h5_class(model: keras.Model, path: Any) -> None:
+    """Keras writes a bare class name to an `.h5` file. `load_model` needs the registered one."""
+    if not os.fspath(path).endswith(_H5_SUFFIXES):
+        return
+    import h5py
+
+    with h5py.File(path, "r+") as file:
+        saved = json.loads(file.attrs["model_config"])
+        if saved["class_name"] == type(model).__name__:
+            saved["class_name"] = keras.saving.get_registered_name(type(model))
+            file.attrs["model_config"] = json.dumps(saved)
+
+
+def _h5_classes() -> dict[str, type]:
+    """Returns our classes by the bare names that `keras.saving.save_model` writes to `.h5`."""
+    registered = keras.saving.get_custom_objects().items()
+    return {kind.__name__: kind for name, kind in registered if name.startswith("keras_vit>")}

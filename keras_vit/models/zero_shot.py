@@ -1,4 +1,4 @@
-"""Classifies from words alone: a text tower runs once, and its answers become a ViT's head."""
+"""Zero-shot classification: a text tower runs once, and its embeddings become a ViT's head."""
 
 import os
 from collections.abc import Sequence
@@ -45,8 +45,8 @@ def zero_shot(
     templates = [templates] if isinstance(templates, str) else list(templates)
     if not templates or not all(isinstance(x, str) and "{}" in x for x in templates):
         raise ValueError(f"Each of the `templates` needs {{}} for the name. Received {templates}.")
-    judges_each = overrides.get("multi_label") or overrides.get("task") == "multi_label"
-    if len(names) < (1 if judges_each else 2) or not all(name.strip() for name in names):
+    is_multi_label = overrides.get("multi_label") or overrides.get("task") == "multi_label"
+    if len(names) < (1 if is_multi_label else 2) or not all(name.strip() for name in names):
         raise ValueError(
             f"`class_names` needs two names or more, and none may be blank. Received {some(names)}."
         )
@@ -55,15 +55,15 @@ def zero_shot(
     rows = text.token_ids(files, texts)
     _check_distinct(names, rows[:: len(templates)])
 
-    read = _encode(text.read(files), rows)
-    if judges_each and not read.bias:
+    embeddings = _encode(text.read(files), rows)
+    if is_multi_label and not embeddings.bias:
         raise ValueError(
             "CLIP only compares classes with each other. For several labels, use SigLIP."
         )
-    directions = _unit(read.directions.reshape(len(names), len(templates), -1).mean(axis=1))
+    directions = _unit(embeddings.directions.reshape(len(names), len(templates), -1).mean(axis=1))
     model = ViT.from_preset(preset, class_names=names, cosine_head=True, **overrides)
-    kernel = directions.T * read.scale / model.get_layer("length").scale
-    model.get_layer("head").set_weights([kernel, np.full(len(names), read.bias)])
+    kernel = directions.T * embeddings.scale / model.get_layer("length").scale
+    model.get_layer("head").set_weights([kernel, np.full(len(names), embeddings.bias)])
     return model
 
 
@@ -82,8 +82,8 @@ class TextEmbeddings(NamedTuple):
 
 
 def _files(preset: str | os.PathLike[str]) -> Any:
-    is_row = preset in checkpoints.PRESETS
-    if is_row and checkpoints.PRESETS[str(preset)].family not in checkpoints.WITH_TEXT:
+    is_preset = preset in checkpoints.PRESETS
+    if is_preset and checkpoints.PRESETS[str(preset)].family not in checkpoints.WITH_TEXT:
         raise text.no_text(preset)
     if (files := checkpoints.files_of(preset)) is None:
         raise text.no_text(preset)
@@ -93,7 +93,8 @@ def _files(preset: str | os.PathLike[str]) -> Any:
 def _check_distinct(names: Sequence[str], rows: list[list[int]]) -> None:
     firsts: dict[tuple[int, ...], int] = {}
     for index, row in enumerate(rows):
-        if (first := firsts.setdefault(tuple(row), index)) != index:
+        first = firsts.setdefault(tuple(row), index)
+        if first != index:
             raise ValueError(
                 f"The model reads {names[first]!r} and {names[index]!r} as the same words, so it "
                 "cannot tell them apart. Describe one of them in other words."
@@ -101,19 +102,20 @@ def _check_distinct(names: Sequence[str], rows: list[list[int]]) -> None:
 
 
 def _encode(tower: text.TextTower, rows: list[list[int]]) -> TextEmbeddings:
-    """Reads each text at its last token. Padding after that cannot reach a causal tower's."""
-    longest, found = max(map(len, rows)), []
+    """Pools each text at its last token. In a causal tower, later padding cannot affect that."""
+    longest = max(map(len, rows))
+    pooled = []
     with replicas.on_host():
         blocks, projection = _build(tower, longest)
         for start in range(0, len(rows), _BATCH):
             batch = rows[start : start + _BATCH]
             ids = np.array([row + [0] * (longest - len(row)) for row in batch])
-            tokens = tower.words[ids].astype("float32") + tower.positions[:longest].astype(
-                "float32"
-            )
-            last = replicas.forward(blocks, tokens, min(_BATCH, len(rows)), alone=True)
-            found.append(np.asarray(last)[range(len(batch)), [len(row) - 1 for row in batch]])
-        projected = keras.ops.convert_to_numpy(projection(np.concatenate(found)))
+            positions = tower.positions[:longest].astype("float32")
+            tokens = tower.words[ids].astype("float32") + positions
+            outputs = replicas.forward(blocks, tokens, min(_BATCH, len(rows)), alone=True)
+            last = [len(row) - 1 for row in batch]
+            pooled.append(np.asarray(outputs)[range(len(batch)), last])
+        projected = keras.ops.convert_to_numpy(projection(np.concatenate(pooled)))
     return TextEmbeddings(_unit(projected), tower.scale, tower.bias)
 
 

@@ -45,6 +45,17 @@ def former_classes(accuracy: type) -> dict[str, type]:
     return {"WithoutFiller": accuracy}
 
 
+def export_task(description: Record, num_classes: int) -> str:
+    """Returns an export's task, which release 0.1.0 told only by the activation."""
+    is_multi_label = description["output"]["activation"] == "sigmoid" and num_classes > 1
+    return description.get("task", "multi_label" if is_multi_label else "classification")
+
+
+def has_old_merging(description: Record) -> bool:
+    """Whether an export merges tokens as 0.1.0 did, which OpenVINO gets wrong in a batch."""
+    return bool(description["merge_tokens"]) and "task" not in description
+
+
 # Runs
 
 

@@ -62,7 +62,7 @@ def train(arguments: Namespace) -> None:
     if replicas.hosts()[0]:
         return
     for title, value in results.headlines(run.metrics, monitor):
-        print(f"{title}: {results.format_metric(value)}")
+        print(f"{title}: {cell_text(value)}")
     if arguments.teacher:
         header, rows = comparison.table(run.metrics)
         print(as_table(header, [list(map(cell_text, row)) for row in rows]))
@@ -113,7 +113,7 @@ def _label_options(model: Any, arguments: Namespace) -> dict[str, Any]:
     """Returns how to read the labels that a model is to be measured against."""
     if model is None or model.config.is_classifier:
         return {}
-    is_table = os.path.exists(arguments.data) and not task_of(model.config).is_dense
+    is_table = os.path.exists(arguments.data) and not task_of(model.config).gives_masks
     columns = arguments.label_column or (model.class_names if is_table else None)
     return {"task": model.config.task, "label_column": columns}
 

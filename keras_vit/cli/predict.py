@@ -91,7 +91,7 @@ def _write_submission(
 ) -> None:
     """Writes a row for every image of the table, or nothing: a partial submission is useless."""
     config = predictor.model.config
-    if task_of(config).is_dense or not arguments.csv or arguments.json:
+    if task_of(config).gives_masks or not arguments.csv or arguments.json:
         raise ValueError(
             "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
             "masks or for --json, pass the folder of the images."

@@ -61,7 +61,9 @@ class Predictor:
         self.model, self.arguments = model, arguments
         self.run = with_views(model, model.config, arguments.views, _BATCH, alone=True)
         self.names = output_names(model.config)
-        if not task_of(model.config).is_dense and (arguments.output or arguments.tiles is not None):
+        if not task_of(model.config).gives_masks and (
+            arguments.output or arguments.tiles is not None
+        ):
             raise ValueError(
                 "--output and --tiles are for a segmentation model's masks. For a table of this "
                 "model's answers, use --csv FILE."

@@ -37,7 +37,7 @@ class Limit:
     def error(self, subject: str) -> LimitError:
         """Returns the error for a `subject` that is past the limit."""
         return LimitError(
-            f"{subject} has more than the limit of {self.value:,} {self.unit}. If it is sound, "
+            f"{subject} has more than the limit of {self.value:,} {self.unit}. If that is right, "
             f"raise the limit with the environment variable {self.variable}."
         )
 

@@ -6,7 +6,7 @@ from keras_vit.config import as_table, checks
 from keras_vit.data.holdout import fold_numbers
 from keras_vit.data.sources.files import ImageFiles
 from keras_vit.data.splits import Draw, Split
-from keras_vit.data.targets import Targets
+from keras_vit.data.targets import Tags, Targets
 from keras_vit.images import ranges
 
 SPLITS = ("train", "validation", "test")
@@ -59,9 +59,10 @@ class Dataset:
 
     @property
     def targets(self) -> Targets:
-        """The targets of its first split that has any, which tell the kind of them all."""
-        labelled = (split.targets for split in self.splits.values() if split.task)
-        return next(labelled, Targets())
+        """The targets of one split, which tell the kind of them all."""
+        labelled = [split.targets for split in self.splits.values() if split.task]
+        multi_label = [targets for targets in labelled if isinstance(targets, Tags)]
+        return (multi_label or labelled or [Targets()])[0]
 
     @property
     def draw(self) -> Draw | None:

@@ -20,7 +20,7 @@ from keras_vit.data.readers.tables import discovery, label_tables, sheets
 from keras_vit.data.readers.tables.headings import Layout
 from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.splits import Split
-from keras_vit.data.targets import TARGETS, Classes, Masks
+from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers
 from keras_vit.images import may_be_image
 
 
@@ -90,7 +90,7 @@ def load(
     checks.flag("skip_corrupt", skip_corrupt)
     if task is not None:
         checks.choice("task", task, TARGETS)
-    if class_names is not None and task != "segmentation":
+    if class_names is not None and not (task and TARGETS[task] is Masks):
         raise ValueError(
             '`class_names` names the classes of masks, so it needs `task="segmentation"`.'
         )
@@ -192,7 +192,7 @@ def _from_disk(
         raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
     elif layout.holds(Masks):
         dataset = mask_folders.from_folder(root, named, skip_corrupt)
-    elif layout.task:
+    elif layout.holds(Numbers):
         raise ValueError(f"{path} has no table with each image's file and its numbers.")
     else:
         dataset = folders.load(root, skip_corrupt)

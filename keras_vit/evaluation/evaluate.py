@@ -70,7 +70,7 @@ def evaluate(
         batches = batched.each_batch(source, config, split.targets.encoder(config))
     else:
         batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
-        if task.is_dense and len(keras.tree.flatten(batches.element_spec)) == 3:
+        if task.gives_masks and len(keras.tree.flatten(batches.element_spec)) == 3:
             # The report reads whole images from the split, and not these batches.
             check_equal_weights(np.concatenate([weights for *_, weights in batches]))
     if views != 1 and not isinstance(model, PredictionMethods):  # The data says what its task is.
@@ -88,7 +88,7 @@ def _check_measurable(model: Any, config: ModelConfig, split: Split, task: Task)
     split.targets.check_task(config.task if is_ours else task.name)
     if is_ours:
         guards.check_head(model)
-    elif task.is_dense and (len(model.output_shape) != 4 or model.output_shape[-1] < 2):
+    elif task.gives_masks and (len(model.output_shape) != 4 or model.output_shape[-1] < 2):
         raise ValueError(
             "A model of masks returns (batch, height, width, classes), with two classes or "
             f"more, and not {model.output_shape}."

@@ -54,7 +54,7 @@ def describe(
     }
     if meaning.tensors != meaning.name:
         described["output"]["tensors"] = meaning.tensors
-    if task.is_dense:
+    if task.gives_masks:
         described["output"]["shape"] = [None, height, width, config.num_classes]
         extra["source_size"] = list(source_size(meaning.owner))
     if output_kinds.has_untrained_head(meaning):
@@ -153,14 +153,12 @@ def as_config(described: dict[str, Any], num_classes: int) -> ModelConfig:
     """Returns the config for preprocessing an export's images and decoding its outputs."""
     _, *size, channels = described["input"]["shape"]
     resize = described["resize"]
-    # Release 0.1.0 told the task only by the activation.
-    is_multi_label = described["output"]["activation"] == "sigmoid" and num_classes > 1
     fields = {
         "image_size": size,
         "channels": channels,
         "num_classes": num_classes,
         "class_names": described["class_names"],
-        "task": described.get("task", "multi_label" if is_multi_label else "classification"),
+        "task": migrations.export_task(described, num_classes),
         "pixel_range": described["pixel_range"],
         "float_range": described.get("float_range"),
         "interpolation": resize["interpolation"],

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from scipy import special
 
+from keras_vit import migrations
 from keras_vit.backend import has_vnni
 from keras_vit.config import checks
 from keras_vit.export import description, libraries, output_kinds, runtimes
@@ -163,9 +164,9 @@ def _fastest_runtime(described: dict[str, Any]) -> str:
         return "litert" if described["format"] == "litert" else "tensorflow"
     # OpenVINO's int8 is fast only with fixed ranges, and on a CPU with VNNI.
     is_slow = described["int8"] and not (described.get("calibrated") and has_vnni())
-    # OpenVINO computes a batch wrongly with the merging of release 0.1.0.
-    has_old_merging = described["merge_tokens"] and "task" not in described
-    use_openvino = libraries.has("openvino") and not is_slow and not has_old_merging
+    use_openvino = (
+        libraries.has("openvino") and not is_slow and not migrations.has_old_merging(described)
+    )
     return "openvino" if use_openvino else "onnxruntime"
 
 

@@ -182,7 +182,7 @@ class FitMethods(_Model):
     def _adopt_class_names(self, x: Any) -> None:
         """Other data can then be matched to the outputs by name, and not by position."""
         names = batched.class_names(x) or batched.class_names(getattr(x, "prepared_from", None))
-        is_unnamed = not self.config.class_names and not self._task.is_dense
+        is_unnamed = not self.config.class_names and not self._task.gives_masks
         if names and is_unnamed and len(names) == self.config.num_classes:
             self.config = self.config.replace(class_names=names)
 

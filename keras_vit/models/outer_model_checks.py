@@ -40,7 +40,7 @@ def check(model: keras.Model) -> None:
             _check_objectives(outer, model)
         elif loop.f_code.co_name in ("fit", "train_on_batch"):
             _check_target_scale(model, loop.f_locals.get("y"))
-    if model.num_classes and model in steps and task_of(model.config).is_dense:
+    if model.num_classes and model in steps and task_of(model.config).gives_masks:
         _check_iou_dtype(outer)
     if model in steps:
         preprocessing = [step for step in steps[: steps.index(model)] if not keeps_range(step)]
@@ -159,7 +159,7 @@ def _check_objectives(outer: keras.Model, model: keras.Model) -> None:
         losses.check_reads_logits(outer.loss)
     except ValueError as error:
         raise ValueError(f"{outer.name} ends in {model.name}. {error}") from None
-    has_masks = task_of(model.config).is_dense
+    has_masks = task_of(model.config).gives_masks
     for saved in _saved_metrics(outer):
         # Keras's "accuracy" suits neither a single logit nor multi-label outputs.
         if metrics.misreads_logits(saved, 1 if model.config.multi_label else model.num_classes):

@@ -30,9 +30,9 @@ def measure(
     task = choose_task(config, split.task)
     is_ours = isinstance(model, PredictionMethods)
     if not is_ours:  # The data says what its task is.
-        outputs = model.output_shape[-1] if task.is_dense else config.num_classes
+        outputs = model.output_shape[-1] if task.gives_masks else config.num_classes
         config = config.replace(task=task.name, num_classes=outputs)
-    if task.method == "segment" and len(split):
+    if task.gives_masks and split.task and len(split):
         # Masks are compared with what `segment` returns, at their own size.
         size = source_size(model) if is_ours else config.image_size
         segmenter = Segmenter(run or model, config, size, 4, tiles=None if is_ours else False)

@@ -13,7 +13,7 @@ from keras_vit.models import Encoder, FitMethods, ViT, guards
 from keras_vit.optimization import AdamW
 from keras_vit.pretraining.base import AroundViT, check_maskable, mean_loss
 
-TARGETS = ("mean_color", "downsampled", "pixels")
+MASK_TARGETS = ("mean_color", "downsampled", "pixels")
 COLORS = 512  # Three bits for each of red, green and blue.
 
 
@@ -43,7 +43,7 @@ class MaskedPatchModel(AroundViT, FitMethods, keras.Model):
     def __init__(
         self, vit: ViT, mask_target: str = "mean_color", mask_rate: float = 0.5, **kwargs: Any
     ) -> None:
-        _check_encoder(vit, checks.choice("mask_target", mask_target, TARGETS))
+        _check_encoder(vit, checks.choice("mask_target", mask_target, MASK_TARGETS))
         defaults = {"name": "masked_patches", "dtype": vit.dtype_policy, "autocast": False}
         super().__init__(**defaults | kwargs)
         config = vit.config

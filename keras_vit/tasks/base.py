@@ -46,6 +46,11 @@ class Task:
     recipe_overrides: ClassVar[Mapping[str, Any]] = {}
     unused_fields: ClassVar[tuple[str, ...]] = ()  # A recipe that sets one is refused.
 
+    @property
+    def gives_masks(self) -> bool:
+        """Whether its outputs are `(height, width, classes)`, which tiles are stitched from."""
+        return self.method == "segment"
+
     def head(self, config: ModelConfig, dtype: Any) -> list[keras.Layer]:
         """Returns the layers that follow the pooling, or refuses a config that does not suit it.
 

@@ -11,6 +11,7 @@ import numpy as np
 from keras_vit import data
 from keras_vit.backend import Placement
 from keras_vit.config import checks, fields_of, say
+from keras_vit.html import cell_text
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measure
 from keras_vit.tasks import write_rows
@@ -19,7 +20,7 @@ from keras_vit.training.build import disambiguate_preset
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import verbosity
 from keras_vit.training.recipe import is_self_supervised
-from keras_vit.training.results import format_metric, headlines
+from keras_vit.training.results import headlines
 from keras_vit.training.run_folder import FOLDS, RunFolder
 from keras_vit.training.train import train
 
@@ -99,7 +100,7 @@ def summary(results: dict[str, Any], output: object, monitor: str | None) -> str
     """Formats the result of `train_each` for the terminal."""
     lines = []
     for title, stats in headlines(results, monitor):
-        mean, std = format_metric(stats["mean"]), format_metric(stats["std"])
-        each = ", ".join(map(format_metric, stats["each"]))
+        mean, std = cell_text(stats["mean"]), cell_text(stats["std"])
+        each = ", ".join(map(cell_text, stats["each"]))
         lines.append(f"{title}: {mean} ± {std} over {results['folds']} folds ({each})")
     return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_OUT_OF_FOLD} are in {output}"])

@@ -1,11 +1,13 @@
-"""A run's plan: what it trains, on which split and by which recipe, with every default filled in.
+"""A run's plan: what it trains, on which split and by which recipe.
 
-The plan is stored in the run's folder. A run that is resumed with the same arguments uses the
-stored defaults, so a later release that changes a default does not change the run's result.
+`settings.py` adds the learning rates and the pixel range, which depend on the built model, and
+stores the plan in the run's folder. The same call later takes the stored value of all that was left
+to a default, so the run ends as it would have under its own release.
 """
 
 import dataclasses
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,7 @@ from keras_vit.training.distillation.inputs import (
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.procedures.pretraining import unwrap_autoencoder
-from keras_vit.training.recipe import FREE_FIELDS, Recipe, for_preset, is_self_supervised
+from keras_vit.training.recipe import MEMORY_FIELDS, Recipe, for_preset, is_self_supervised
 from keras_vit.training.run_folder import FOLDS, RunFolder
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
@@ -61,8 +63,9 @@ class RunPlan:
 
     def record(self) -> dict[str, Any]:
         """Returns the part of the plan that `settings.json` stores without comparing it."""
+        names = () if isinstance(self.start, ImageModel) else MODEL_FIELDS  # It is not rebuilt.
         fields = self.recipe.to_dict()
-        return {"request": self.request, "model": {name: fields[name] for name in MODEL_FIELDS}}
+        return {"request": self.request, "model": {name: fields[name] for name in names}}
 
 
 def plan_run(
@@ -85,7 +88,7 @@ def plan_run(
     request = {
         "model": None if start is None else "given",
         "recipe": recipe if isinstance(recipe, str) else None,
-        "overrides": sorted(overrides.keys() - set(FREE_FIELDS)),
+        "overrides": sorted(overrides.keys() - set(MEMORY_FIELDS)),
         "architecture": sorted(overrides.get("architecture") or ()),
     }
 
@@ -155,7 +158,8 @@ def _with_stored_plan(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any
     if names != dataset.class_names:
         dataset = _with_class_order(plan.start, dataset, names)
 
-    if (folder.path.parent / FOLDS).is_file():  # Folds form an ensemble, so all follow the first.
+    is_fold = re.fullmatch(r"fold_\d+", folder.path.name) and (folder.path.parent / FOLDS).is_file()
+    if is_fold:  # Folds form an ensemble, so all follow the first.
         first = RunFolder(folder.path.parent / "fold_1")
         saved = first.settings() if first.has_work() else {}
     recipe = plan.recipe
@@ -177,11 +181,13 @@ def _stored_recipe(plan: RunPlan, saved: dict[str, Any], overrides: dict[str, An
     if user_fields & {"epochs", "steps"}:  # Setting one clears the other.
         user_fields |= {"epochs", "steps"}
     current = json.loads(json.dumps(plan.recipe.to_dict()))
-    fields = {k: v for k, v in stored.items() if k not in user_fields and v != current[k]}
+    fields = {k: v for k, v in stored.items() if k not in user_fields and v != current.get(k, v)}
     recipe = plan.recipe.replace(**fields)
     if isinstance(plan.start, ImageModel):  # A model object is not rebuilt.
         return recipe
-    inputs = {name: saved["model"][name] for name in _INPUT}
+    # A preset's preprocessing is a default. That of the user's checkpoint is theirs to change.
+    is_preset = (plan.start or recipe.preset) in PRESETS
+    inputs = {name: saved["model"][name] for name in (_INPUT if is_preset else ["image_size"])}
     requested = {name: plan.recipe.architecture[name] for name in plan.request["architecture"]}
     return dataclasses.replace(recipe, architecture=inputs | stored["architecture"] | requested)
 

@@ -3,9 +3,12 @@
 import dataclasses
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, Self
+
+import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import USUAL_RATES
@@ -20,7 +23,7 @@ from keras_vit.optimization import (
     Muon,
     WarmupDecay,
 )
-from keras_vit.pretraining import TARGETS
+from keras_vit.pretraining import MASK_TARGETS
 from keras_vit.tasks import TASKS
 
 _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {
@@ -30,7 +33,7 @@ _OPTIMIZERS: dict[str, type[LayerwiseOptimizer]] = {
 }
 
 # These do not decide a result, so they may change when a run resumes.
-FREE_FIELDS = ("device_batch_size", "rematerialize", "checkpoint_decides", "adapt_augment")
+MEMORY_FIELDS = ("device_batch_size", "rematerialize")
 _SELF_SUPERVISED = ("masked", "autoencoder")
 
 
@@ -149,6 +152,8 @@ class Recipe(Record):
             check_field(self, name, checks.flag)
         check_field(self, "image_size", bounds.image_size, optional=True)
         check_field(self, "architecture", _mapping)
+        if isinstance(self.preset, os.PathLike):
+            object.__setattr__(self, "preset", os.fspath(self.preset))
         check_field(self, "by_preset", _mapping)
         check_field(self, "decoder", _mapping)
         check_field(self, "temperature", checks.positive, optional=True)
@@ -163,7 +168,7 @@ class Recipe(Record):
         check_field(self, "averaging", checks.rate, optional=True)
         check_field(self, "monitor", _monitor, optional=True)
         check_field(self, "loss", checks.choice, ("softmax", "sigmoid", *_SELF_SUPERVISED))
-        check_field(self, "mask_target", checks.choice, TARGETS)
+        check_field(self, "mask_target", checks.choice, MASK_TARGETS)
         if self.augment is None or self.augment is True:
             object.__setattr__(self, "adapt_augment", True)
         check_field(self, "augment", lambda _, value: augmenter.parse(value))
@@ -268,7 +273,12 @@ def for_preset(recipe: Recipe, preset: str | None, is_random: bool = False) -> R
 
 def deciding_fields(recipe: Recipe) -> dict[str, Any]:
     """Returns the fields that decide a result."""
-    return {key: value for key, value in recipe.to_dict().items() if key not in FREE_FIELDS}
+    resolved = ("checkpoint_decides", "adapt_augment")  # Into the rates and the steps themselves.
+    return {
+        key: value
+        for key, value in recipe.to_dict().items()
+        if key not in (*MEMORY_FIELDS, *resolved)
+    }
 
 
 def _monitor(name: str, value: Any) -> str:
@@ -281,7 +291,7 @@ def _monitor(name: str, value: Any) -> str:
 def _mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"`{name}` must be a dict. Received {value!r}.")
-    return dict(value)
+    return {key: x.item() if isinstance(x, np.generic) else x for key, x in value.items()}
 
 
 def _decided_fields(name: str, value: Any) -> tuple[str, ...]:

@@ -99,11 +99,6 @@ def headlines(metrics: dict[str, Any], monitor: str | None = None) -> list[tuple
     ]
 
 
-def format_metric(value: float) -> str:
-    """Formats a metric, which may be a fraction or be in the targets' own units."""
-    return f"{value:.3g}" if 0 < value < 0.001 else f"{value:,.3f}"
-
-
 def predictions(model: ImageModel, split: Any) -> Figure:
     """Has the model's task draw evenly spaced images of a split."""
     outputs = outputs_for_batches(model, prepare(_evenly_spaced(split), model, 6), verbose=False)

@@ -152,7 +152,7 @@ def train(
         run_folder = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
         plan = claim_run_folder(stack.enter_context(run_folder), plan, model, options)
 
-        # Fit and test, unless that has been done.
+        # Fit and report, unless that has been done.
         if run_folder.has(METRICS):
             options.say(f"The run in {run_folder.path} is already complete.")
             _load_best(model, run_folder, plan.procedure)
@@ -164,7 +164,7 @@ def train(
                     plan.distillation.teacher.move(placement)
                 _fit_skipping_unreadable(model, plan, run_folder, options)
 
-        # Report.
+        # Clean up.
         model.compile()  # Replace the run's optimiser, whose learning rate has decayed to zero.
         run_folder.remove(CHECKPOINT)
         if plan.distillation:

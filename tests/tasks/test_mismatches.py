@@ -139,3 +139,9 @@ class TestUntrainedHeads:
         model = trained(small(class_names=["a", "b"], cosine_head=True))
         with pytest.raises(ValueError, match="never trained for 'c'"):
             model.reconfigure(class_names=["a", "b", "c"], keep_classes=True).classify(IMAGES)
+
+
+@pytest.mark.parametrize("task", ["classification", "multi_label", "regression", "segmentation"])
+def test_images_without_labels_cannot_be_evaluated(task):
+    with pytest.raises(ValueError, match="no labels"):
+        evaluation.evaluate(trained(tiny(task=task, num_classes=3)), IMAGES)

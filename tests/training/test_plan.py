@@ -2,9 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
 
-from keras_vit import data, training
+from keras_vit import ViT, data, training
 from keras_vit.data import holdout
 from keras_vit.training import folds
 from keras_vit.training.named_recipes import RECIPES
@@ -92,3 +93,26 @@ def test_a_fold_that_has_not_begun_follows_the_first(photos, tmp_path, monkeypat
     assert (one["recipe"], one["model"]) == (two["recipe"], two["model"])
     rows = (tmp_path / "cv/out_of_fold.csv").read_text("utf-8-sig").splitlines()
     assert [row.split(",")[0] for row in rows if row.split(",")[1] == "2"] == second
+
+
+def test_a_run_beside_the_folds_follows_none_of_them(photos, tmp_path):
+    options = {"steps": 1, "verbose": 0}
+    tiny(num_layers=1, image_size=32, mean=0.9).save(other := tmp_path / "other.keras")
+    start, dataset = str(tmp_path / "start.keras"), data.load(photos)
+    folds.train_each(2, start, dataset, "finetune", tmp_path / "cv", **options)
+    config = training.train(other, dataset, output=tmp_path / "cv/final", **options).model.config
+    assert (config.image_size, config.mean) == ((32, 32), (0.9,))
+
+
+def test_a_checkpoint_with_other_preprocessing_is_refused(photos, tmp_path):
+    start, options = tmp_path / "start.keras", {"output": tmp_path / "run", "verbose": 0}
+    training.train(start, photos, steps=1, **options)
+    ViT.from_preset(start, mean=0.1).save(start)
+    with pytest.raises(ValueError, match=r"model\.mean"):
+        training.train(start, photos, steps=1, **options)
+
+
+def test_paths_and_numpy_numbers_can_be_stored(photos, tmp_path):
+    options = {"preset": tmp_path / "start.keras", "architecture": {"dropout": np.float32(0.5)}}
+    run = training.train(None, photos, output=tmp_path / "run", steps=1, verbose=0, **options)
+    assert run.model.config.dropout == 0.5

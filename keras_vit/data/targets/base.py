@@ -126,7 +126,14 @@ class Targets:
         return steps
 
     def check_augmenter(self, augmenter: Augmenter, config: ModelConfig) -> None:
-        """Refuses steps of augmentation that spatial labels cannot follow."""
+        """Refuses steps of augmentation that the labels cannot follow.
+
+        `moved` sees one image at a time, so a spatial label cannot follow a step on the batch.
+        """
+        if self.is_spatial and (augmenter.mixes or augmenter.layers):
+            raise ValueError(
+                f"MixUp, CutMix and Keras layers cannot move the labels of {self.task}."
+            )
 
     def moved(
         self,

@@ -11,7 +11,7 @@ from keras_vit.models import ImageModel
 from keras_vit.optimization import Accuracy, Divergence, ExactMatch, Unweighted
 from keras_vit.tasks import Objectives, task_of
 from keras_vit.training.distillation.teacher import images_per_second
-from keras_vit.training.distillation.teacher_logits import BATCH, TARGETS, TeacherLogits
+from keras_vit.training.distillation.teacher_logits import BATCH, STORED_LOGITS, TeacherLogits
 from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe, deciding_fields
@@ -43,7 +43,7 @@ class DistillationLoop(Loop):
         pool = options.distillation.pool(train)
         super().__init__(model, pool.without_labels(), validation, recipe, folder, options)
         rows = len(pool) if recipe.fixed_targets else self.updates_per_epoch * recipe.batch_size
-        TARGETS.check(rows * model.num_classes, f"An epoch of {rows:,} images")
+        STORED_LOGITS.check(rows * model.num_classes, f"An epoch of {rows:,} images")
         self._say_if_long(len(pool))
 
         self.monitor = recipe.monitor or "loss"  # With few labels it is far steadier than accuracy.

@@ -19,7 +19,9 @@ from keras_vit.training.distillation.teacher import Teacher
 from keras_vit.training.options import Options
 from keras_vit.training.run_folder import RunFolder
 
-TARGETS = Limit("KERAS_VIT_MAX_TEACHER_TARGETS", 2**28, "targets, which are images times classes")
+STORED_LOGITS = Limit(
+    "KERAS_VIT_MAX_TEACHER_TARGETS", 2**28, "targets, which are images times classes"
+)
 PART = "targets"  # The cache's name in the run's hidden folder.
 BATCH = 32  # For each device.
 

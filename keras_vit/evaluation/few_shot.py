@@ -82,10 +82,9 @@ def few_shot_table(
 
     draws = []  # For each seed, (classes, most shots) indices. Fewer shots are their first columns.
     for seed in seeds:
-        shuffle = np.random.RandomState(seed).permutation
-        draws.append(
-            np.array([shuffle(np.flatnonzero(labels == c))[: max(shots)] for c in classes])
-        )
+        rng = np.random.RandomState(seed)
+        shuffled = [rng.permutation(np.flatnonzero(labels == label)) for label in classes]
+        draws.append(np.array([indices[: max(shots)] for indices in shuffled]))
     needed = np.unique(draws)
     config = with_range_of(train, headless(config_of(model))).replace(crop_fraction=crop_fraction)
     splits = (train.subset(needed), test)
@@ -123,24 +122,17 @@ def _features(
 ) -> list[np.ndarray]:
     body, features = without_head(model), []
     for split in splits:
-        found = outputs_for_batches(body, pipeline.prepare(split, config, batch_size), verbose)
-        # A feature map is averaged over its places.
-        pooled = (x.reshape(len(x), -1, x.shape[-1]).mean(axis=1) for *_, x in found)
+        batches = outputs_for_batches(body, pipeline.prepare(split, config, batch_size), verbose)
+        # Global average pooling, in case the features are a map.
+        pooled = (x.reshape(len(x), -1, x.shape[-1]).mean(axis=1) for *_, x in batches)
         features.append(np.concatenate(list(pooled)))
     return features
 
 
 def _ridge(train: np.ndarray, targets: np.ndarray, test: np.ndarray, l2: float) -> np.ndarray:
-    """Fits `train` to `targets`, and returns the scores of `test`."""
+    """Fits ridge regression on standardised features, and returns `(test images, classes)`."""
+    from sklearn.linear_model import Ridge
+
     mean, std = train.mean(axis=0, dtype="float64"), train.std(axis=0, dtype="float64") + 1e-5
-
-    def design(features: np.ndarray) -> np.ndarray:
-        # The constant is large so that the penalty hardly touches the bias.
-        return np.pad((features - mean) / std, ((0, 0), (0, 1)), constant_values=100)
-
-    x = design(train)
-    if len(x) < x.shape[1]:  # The same solution, through the smaller of the two systems.
-        weights = x.T @ np.linalg.solve(x @ x.T + l2 * np.eye(len(x)), targets)
-    else:
-        weights = np.linalg.solve(x.T @ x + l2 * np.eye(x.shape[1]), x.T @ targets)
-    return design(test) @ weights
+    ridge = Ridge(alpha=l2, copy_X=False).fit((train - mean) / std, targets)
+    return ridge.predict((test - mean) / std).reshape(len(test), -1)

@@ -1,4 +1,4 @@
-"""Ranks labels by how far they are from what the other images say, for each kind of label."""
+"""Ranks likely label errors by their distance from out-of-fold predictions."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from keras_vit.config import CLASSIFIERS
 from keras_vit.data import Dataset, Numbers, Split
 from keras_vit.evaluation.out_of_fold import predictions
 
-_SHARE, _FEWEST = 0.1, 50  # So many suspects are listed in any case.
+_SHARE, _FEWEST = 0.1, 50  # At least this share and this number of images are listed.
 
 
 class Labels:
@@ -20,16 +20,17 @@ class Labels:
 
     def of(self, index: int) -> Any:
         """Returns an image's label, for a reader."""
-        return None if self.targets is None else self._worded(self._rows([index])[0])
+        return None if self.targets is None else self._format(self._rows([index])[0])
 
     def suspects(self, vectors: np.ndarray, units: np.ndarray) -> list[tuple[int, Any, float]]:
         """Returns each suspect's index, a better label and a score, the likeliest first."""
         if self.targets is None or len(np.unique(units)) < 2:
             return []
         scores, suggested = np.zeros(len(vectors)), dict[int, Any]()
-        for rows, said in predictions(vectors, self._fitted(), units, self._weights()):
-            scores[rows], better = self._judge(self._rows(rows), said)
-            suggested.update(zip(rows.tolist(), map(self._worded, better), strict=True))
+        targets, weights = self._regression_targets(), self._weights()
+        for rows, predicted in predictions(vectors, targets, units, weights):
+            scores[rows], better = self._score(self._rows(rows), predicted)
+            suggested.update(zip(rows.tolist(), map(self._format, better), strict=True))
         count = max(np.count_nonzero(scores > 0), round(_SHARE * len(scores)), _FEWEST)
         order = np.argsort(-scores, kind="stable")[:count].tolist()
         return [(index, suggested[index], float(scores[index])) for index in order]
@@ -37,38 +38,38 @@ class Labels:
     def _rows(self, rows: Any) -> np.ndarray:
         return self.targets[rows].toarray()
 
-    def _fitted(self) -> Any:
+    def _regression_targets(self) -> Any:
         return self.targets
 
     def _weights(self) -> np.ndarray:
         return np.ones(self.targets.shape[0])
 
-    def _worded(self, row: np.ndarray) -> Any:
+    def _format(self, row: np.ndarray) -> Any:
         return "|".join(self.names[label] for label in np.flatnonzero(row))
 
-    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _score(self, given: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each image's score, and the label that would suit it better."""
         raise NotImplementedError
 
 
 class _OneClass(Labels):
     def _weights(self) -> np.ndarray:
-        """The classes count alike, or every image of a rare one would be suspect."""
+        """Balances the classes, or every image of a rare one would be suspect."""
         weights = 1 / (self.targets @ self.targets.sum(axis=0))
         return weights / weights.mean()
 
-    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        others = np.where(given > 0, -np.inf, said)
+    def _score(self, given: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        others = np.where(given > 0, -np.inf, predicted)
         better = np.arange(given.shape[1]) == others.argmax(axis=1)[:, None]
         # An image between two classes is likelier hard than wrong, so its own label counts double.
-        return others.max(axis=1) - 2 * (said * given).sum(axis=1), better
+        return others.max(axis=1) - 2 * (predicted * given).sum(axis=1), better
 
 
 class _SeveralClasses(Labels):
-    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        doubts = np.where(given > 0, 0.5 - said, said - 0.5)
-        is_worst = np.arange(given.shape[1]) == doubts.argmax(axis=1)[:, None]
-        return 2 * doubts.max(axis=1), (given > 0) ^ (is_worst | (doubts > 0))
+    def _score(self, given: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        errors = np.where(given > 0, 0.5 - predicted, predicted - 0.5)
+        is_worst = np.arange(given.shape[1]) == errors.argmax(axis=1)[:, None]
+        return 2 * errors.max(axis=1), (given > 0) ^ (is_worst | (errors > 0))
 
 
 class _Numbers(Labels):
@@ -77,19 +78,20 @@ class _Numbers(Labels):
     def _rows(self, rows: Any) -> np.ndarray:
         return self.targets[rows]
 
-    def _fitted(self) -> np.ndarray:
-        # One price with three zeros too many would otherwise drag every prediction along.
+    def _regression_targets(self) -> np.ndarray:
+        """Standardises, after clipping outliers that would drag every prediction along."""
         low, middle, high = np.percentile(self.targets, [5, 50, 95], axis=0)
-        reach = np.where(high > low, high - low, np.inf)
-        clipped = np.clip(self.targets, low - reach, high + reach)
-        self.middle, self.spread = middle, np.where(clipped.std(axis=0) > 0, clipped.std(axis=0), 1)
+        margin = np.where(high > low, high - low, np.inf)
+        clipped = np.clip(self.targets, low - margin, high + margin)
+        std = clipped.std(axis=0)
+        self.middle, self.spread = middle, np.where(std > 0, std, 1)
         return (clipped - middle) / self.spread
 
-    def _worded(self, row: np.ndarray) -> Any:
+    def _format(self, row: np.ndarray) -> Any:
         return "|".join(f"{value:.7g}" for value in row)
 
-    def _judge(self, given: np.ndarray, said: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        better = said * self.spread + self.middle
+    def _score(self, given: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        better = predicted * self.spread + self.middle
         return (np.abs(better - given) / self.spread).max(axis=1) - 2, better
 
 

@@ -1,4 +1,8 @@
-"""What ridge regression says of each image, having learned only from the others."""
+"""Out-of-fold predictions of ridge regression on embeddings.
+
+scikit-learn's `Ridge` would refit each fold on dense copies of the data. Here the normal equations
+are summed once, in chunks, and each fold's share is subtracted.
+"""
 
 from collections.abc import Iterator
 
@@ -19,8 +23,8 @@ def predictions(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the rows of one chunk after another, and their `(rows, targets)` predictions.
 
-    Images of one unit, such as copies or a patient's photos, share a fold, so that none can vouch
-    for another. `weights` says how much each image counts.
+    Images of one unit, such as duplicates or a patient's photos, share a fold, so that no label
+    leaks between them. `weights` are sample weights.
     """
     mean = vectors.mean(axis=0, dtype="float64")
 
@@ -30,6 +34,7 @@ def predictions(
         return np.column_stack([unit, np.full(len(rows), _BIAS)])
 
     def sums(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns XᵀWX and XᵀWY over these rows."""
         gram, moments = np.zeros((width, width)), np.zeros((width, targets.shape[1]))
         for chunk in _chunks(rows):
             x = features(chunk)

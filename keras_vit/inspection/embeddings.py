@@ -11,9 +11,11 @@ from keras_vit.models import ViT
 
 
 def principal_axes(samples: np.ndarray, count: int) -> np.ndarray:
-    """Returns the first principal axes of the rows. Each has its largest entry positive."""
-    axes = np.linalg.svd(samples - samples.mean(axis=0), full_matrices=False)[2][:count]
-    return axes * np.sign(axes[range(len(axes)), np.abs(axes).argmax(axis=1)])[:, None]
+    """Returns up to `count` principal axes of the rows. Each has its largest entry positive."""
+    from sklearn.decomposition import PCA
+
+    with np.errstate(invalid="ignore"):  # Equal rows have no variance to explain.
+        return PCA(min(count, *samples.shape), svd_solver="full").fit(samples).components_
 
 
 def filter_components(model: ViT, count: int = 28) -> np.ndarray:

@@ -1,27 +1,26 @@
 """A progress bar that appears only on long work, and only where someone is watching."""
 
-import contextlib
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
-import keras
 import numpy as np
+from tqdm import tqdm
 
 Item = TypeVar("Item")
-_PATIENCE = 3  # Seconds.
+_PATIENCE = 3  # Seconds before the bar appears.
 
 
 def with_progress(images: Iterable[Item]) -> Iterable[Item]:
     """Returns the images, which in a terminal or a notebook are counted as they are taken."""
-    if not isinstance(images, Sized) or not (_in_notebook() or sys.stderr.isatty()):
+    is_watched = "ipykernel" in sys.modules or sys.stderr.isatty()
+    if not is_watched or not isinstance(images, Sized):
         return images
     return _Counted(images) if isinstance(images, list | tuple | np.ndarray) else _counting(images)
 
 
 class _Counted(Sequence[Any]):
-    """A list that can still be looked into, as deciding its pixel range needs."""
+    """Can be indexed, unlike tqdm's wrapper, so that the pixel range can be sampled first."""
 
     def __init__(self, images: Any) -> None:
         self.images = images
@@ -37,13 +36,4 @@ class _Counted(Sequence[Any]):
 
 
 def _counting(images: Any) -> Iterator[Any]:
-    bar, start = keras.utils.Progbar(len(images), unit_name="image"), time.monotonic()
-    for count, image in enumerate(images, 1):
-        yield image
-        if time.monotonic() - start > _PATIENCE:
-            with contextlib.redirect_stdout(sys.stdout if _in_notebook() else sys.stderr):
-                bar.update(count)
-
-
-def _in_notebook() -> bool:
-    return "ipykernel" in sys.modules
+    yield from tqdm(images, unit="image", delay=_PATIENCE)

@@ -1,4 +1,4 @@
-"""Decodes every file once before training, and remembers those that are sound."""
+"""Decodes every file once before training, and remembers those that are readable."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ import hashlib
 import importlib.util
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +14,7 @@ from typing import Any
 
 import numpy as np
 import PIL
-from rich.console import Console
-from rich.progress import track
+from tqdm import tqdm
 
 from keras_vit.config import listed, some, warn
 from keras_vit.data.readers import cache
@@ -94,14 +92,12 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     chunks = [new[start : start + _CHUNK] for start in range(0, len(new), _CHUNK)]
     is_small = sum(int(stamps[path].split()[0]) for path in new) < _SMALL * len(new)
     pool = ThreadPoolExecutor(1 if is_small else min(os.cpu_count() or 1, _THREADS))
+    # `disable=None` shows the bar only in a terminal.
+    bar = tqdm(desc="Checking images", total=len(new), delay=1, leave=False, disable=None)
     try:
-        done = pool.map(examine, chunks)
-        if len(chunks) > 16 and sys.stderr.isatty():
-            console = Console(stderr=True)
-            done = iter(
-                track(done, "Checking images", len(chunks), console=console, transient=True)
-            )
-        list(done)
+        with bar:
+            for chunk, _ in zip(chunks, pool.map(examine, chunks), strict=True):
+                bar.update(len(chunk))
     finally:  # An interrupted scan is kept too.
         pool.shutdown(cancel_futures=True)
         if len(new) > len(faults):

@@ -76,10 +76,11 @@ class AdaptedMaskLoss(AdaptedLoss):
         return total / ops.maximum(ops.sum(has_class, axis=1), 1.0)
 
 
-class _Counting(keras.metrics.Metric):
-    """Adds up each class's true pixels, its predicted ones, and those that are both."""
+class _Counting(keras.metrics.Accuracy):
+    """Adds up each class's true pixels, its predicted ones, and those that are both.
 
-    _direction = "up"  # Keras's callbacks ask this of a metric whose name they do not know.
+    The base class tells callbacks such as `EarlyStopping` that higher is better.
+    """
 
     def __init__(self, num_classes: int, name: str, dtype: Any = None) -> None:
         super().__init__(name=name, dtype=dtype or "float32")
@@ -95,6 +96,9 @@ class _Counting(keras.metrics.Metric):
         counts = ops.stack([ops.sum(x, axis=1) for x in parts], axis=1)
         self.counts.assign_add(ops.cast(ops.sum(counts, axis=0), self.dtype))
 
+    def reset_state(self) -> None:
+        self.counts.assign(ops.zeros(self.counts.shape, self.dtype))
+
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"num_classes": self.num_classes}
 
@@ -107,8 +111,8 @@ class MeanOverlap(_Counting):
         super().__init__(num_classes, name, dtype)
 
     def result(self) -> Tensor:
-        truth, said, both = ops.unstack(ops.convert_to_tensor(self.counts), 3)
-        union = truth + said - both
+        truth, predicted, both = ops.unstack(ops.convert_to_tensor(self.counts), 3)
+        union = truth + predicted - both
         return ops.divide_no_nan(ops.sum(ops.divide_no_nan(both, union)), ops.sum(ops.sign(union)))
 
 

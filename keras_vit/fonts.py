@@ -1,4 +1,7 @@
-"""Finds installed fonts for the characters that matplotlib's own lacks, as it does Chinese."""
+"""Finds installed fonts for characters that matplotlib's default font lacks, such as Chinese.
+
+matplotlib falls back along a list of font families, but does not search for one that has a glyph.
+"""
 
 import contextlib
 import functools
@@ -19,7 +22,7 @@ def families_for(text: str) -> list[str]:
     lacking = {ord(x) for x in text if x.isprintable()} - own
     if wanted := lacking.difference(_absent, *_found.values()):
         _search(wanted)
-    if lacking & _absent:  # matplotlib would repeat it for each character of each plot.
+    if lacking & _absent:  # matplotlib would warn again for each character of each plot.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
     return usual + [name for name, characters in _found.items() if lacking & characters]
 
@@ -32,10 +35,8 @@ def _search(wanted: set[int]) -> None:
     for path in paths:
         with contextlib.suppress(OSError, RuntimeError, NotImplementedError):
             font = font_manager.get_font(path)
-            is_drawable = font.scalable and "lastresort" not in font.family_name.lower().replace(
-                " ", ""
-            )
-            if is_drawable and any(map(font.get_char_index, wanted)):
+            draws_boxes = "lastresort" in font.family_name.lower().replace(" ", "")
+            if font.scalable and not draws_boxes and any(map(font.get_char_index, wanted)):
                 font_manager.fontManager.addfont(path)
                 _found[font.family_name] = _characters(path)
                 wanted = wanted - _characters(path)

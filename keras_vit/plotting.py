@@ -3,6 +3,7 @@
 import colorsys
 import functools
 import io
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -23,10 +24,7 @@ _LARGEST_OVERLAY = 1600  # Pixels of a side.
 
 @functools.cache
 def _figure_class() -> type:
-    try:
-        import matplotlib.figure
-    except ImportError as error:
-        raise ImportError("Plots need matplotlib: `pip install matplotlib`.") from error
+    import matplotlib.figure
 
     class NotebookFigure(matplotlib.figure.Figure):
         """Shows itself in a notebook, which otherwise takes pyplot to set up."""
@@ -51,7 +49,7 @@ def axes_or_new(ax: Axes, width: float, height: float) -> Axes:
 def panels(count: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
     """Returns a figure and its panels, each of this size in inches."""
     columns = min(count, columns)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = new_figure(width * columns, height * rows)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
@@ -96,7 +94,7 @@ def label_mosaic(ax: Axes, tiles: np.ndarray, rows: str, columns: str, start: in
         (ax.yaxis, rows, tiles.shape[0], tiles.shape[2]),
         (ax.xaxis, columns, tiles.shape[1], tiles.shape[3]),
     ):
-        shown = np.arange(0, count, -(-count // 16))
+        shown = np.arange(0, count, math.ceil(count / 16))
         axis.set_ticks(shown * (size + 1) + (size - 1) / 2, shown + start)
         axis.set_label_text(name)
     ax.tick_params(length=0, labelsize=8)
@@ -110,7 +108,8 @@ def palette(class_names: Sequence[str]) -> np.ndarray:
         shade = colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5 + index % 2 / 2, 1 - index % 3 / 5)
         colours.append(tuple(round(255 * part) for part in shade))
     for index, name in enumerate(class_names):
-        colours[index] = (0, 0, 0) if name.strip("_").lower() == "background" else colours[index]
+        if name.strip("_").lower() == "background":
+            colours[index] = (0, 0, 0)
     return np.array([*colours, (255, 255, 255)], "uint8")
 
 
@@ -119,7 +118,7 @@ def show_mask(
 ) -> None:
     """Draws a mask in its classes' colours over a photo, which is stretched to the mask's shape."""
     show(ax, pixels, title, fontsize=9)
-    step = -(-max(mask.shape) // _LARGEST_OVERLAY)
+    step = math.ceil(max(mask.shape) / _LARGEST_OVERLAY)
     frame = (-0.5, mask.shape[1] - 0.5, mask.shape[0] - 0.5, -0.5)
     ax.images[-1].set_extent(frame)
     colours = palette(class_names)[mask[::step, ::step]]
@@ -132,11 +131,12 @@ def add_legend(figure: Figure, class_names: Sequence[str], present: Iterable[int
 
     names = {**dict(enumerate(class_names)), 255: "no class"}
     shown, colours = sorted(present), palette(class_names) / 255
+    per_column = max(int(4.5 * figure.get_figheight()), 1)  # An inch holds 4.5 entries.
     legend = figure.legend(
         [Patch(facecolor=colours[label], edgecolor="grey") for label in shown],
         [f" {short(names[label])}" for label in shown],  # A leading _ would hide the entry.
         loc="outside right upper",
-        ncols=-(-len(shown) // max(int(4.5 * figure.get_figheight()), 1)) or 1,
+        ncols=math.ceil(len(shown) / per_column) or 1,
         fontsize=9,
         frameon=False,
     )

@@ -114,6 +114,7 @@ def _write(entries: Iterable[_Entry], path: Path, folder: Path) -> list[str]:
         parts = [part for part in re.split(r"[/\\]", entry.name) if part not in ("", ".")]
         names.DEPTH.check(len(parts) - 1, str(path))
         target = folder.joinpath(*parts)
+        # `tarfile.data_filter` would not cover zips, and lets absolute and Windows paths through.
         is_absolute = re.match(r"[/\\]|[A-Za-z]:[/\\]", entry.name) and parts
         if ".." in parts or is_absolute or not target.is_relative_to(folder):
             raise ValueError(
@@ -163,9 +164,10 @@ def _zip_entries(file: IO[bytes], path: Path, folder: Path) -> Iterator[_Entry]:
 
 
 class _Header(tarfile.TarInfo):
-    """tarfile reads an extended header into memory, whatever size it claims."""
+    """Limits an extended header, which tarfile reads into memory whatever size it claims."""
 
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:  # Its hook for subclasses.
+    # tarfile names this as its hook for subclasses. Later Pythons do not call `frombuf`.
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.type in (b"x", b"X", b"g", b"L", b"K") and self.size > 2**26:
             raise tarfile.ReadError(f"a header claims {self.size:,} bytes")
         return super()._proc_member(archive)  # type: ignore[misc]

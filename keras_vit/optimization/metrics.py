@@ -25,15 +25,18 @@ class Accuracy(metrics.CategoricalAccuracy):
 
 
 @register
-class ExactMatch(metrics.Mean):
-    """The accuracy of several labels: the share of images with every one of them right."""
+class ExactMatch(metrics.Accuracy):
+    """The accuracy of several labels: the share of images with every one of them right.
+
+    The base class tells callbacks such as `EarlyStopping` that higher is better.
+    """
 
     def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
         super().__init__(name=name, dtype=dtype)
 
     def update_state(self, labels: Tensor, logits: Tensor, sample_weight: Any = None) -> None:
         matches = ops.all(ops.equal(as_targets(labels, logits) > 0.5, logits > 0), axis=-1)
-        super().update_state(ops.cast(matches, self.dtype), sample_weight)
+        super().update_state(matches, ops.ones_like(matches), sample_weight)
 
 
 class Around(metrics.Metric):
@@ -133,7 +136,7 @@ def _index(targets: Tensor, probs: Tensor, logits: Tensor) -> tuple[Tensor, Tens
     return ops.argmax(targets, -1), probs
 
 
-def _index_and_answer(targets: Tensor, probs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+def _index_and_prediction(targets: Tensor, probs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return ops.argmax(targets, -1), ops.argmax(probs, -1)
 
 
@@ -141,7 +144,7 @@ def _one_hot_and_answer(targets: Tensor, probs: Tensor, logits: Tensor) -> tuple
     return targets, ops.argmax(probs, -1)
 
 
-_OF_ONE_CLASS = (_one_hot, _index, _index_and_answer, _one_hot_and_answer)
+_OF_ONE_CLASS = (_one_hot, _index, _index_and_prediction, _one_hot_and_answer)
 _THRESHOLDED = (
     *(metrics.Precision, metrics.Recall, metrics.AUC, metrics.BinaryAccuracy, metrics.BinaryIoU),
     *(metrics.TruePositives, metrics.TrueNegatives, metrics.FalsePositives, metrics.FalseNegatives),
@@ -161,10 +164,10 @@ _FORMS: dict[type, Form] = {
     metrics.SparseCategoricalAccuracy: _index,
     metrics.SparseTopKCategoricalAccuracy: _index,
     metrics.SparseCategoricalCrossentropy: _index,
-    metrics.Accuracy: _index_and_answer,
+    metrics.Accuracy: _index_and_prediction,
 }
 _FORMS_OF_IOU: dict[tuple[bool, bool], Form] = {  # By `sparse_y_true` and `sparse_y_pred`.
-    (True, True): _index_and_answer,
+    (True, True): _index_and_prediction,
     (True, False): _index,
     (False, True): _one_hot_and_answer,
     (False, False): _one_hot,
@@ -245,7 +248,7 @@ def misreads_logits(saved: Any, outputs: int) -> bool:
     form = kind and _form(kind, config)
     if spelled.endswith(("crossentropy", "divergence")):
         return form is not None
-    return form in (_each_chance, _index_and_answer, _one_hot_and_answer)
+    return form in (_each_chance, _index_and_prediction, _one_hot_and_answer)
 
 
 def accuracy(outputs: int, judges_each_class: bool, name: str = "accuracy") -> metrics.Metric:

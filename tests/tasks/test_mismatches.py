@@ -145,3 +145,15 @@ class TestUntrainedHeads:
 def test_images_without_labels_cannot_be_evaluated(task):
     with pytest.raises(ValueError, match="no labels"):
         evaluation.evaluate(trained(tiny(task=task, num_classes=3)), IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "shape"),
+    [("multi_label", "accuracy", (3,)), ("segmentation", "mean_iou", (16, 16))],
+)
+def test_early_stopping_knows_that_higher_is_better(task, metric, shape):
+    model, stopping = tiny(task=task, num_classes=3), keras.callbacks.EarlyStopping(metric)
+    model.compile()
+    labels = np.random.default_rng(0).integers(0, 2, (len(IMAGES), *shape))
+    model.fit(IMAGES, labels, callbacks=[stopping], verbose=0)
+    assert stopping.monitor_op(1.0, 0.0)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import keras
@@ -22,6 +23,13 @@ TINY = {
     "mlp_dim": 24,
 }
 QUICK_START = "import gc; gc.disable()\n"  # Collecting takes a fifth of the imports' time.
+# These halve the time to compile a tiny model. XLA aborts on a flag that it does not know, so they
+# are only for a release that is known to have them.
+QUICK_JAX = (
+    {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"}
+    if metadata.version("jaxlib").startswith("0.10.")
+    else {}
+)
 COLOURS = {"blue": (30, 60, 220), "green": (40, 200, 60), "red": (220, 40, 30)}
 
 

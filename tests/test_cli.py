@@ -228,7 +228,7 @@ class TestCommands:
         assert status == 1 and "holds no predictions" in error
         assert (tmp_path / "=photos/notes.txt").read_text() == "?"
 
-    def test_a_label_file_with_several_labels(self, tmp_path, capsys):
+    def test_a_label_file_with_several_labels(self, tmp_path, capsys, blank_pictures):
         photos = colour_folder(tmp_path / "photos")
         tags = {"blue": "cold", "green": "cold+leafy", "red": "warm"}
         rows = [f"{name}\\{n};{tag}" for name, tag in tags.items() for n in range(8)]
@@ -263,7 +263,7 @@ class TestCommands:
 
 
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="Export is quickest there")
-def test_cheap_training_skips_corrupt_files_and_exports(tmp_path, capsys):
+def test_cheap_training_skips_corrupt_files_and_exports(tmp_path, capsys, blank_pictures):
     photos, run = colour_folder(tmp_path / "photos", 4), tmp_path / "run"
     (photos / "red" / "bad.jpg").write_text("no picture")
     trained(tiny()).save(tmp_path / "start.keras")

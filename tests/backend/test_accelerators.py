@@ -3,6 +3,7 @@
 JAX's steps are lowered for CUDA and for TPUs. TensorFlow's are held against its kernel registry.
 """
 
+import functools
 import re
 from types import SimpleNamespace
 
@@ -116,15 +117,20 @@ def operations(graph):
         yield from function.graph.get_operations()
 
 
-def has_kernel(operation, device):
-    from tensorflow.python.framework import kernels
+@functools.cache
+def kernels_of(kind):
+    from tensorflow.python.framework import kernels as registry
 
+    return registry.get_registered_kernels_for_op(kind).kernel
+
+
+def has_kernel(operation, device):
     def allows(constraint):
         value = operation.get_attr(constraint.name)
         types = {kind.as_datatype_enum for kind in keras.tree.flatten(value)}
         return types <= set(constraint.allowed_values.list.type)
 
-    found = kernels.get_registered_kernels_for_op(operation.type).kernel
+    found = kernels_of(operation.type)
     return any(k.device_type in device and all(map(allows, k.constraint)) for k in found)
 
 
@@ -153,7 +159,6 @@ def has_kernel(operation, device):
 )
 def test_tensorflows_step_can_be_compiled_for_a_gpu(precision, make, monkeypatch):
     import tensorflow as tf
-    from tensorflow.python.framework import kernels as registry
 
     if not tf.test.is_built_with_cuda():
         pytest.skip("This build of TensorFlow registers no GPU kernels")
@@ -166,7 +171,7 @@ def test_tensorflows_step_can_be_compiled_for_a_gpu(precision, make, monkeypatch
     # A variable of a type that a GPU cannot hold is on the CPU, out of a compiled step's reach.
     on_gpu = {
         tf.as_dtype(kind).name
-        for kernel in registry.get_registered_kernels_for_op("VarHandleOp").kernel
+        for kernel in kernels_of("VarHandleOp")
         for kind in (kernel.constraint[0].allowed_values.list.type if kernel.constraint else ())
         if kernel.device_type in ("GPU", "DEFAULT")
     }

@@ -24,7 +24,18 @@ from tests.helpers import arrays, close, colour_folder, photo, pixels, tiny, tra
 OWN_LAYERS = ["siglip", "clip", "dinov2_registers", "dinov3_plus", "deit_distilled", "mae"]
 
 
-@pytest.mark.parametrize("family", [x for x in peers.FAMILIES if not x.startswith("vit")])
+# These are other files for layers that the rest of their family runs on each backend.
+SAME_LAYERS = ("siglip_vision", "clip_vision", "clip_projection", "deit")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[pytest.mark.any_backend] if name in SAME_LAYERS else [])
+        for name in peers.FAMILIES
+        if not name.startswith("vit")
+    ],
+)
 def test_outputs_match_at_the_trained_size_and_at_another(family, tmp_path):
     theirs = peers.saved(family, tmp_path)
     for size in [(16, 16), (24, 12)]:

@@ -39,7 +39,9 @@ def peer(preset, kind, processor, photos, size=None):
         return model(**inputs, **({"interpolate_pos_encoding": True} if size else {}))
 
 
-@pytest.mark.parametrize("size", [(224, 224), (256, 192)])
+@pytest.mark.parametrize(
+    "size", [(224, 224), pytest.param((256, 192), marks=pytest.mark.any_backend)]
+)
 def test_vit_b16_logits(vit_b16, photos, size):
     kinds = (transformers.ViTForImageClassification, transformers.ViTImageProcessorPil)
     expected = peer("vit_b16", *kinds, photos, size).logits

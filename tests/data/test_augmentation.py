@@ -114,15 +114,13 @@ class TestSteps:
 def test_everything_is_seeded_and_trains_on_this_backend():
     def steps():
         layers = keras.Sequential([keras.layers.RandomContrast(0.3, seed=1)])
-        return [
-            "random_crop",
-            "pad_crop",
-            "flip",
-            "rand_augment",
-            "random_erasing",
-            layers,
-            "mixup",
-        ]
+        # These steps are TensorFlow's on each backend, and slow to trace.
+        others = (
+            ["pad_crop", "rand_augment", "random_erasing"]
+            if keras.config.backend() == "torch"
+            else []
+        )
+        return ["random_crop", "flip", *others, layers, "mixup"]
 
     source = pixels(8, (20, 20)), np.arange(8) % 4
     first, again, other = (augmented(source, steps(), seed)[0] for seed in (0, 0, 1))

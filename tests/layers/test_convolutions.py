@@ -25,7 +25,7 @@ def test_the_stem_is_pytorchs_convolutions():
     close(model.get_layer("stem")(images.astype("float32")), maps, 1e-4)
 
 
-@pytest.mark.any_backend
+@pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="Export is quickest there")
 def test_the_compact_preset_is_saved_exported_and_inspected(tmp_path):
     model, images = (
         trained(ViT.from_preset("vit_compact", False, num_classes=10)),

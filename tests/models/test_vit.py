@@ -24,11 +24,16 @@ VARIANTS = {
     "locality": {"mlp": "locality"},
     "locality_average": {"mlp": "locality", "pooling": "average"},
 }
+# These recombine what the other variants compute on each backend.
+RECOMBINED = ("no_positions", "sincos_average", "2d", "1d_each_block", "1d_shared")
 
 
-@pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
-def test_variant_matches_numpy_after_saving(settings, tmp_path):
-    model, images = trained(tiny(image_size=(8, 12), **settings)), pixels(2, (8, 12))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.any_backend] if x in RECOMBINED else []) for x in VARIANTS],
+)
+def test_variant_matches_numpy_after_saving(name, tmp_path):
+    model, images = trained(tiny(image_size=(8, 12), **VARIANTS[name])), pixels(2, (8, 12))
     expected = reference.logits(images, arrays(model), model.config)
     model.save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")

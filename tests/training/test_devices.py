@@ -14,7 +14,7 @@ import pytest
 from keras_vit import training
 from keras_vit.backend import devices, hardware
 from tests import reference
-from tests.helpers import QUICK_START, ROOT, arrays, close, pixels, python, tiny
+from tests.helpers import QUICK_JAX, QUICK_START, ROOT, arrays, close, pixels, python, tiny
 from tests.training import on_devices
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
@@ -43,7 +43,7 @@ def same(found, expected):
 
 @only("jax")
 def test_each_layout_on_eight_devices_gives_one_devices_results(one_device, tmp_path):
-    python(MAIN, "eight_jax_devices", tmp_path, JAX_NUM_CPU_DEVICES="8")
+    python(MAIN, "eight_jax_devices", tmp_path, JAX_NUM_CPU_DEVICES="8", **QUICK_JAX)
     found = result(tmp_path)
     same(found["default"], one_device["run"])
     assert found["left"] is None

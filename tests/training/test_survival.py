@@ -134,9 +134,7 @@ class TestFolder:
         return training.train(model, photos, output=output, **{"epochs": 2, "verbose": 0} | options)
 
     @pytest.mark.parametrize(("owner", "name"), [(np, "save"), (ViT, "save")])
-    def test_a_full_disk_leaves_the_last_checkpoint(
-        self, photos, tmp_path, monkeypatch, owner, name
-    ):
+    def test_a_full_disk_leaves_the_last_checkpoint(self, photos, tmp_path, owner, name):
         before = {}
 
         def full(*_, **__):
@@ -144,11 +142,13 @@ class TestFolder:
 
         def fill(_):
             before["checkpoint"] = (tmp_path / "checkpoint.npz").read_bytes()
-            monkeypatch.setattr(owner, name, full)
+            patch.setattr(owner, name, full)
 
-        with pytest.raises(OSError, match="No space left.*intact"):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            pytest.raises(OSError, match="No space left.*intact"),
+        ):
             self.train(photos, tmp_path, callbacks=at(1, 0, fill))
-        monkeypatch.undo()
         assert files(tmp_path)["checkpoint.npz"] == before["checkpoint"]
         same(self.train(photos, tmp_path), self.train(photos, None))
 

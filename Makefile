@@ -9,6 +9,7 @@ CORE := tests/models/test_vit.py tests/models/test_compile.py tests/models/test_
 	tests/test_formats.py tests/data/test_keras_cv.py
 
 RUNS := tests/training tests/tasks tests/evaluation
+BENCHMARKS := tests/test_benchmark_scripts.py
 QUICK_models := tests/models tests/layers tests/optimization tests/inspection tests/test_inference.py
 QUICK_data := tests/data tests/test_images.py tests/test_formats.py tests/test_interface.py \
 	tests/test_structure.py --ignore tests/data/test_tfds.py
@@ -18,8 +19,8 @@ IN_PARALLEL := --jobs=2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--o
 # If it could not keep the result, each of the tests' many processes would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo wheel test lint test-any test-any-runs test-any-others test-colab test-oldest \
-	test-quick test-quick-models test-quick-data test-slow $(BACKENDS:%=test-%)
+.PHONY: demo wheel test lint test-any test-any-runs test-any-others test-benchmarks test-colab \
+	test-oldest test-quick test-quick-models test-quick-data test-slow $(BACKENDS:%=test-%)
 
 demo: $(VENV)/.package
 	$(BIN)/keras-vit train --output runs/demo
@@ -30,9 +31,8 @@ wheel: | $(BIN)/python
 # Colab's tests have an environment of their own, so they run while the main one is installed.
 # The longest jobs come first, so that both cores finish together.
 test: | $(BIN)/python
-	$(MAKE) $(IN_PARALLEL) lint test-colab
-	$(MAKE) $(IN_PARALLEL) test-jax test-tensorflow test-any-others test-any-runs test-torch \
-		test-oldest
+	$(MAKE) $(IN_PARALLEL) test-colab test-tensorflow test-any-others test-jax test-any-runs \
+		test-torch test-benchmarks test-oldest lint
 
 test-quick: lint
 	$(MAKE) $(IN_PARALLEL) test-quick-models test-quick-data
@@ -50,13 +50,17 @@ $(BACKENDS:%=test-%): test-%: $(VENV)/.tests
 	KERAS_BACKEND=$* $(PYTEST) -m "not any_backend and not slow"
 
 # Tests that do not depend on the backend run on PyTorch alone, which has no compile time.
-test-any: test-any-runs test-any-others
+test-any: test-any-runs test-any-others test-benchmarks
 
 test-any-runs: $(VENV)/.tests
 	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow" $(RUNS)
 
 test-any-others: $(VENV)/.tests
-	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow" $(RUNS:%=--ignore %)
+	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow" $(RUNS:%=--ignore %) \
+		--ignore $(BENCHMARKS)
+
+test-benchmarks: $(VENV)/.tests
+	KERAS_BACKEND=torch $(PYTEST) -m "any_backend and not slow" $(BENCHMARKS)
 
 # The oldest Keras that is declared, and KerasCV, lie in a folder that comes first on the path.
 test-oldest: $(VENV)/.oldest

@@ -18,7 +18,7 @@ from PIL import Image
 from keras_vit import ViT, data, evaluation
 
 
-def planted(cifar: Path, scratch: Path, seed: int) -> None:
+def planted(cifar: Path, scratch: Path, seed: int, preset: str | None) -> None:
     rng, classes = np.random.default_rng(seed), sorted(x.name for x in (cifar / "test").iterdir())
     files = [x for name in classes for x in sorted((cifar / "test" / name).iterdir())[:60]]
     labels, chosen = np.arange(600) // 60, rng.permutation(600)
@@ -30,7 +30,7 @@ def planted(cifar: Path, scratch: Path, seed: int) -> None:
         Image.open(files[index]).resize((side, side)).save(copy)
         rows.append((copy, rows[index][1]))
     dataset = data.load(pd.DataFrame(rows, columns=["file", "label"]), validation_fraction=0)
-    found = evaluation.audit(dataset)
+    found = evaluation.audit(dataset, preset)
     hits = {x["image"] for x in found.suspects[:30]} & {str(files[index]) for index in swapped}
     pairs = [{str(files[index]), str(scratch / f"{seed}_{index}.jpg")} for index in copied]
     caught = sum(set(group) in pairs for group in found.duplicates)
@@ -38,9 +38,9 @@ def planted(cifar: Path, scratch: Path, seed: int) -> None:
     print(f"seed {seed}: {len(hits)} of 30 labels, {caught} of 10 copies, {others} other groups")
 
 
-def memory(scratch: Path) -> None:
+def memory(scratch: Path, count: int) -> None:
     rng = np.random.default_rng(0)
-    for index in range(50_000):
+    for index in range(count):
         (folder := scratch / f"photos/{index % 10}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(0, 256, (16, 16, 3), "uint8")).save(folder / f"{index}.png")
     model = ViT(image_size=16, hidden_dim=768, num_layers=1, mlp_dim=8, num_classes=0)
@@ -52,10 +52,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folders", type=lambda name: Path(name).absolute(), nargs="+")
 parser.add_argument("--seeds", type=int, default=10)
 parser.add_argument("--memory", action="store_true")
+parser.add_argument("--count", type=int, default=50_000, help="images for --memory")
+parser.add_argument("--preset", help="another model than the audit's own")
 arguments = parser.parse_args()
 arguments.folders[-1].mkdir(parents=True, exist_ok=True)
 if arguments.memory:
-    memory(*arguments.folders)
+    memory(*arguments.folders, arguments.count)
 else:
     for seed in range(arguments.seeds):
-        planted(*arguments.folders, seed)
+        planted(*arguments.folders, seed, arguments.preset)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from common import add_recipe_option
 from matplotlib.figure import Figure
 
 from keras_vit import data, training
@@ -51,11 +52,14 @@ def main() -> None:
     parser.add_argument(
         "experiments", nargs="*", default=list(EXPERIMENTS), help=", ".join(EXPERIMENTS)
     )
+    add_recipe_option(parser)
     arguments = parser.parse_args()
     cifar = data.load(arguments.data)
     for name in arguments.experiments:
         recipe, changes = EXPERIMENTS[name]
-        run = training.train(None, cifar, recipe, arguments.runs / name, **changes)
+        run = training.train(
+            None, cifar, recipe, arguments.runs / name, **changes | arguments.recipe
+        )
         print(name, run.metrics, flush=True)
     draw(arguments.runs)
 

@@ -1,15 +1,31 @@
-"""What the benchmarks share: taking turns, and reporting ratios with the hardware."""
+"""What the benchmarks share: options, taking turns, and reporting ratios with the hardware."""
 
+import argparse
 import importlib.metadata
+import json
 import os
 import platform
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 BACKENDS = ("jax", "tensorflow", "torch")
+
+# This folder goes last, or its kernels.py would hide the package that transformers needs.
+sys.path.sort(key=lambda entry: Path(entry).resolve() == Path(__file__).resolve().parent)
+
+
+def add_recipe_option(parser: argparse.ArgumentParser) -> None:
+    """Adds `--recipe`, whose fields go to each run."""
+    parser.add_argument("--recipe", type=json.loads, default={}, help="fields to change, as JSON")
+
+
+def for_transformers(preset: str) -> str:
+    """Returns transformers' name for the same weights. Both libraries read a folder of its own."""
+    return "google/vit-base-patch16-224" if preset == "vit_b16" else preset
 
 
 def _about_cpu(*keys: str) -> str:

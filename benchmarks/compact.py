@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from common import add_recipe_option
 
 from keras_vit import ViT, data, training
 
@@ -51,6 +52,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path)
     parser.add_argument("trials", nargs="*", default=list(TRIALS), help=", ".join(TRIALS))
     parser.add_argument("--epochs", type=int, default=2)
+    add_recipe_option(parser)
     arguments = parser.parse_args()
     cifar = dataclasses.replace(data.load(arguments.data), test=None)
     for name in arguments.trials:
@@ -60,7 +62,7 @@ def main() -> None:
         if name == "mimetic":
             mimic(model)
         changes = {"epochs": arguments.epochs, "augment": ["pad_crop", "flip"], **changes}
-        recipe = training.get_recipe("cifar_compact", **changes)
+        recipe = training.get_recipe("cifar_compact", **changes | arguments.recipe)
         metrics = training.train(model, cifar, recipe, arguments.runs / name).metrics
         accuracy, seconds = metrics["validation_accuracy"], metrics["seconds"]
         print(f"{name}: {accuracy:.3f}, {model.count_params():,} weights, {seconds:.0f} s")

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from common import for_transformers
 
 Step = Callable[[], Any]
-REPOSITORY = "google/vit-base-patch16-224"
 SMALL = {"image_size": 32, "patch_size": 4, "hidden_dim": 48, "num_layers": 4, "num_heads": 4}
 
 
@@ -23,7 +23,7 @@ def keras_step(model: Any, images: np.ndarray, trains: bool) -> Step:
 
 
 def ours(
-    images: np.ndarray, trains: bool, gpu: bool, compiled: bool = False, **changes: Any
+    images: np.ndarray, trains: bool, gpu: bool, preset: str, compiled: bool = False, **changes: Any
 ) -> Step:
     """ViT-B/16 with the default `compile()`, or the width-48 CIFAR model on small images."""
     from keras_vit import ViT
@@ -32,7 +32,7 @@ def ours(
         model = ViT(num_classes=10, **SMALL)
     else:
         changes = {"dtype": "mixed_bfloat16" if gpu else None} | changes
-        model = ViT.from_preset("vit_b16", not gpu, image_size=images.shape[1], **changes)
+        model = ViT.from_preset(preset, not gpu, image_size=images.shape[1], **changes)
     model.compile(jit_compile=compiled or "auto")
     return keras_step(model, images, trains)
 
@@ -83,14 +83,16 @@ def torch_step(
     return train if trains else torch.inference_mode()(lambda: logits().cpu().numpy())
 
 
-def transformers(images: np.ndarray, trains: bool, gpu: bool, half: bool = False) -> Step:
+def transformers(
+    images: np.ndarray, trains: bool, gpu: bool, preset: str, half: bool = False
+) -> Step:
     """transformers' ViT-B/16. In bfloat16, it trains under autocast and infers on cast weights."""
     from transformers import ViTConfig, ViTForImageClassification
 
     if gpu:
         model = ViTForImageClassification(ViTConfig(num_labels=1000))
     else:
-        model = ViTForImageClassification.from_pretrained(REPOSITORY)
+        model = ViTForImageClassification.from_pretrained(for_transformers(preset))
     model = model.bfloat16() if half and not trains else model
     options = {"interpolate_pos_encoding": images.shape[1] != 224}
     return torch_step(

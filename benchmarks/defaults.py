@@ -10,6 +10,7 @@ import dataclasses
 from pathlib import Path
 
 from cifar import first_of_each_class
+from common import add_recipe_option
 
 from keras_vit import ViT, data, training
 
@@ -22,6 +23,7 @@ parser.add_argument("data", help="CIFAR-10, as a folder with train/CLASS and tes
 parser.add_argument("runs", type=Path)
 parser.add_argument("--presets", nargs="+", default=PRESETS)
 parser.add_argument("--jobs", nargs="+", choices=SIZES, default=list(SIZES))
+add_recipe_option(parser)
 arguments = parser.parse_args()
 
 cifar = data.load(arguments.data, validation_fraction=0)
@@ -34,9 +36,11 @@ for preset in arguments.presets:
     for job in arguments.jobs:
         row = f"{preset:16}{job:8}"
         for recipe, length in (("finetune", {"epochs": 2}), ("linear_probe", {})):
-            output, size = arguments.runs / f"{preset}_{job}_{recipe}", SIZES[job][patch_size]
-            run = training.train(
-                preset, datasets[job], recipe, output, image_size=size, verbose=0, **length
+            output, size = (
+                arguments.runs / f"{Path(preset).name}_{job}_{recipe}",
+                SIZES[job][patch_size],
             )
+            options = {"image_size": size, "verbose": 0, **length, **arguments.recipe}
+            run = training.train(preset, datasets[job], recipe, output, **options)
             row += f"{run.metrics['test_accuracy']:9.3f}"
         print(row, flush=True)

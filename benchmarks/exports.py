@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from common import for_transformers
 from PIL import Image
 
 from keras_vit import ViT, export
@@ -30,7 +31,7 @@ PEERS = {
 IN_KERAS = {"exact": {}, "auto": {"dtype": "auto"}, "gentle": {"merge_tokens": "gentle"}}
 
 
-def write_peer(path: Path, calibration: np.ndarray | None) -> None:
+def write_peer(preset: str, path: Path, calibration: np.ndarray | None) -> None:
     """Converts transformers' model for OpenVINO, and quantises it with NNCF given images.
 
     An .onnx file gets ONNX Runtime's dynamic int8 instead, which is the fastest without VNNI.
@@ -41,7 +42,7 @@ def write_peer(path: Path, calibration: np.ndarray | None) -> None:
     class FromPixels(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.vit = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+            self.vit = ViTForImageClassification.from_pretrained(for_transformers(preset))
 
         def forward(self, images: torch.Tensor) -> torch.Tensor:
             return self.vit(images.permute(0, 3, 1, 2) / 127.5 - 1).logits
@@ -78,16 +79,16 @@ def runner(file: str, dtype: str = "auto", runtime: str | None = None) -> Runner
     return export.load(file, dtype=dtype)
 
 
-def made(name: str, folder: Path, calibration: np.ndarray) -> Any:
+def made(name: str, preset: str, folder: Path, calibration: np.ndarray) -> Any:
     """Returns a variant as a function of a batch, and writes its file first if it has one."""
     if name in IN_KERAS:
-        return ViT.from_preset("vit_b16", **IN_KERAS[name]).predict_on_batch
+        return ViT.from_preset(preset, **IN_KERAS[name]).predict_on_batch
     if name in OURS:
         path = folder / f"{name}.onnx"
         images = calibration if "int8" in name else None
-        export.save("vit_b16", path, **OURS[name], images=images)
+        export.save(preset, path, **OURS[name], images=images)
     else:
-        write_peer(path := folder / PEERS[name], calibration if "int8" in name else None)
+        write_peer(preset, path := folder / PEERS[name], calibration if "int8" in name else None)
     return runner(str(path))
 
 
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("files", type=Path)
     parser.add_argument("names", nargs="*", default=known, help=", ".join(known))
+    parser.add_argument("--preset", default="vit_b16", help="or a folder that transformers saved")
     arguments = parser.parse_args()
     arguments.files.mkdir(parents=True, exist_ok=True)
     paths = sorted(arguments.photos.glob("*.jpg"))
@@ -107,7 +109,7 @@ def main() -> None:
 
     def answers(name: str) -> np.ndarray:
         batches = np.split(pixels, range(10, len(pixels), 10))
-        run = made(name, arguments.files, pixels[::10])
+        run = made(name, arguments.preset, arguments.files, pixels[::10])
         return np.concatenate([np.argmax(run(batch), axis=1) for batch in batches])
 
     if not (kept := arguments.files / "exact.npy").exists():

@@ -1,6 +1,6 @@
 """The time and memory of each job at a usual size, and at ten times that.
 
-python benchmarks/growth.py FOLDER
+python benchmarks/growth.py FOLDER [--quick]
 """
 
 import argparse
@@ -13,7 +13,13 @@ from pathlib import Path
 from common import describe_machine
 from PIL import Image
 
-COUNTS = (500, 5_000, 50_000)
+SIZES = {
+    "images": (500, 5_000, 50_000),
+    "classes": (10, 1_000, 10_000),
+    "labelled": 20_000,
+    "widths": (1, 6_000, 60_000),
+}
+QUICK = {"images": (30,), "classes": (10,), "labelled": 30, "widths": (600,)}
 COMMAND = ("-m", "keras_vit")
 # So small a model leaves in view what the commands themselves spend on each image.
 SAVE = """
@@ -33,12 +39,12 @@ next(iter(keras_vit.data.prepare(photos.train, model, training=True)))
 """
 REPORT = """
 import sys, numpy, keras_vit
-classes, random = int(sys.argv[2]), numpy.random.default_rng(0)
+classes, count, random = int(sys.argv[2]), int(sys.argv[4]), numpy.random.default_rng(0)
 model = keras_vit.ViT.from_preset(sys.argv[1], num_classes=classes)
 head = model.get_layer("head").kernel
 head.assign(random.normal(size=head.shape))
-images = random.integers(0, 256, (20_000, 32, 32, 3), "uint8")
-keras_vit.evaluation.evaluate(model, (images, numpy.arange(20_000) % classes)).save(sys.argv[3])
+images = random.integers(0, 256, (count, 32, 32, 3), "uint8")
+keras_vit.evaluation.evaluate(model, (images, numpy.arange(count) % classes)).save(sys.argv[3])
 """
 
 
@@ -54,9 +60,9 @@ def show(job: str, size: int, *arguments: object, is_refused: bool = False) -> N
     print(f"{job:24}{size:12,}{seconds:8.1f} s{megabytes:8.0f} MB", flush=True)
 
 
-def more_images(paths: list[Path], model: Path) -> None:
+def more_images(paths: list[Path], model: Path, counts: tuple[int, ...]) -> None:
     """Predicts, and trains for an epoch."""
-    for count in COUNTS:
+    for count in counts:
         photos = model.with_name(f"photos_{count}")
         for path in paths[:: len(paths) // count]:
             (photos / path.parent.name).mkdir(parents=True, exist_ok=True)
@@ -66,23 +72,24 @@ def more_images(paths: list[Path], model: Path) -> None:
         show("train: images", count, *COMMAND, "train", photos, *run)
 
 
-def more_classes(paths: list[Path], model: Path) -> None:
-    """Gives 20,000 images more and more tags, and then classes. The first size is the baseline."""
+def more_classes(paths: list[Path], model: Path, sizes: tuple[int, ...], count: int) -> None:
+    """Gives `count` images more and more tags, and then classes. The first size is the baseline."""
     table, root = model.with_name("tags.csv"), paths[0].parents[1]
-    for tags in (10, 1_000, 10_000):
+    for tags in sizes:
         rows = [
             f"{path.relative_to(root)},t{at % tags} t{at * 7 % tags} t{at // 3 % tags}"
-            for at, path in enumerate(paths[:20_000])
+            for at, path in enumerate(paths[:count])
         ]
         table.write_text("\n".join(["file,tags", *rows]))
         show("first batch: tags", tags, "-c", FIRST_BATCH, table, root, model)
-    for classes in (10, 1_000, 10_000):
-        show("report: classes", classes, "-c", REPORT, model, classes, model.with_name("report"))
+    for classes in sizes:
+        arguments = (model, classes, model.with_name("report"), count)
+        show("report: classes", classes, "-c", REPORT, *arguments)
 
 
-def longer_strips(cropping_model: Path) -> None:
+def longer_strips(cropping_model: Path, widths: tuple[int, ...]) -> None:
     """Classifies an image that is one pixel high."""
-    for width in (1, 6_000, 60_000):
+    for width in widths:
         Image.new("RGB", (width, 1)).save(strip := cropping_model.with_name("strip.png"))
         show("predict: strip's width", width, *COMMAND, "predict", cropping_model, strip)
 
@@ -106,15 +113,18 @@ def main() -> None:
     """Prints a row for each job and size."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="CIFAR-10's train folder: 50,000 in classes")
-    paths = sorted(parser.parse_args().folder.resolve().glob("*/*.jpg"))
+    parser.add_argument("--quick", action="store_true", help="each job at one small size")
+    arguments = parser.parse_args()
+    paths = sorted(arguments.folder.resolve().glob("*/*.jpg"))
+    sizes = QUICK if arguments.quick else SIZES
     describe_machine("keras")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["KERAS_VIT_CACHE"] = f"{scratch}/cache"
         model, cropping_model = Path(scratch, "a.keras"), Path(scratch, "b.keras")
-        subprocess.run([sys.executable, "-c", SAVE, model, cropping_model], check=True)
-        more_images(paths, model)
-        more_classes(paths, model)
-        longer_strips(cropping_model)
+        show("save: models", 2, "-c", SAVE, model, cropping_model)
+        more_images(paths, model, sizes["images"])
+        more_classes(paths, model, sizes["classes"], sizes["labelled"])
+        longer_strips(cropping_model, sizes["widths"])
         refusals(model)
 
 

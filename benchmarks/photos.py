@@ -51,7 +51,7 @@ def rate(job: Callable[[], object], count: int) -> float:
     return count / (time.perf_counter() - start)
 
 
-def classifying(model: ViT, paths: list[Path]) -> None:
+def classifying(model: ViT, paths: list[Path], rounds: int) -> None:
     """Prints the agreement on all the photos, and the rates on 32."""
     arrays = decoded_whole(paths)
     answers = [[top[0][0] for top in model.classify(images)] for images in (arrays, paths)]
@@ -60,10 +60,10 @@ def classifying(model: ViT, paths: list[Path]) -> None:
     sources = {"arrays": arrays[:32], "12-megapixel JPEGs": paths[:32]}
     jobs = {name: functools.partial(model.classify, images) for name, images in sources.items()}
     rates = {name: functools.partial(rate, job, len(paths[:32])) for name, job in jobs.items()}
-    report(take_turns(rates, 3), "arrays")
+    report(take_turns(rates, rounds), "arrays")
 
 
-def training(model: ViT, paths: list[Path]) -> None:
+def training(model: ViT, paths: list[Path], rounds: int) -> None:
     """Prints the rates of a pass of one step, in which no decoding is hidden behind another."""
     model.compile()
     labels, rates = np.arange(len(paths)), {}
@@ -72,10 +72,10 @@ def training(model: ViT, paths: list[Path]) -> None:
         job = functools.partial(model.fit, batches, shuffle=False, verbose=0)
         rates[name] = functools.partial(rate, job, len(paths))
     job()
-    report(take_turns(rates, 3), "arrays")
+    report(take_turns(rates, rounds), "arrays")
 
 
-def starting() -> None:
+def starting(rounds: int) -> None:
     """Prints starts a second."""
     commands = {
         "import keras_vit": [sys.executable, "-c", "import keras_vit"],
@@ -83,7 +83,7 @@ def starting() -> None:
     }
     run = functools.partial(subprocess.run, capture_output=True, check=True)
     rates = {k: functools.partial(rate, functools.partial(run, v), 1) for k, v in commands.items()}
-    report(take_turns(rates, 3), "import keras_vit")
+    report(take_turns(rates, rounds), "import keras_vit")
 
 
 def main() -> None:
@@ -91,15 +91,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs")
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--preset", default="vit_b16")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     paths = sorted(arguments.photos.glob("*.jpg"))
     paths = paths[:: max(1, len(paths) // arguments.count)]
     describe_machine("keras", "pillow", "simplejpeg")
-    model = ViT.from_preset("vit_b16", dtype="auto")
+    model = ViT.from_preset(arguments.preset, dtype="auto")
     with tempfile.TemporaryDirectory() as scratch:
-        classifying(model, enlarged(paths, Path(scratch, "12"), (4000, 3000), 1))
-        training(model, enlarged(paths[:8], Path(scratch, "24"), (6000, 4000), 6))
-    starting()
+        classifying(model, enlarged(paths, Path(scratch, "12"), (4000, 3000), 1), arguments.rounds)
+        training(model, enlarged(paths[:8], Path(scratch, "24"), (6000, 4000), 6), arguments.rounds)
+    starting(arguments.rounds)
 
 
 if __name__ == "__main__":

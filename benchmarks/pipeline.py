@@ -53,6 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--only", choices=("crops", "randaugment"))
+    parser.add_argument("--rounds", type=int, help="15 for crops and 3 for RandAugment by default")
     arguments = parser.parse_args()
     split = data.load(arguments.folder, validation_fraction=0).train
     describe_machine("keras", "tensorflow")
@@ -69,15 +70,15 @@ def main() -> None:
             "crop and flip": ours(),
             "the same, antialiased": ours(antialias=True),
         }
-        report(take_turns(crops, 15), "bare tf.data")
+        report(take_turns(crops, arguments.rounds or 15), "bare tf.data")
     if arguments.only != "crops":
         augmented = {
             "keras.layers.RandAugment": ours(
-                keras.layers.RandAugment(), of=split.subset(range(96))
+                keras.layers.RandAugment(), of=split.subset(range(min(96, len(split))))
             ),
             "data.RandAugment": ours(data.RandAugment()),
         }
-        report(take_turns(augmented, 3), "keras.layers.RandAugment")
+        report(take_turns(augmented, arguments.rounds or 3), "keras.layers.RandAugment")
 
 
 if __name__ == "__main__":

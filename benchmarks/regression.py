@@ -8,13 +8,13 @@ angle of up to 30 degrees that each photo is turned by, measured on a fifth of t
 """
 
 import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from common import add_recipe_option
 from PIL import Image, ImageOps
 from sklearn.linear_model import RidgeCV
 
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--preset", default="dinov2_s14")
     parser.add_argument("--image-size", type=int, default=224)
-    parser.add_argument("--recipe", type=json.loads, default={}, help="fields to change, as JSON")
+    add_recipe_option(parser)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         frame = globals()[arguments.problem](arguments.folder.absolute(), Path(scratch))

@@ -21,6 +21,7 @@ from common import BACKENDS, cpu_features, describe_machine, ratio, report, take
 FLOPS = 2 * 17.56e9  # One image through ViT-B/16 with every token. Training is three times that.
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312, "L4": 121}  # NVIDIA's, dense bfloat16.
 PEERS = ("peer", "timm", "transformers")  # How their names start.
+WITH_WEIGHTS = ("ours", "transformers")  # The contenders that load the same checkpoint.
 SHAPES = {"narrow_training": (32, 128), "single": (224, 1), "merging_at_448": (448, 2)}
 
 
@@ -119,15 +120,16 @@ def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespa
         for name, entry in group.items():
             python = arguments.keras_hub if entry.library == "hub" else sys.executable
             script, options = Path(__file__).with_name("contenders.py"), shared | entry.options
+            chosen = {"preset": arguments.preset} if entry.library in WITH_WEIGHTS else {}
             worker = subprocess.Popen(
-                [python, script, entry.library, str(size), json.dumps(options)],
+                [python, script, entry.library, str(size), json.dumps(options | chosen)],
                 env=os.environ | hidden | quiet | {"KERAS_BACKEND": entry.backend},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
             )
             logit = ask(stack.enter_context(worker), batch)
-            if entry.library in ("ours", "transformers") and not any(options.values()):
+            if entry.library in WITH_WEIGHTS and not any(options.values()):
                 logits.append(logit)
             rates[name] = functools.partial(rate, name, worker)
         if logits and max(logits) - min(logits) > 1e-3:
@@ -161,6 +163,7 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--gpu", action="store_true", help="bfloat16 on a GPU, beside timm")
     parser.add_argument("--peak-tflops", type=float, help="of a GPU that is not known")
+    parser.add_argument("--preset", default="vit_b16", help="or a folder that transformers saved")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()

@@ -1,6 +1,6 @@
 """Mean IoU on large images: shrunk, in tiles, and by default.
 
-    python benchmarks/tiles.py RUN CAMVID_FOLDER
+    python benchmarks/tiles.py RUN CAMVID_FOLDER [--shrink N]
 
 The images are CamVid's validation frames, enlarged or laid side by side.
 """
@@ -17,6 +17,7 @@ from keras_vit import ViT
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", help="a model that was trained on CamVid")
 parser.add_argument("camvid", type=Path)
+parser.add_argument("--shrink", type=int, default=1, help="divides the enlarged frames' sides")
 arguments = parser.parse_args()
 
 images, masks = (
@@ -33,12 +34,15 @@ def mosaic(frames: list[Image.Image]) -> list[np.ndarray]:
     return [np.vstack([np.hstack(frames[:96:6][start : start + 4]) for start in (0, 4, 8, 12)])]
 
 
+medium, large = (
+    (w // arguments.shrink, h // arguments.shrink) for w, h in ((960, 720), (2352, 1792))
+)
 cases = {
     f"{len(images[chosen])} frames at {size[0]}x{size[1]}": (
         enlarged(images[chosen], size, Image.Resampling.BICUBIC),
         enlarged(masks[chosen], size, Image.Resampling.NEAREST),
     )
-    for chosen, size in ((slice(5, None, 34), (960, 720)), (slice(50, 51), (2352, 1792)))
+    for chosen, size in ((slice(5, None, 34), medium), (slice(50, 51), large))
 }
 cases["16 frames side by side"] = mosaic(images), mosaic(masks)
 model = ViT.from_preset(arguments.run)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from cifar import first_of_each_class
+from common import add_recipe_option
 
 from keras_vit import ViT, data, evaluation, training, zero_shot
 from keras_vit.checkpoints.presets import imagenet_classes
@@ -17,6 +18,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("photos", type=Path, help="ImageNet photos, named INDEX_WNID.jpg")
 parser.add_argument("cifar", help="CIFAR-10, as a folder with train/CLASS and test/CLASS")
 parser.add_argument("--preset", default="siglip_b16")
+parser.add_argument("--shots", nargs="+", type=int, default=[1, 10], help="labels in a class")
+add_recipe_option(parser)
 arguments = parser.parse_args()
 
 cifar = data.load(arguments.cifar, validation_fraction=0)
@@ -26,11 +29,13 @@ print(
     f"CIFAR-10, no labels: {evaluation.evaluate(words, test, verbose=False).accuracy:.3f}",
     flush=True,
 )
-for count in (1, 10):
+for count in arguments.shots:
     few = dataclasses.replace(cifar, train=first_of_each_class(cifar.train, count), test=test)
     blank = ViT.from_preset(arguments.preset, class_names=cifar.class_names)
     for head, model in (("the words' head", words.reconfigure()), ("a zero head", blank)):
-        accuracy = training.train(model, few, verbose=0).metrics["test_accuracy"]
+        accuracy = training.train(model, few, verbose=0, **arguments.recipe).metrics[
+            "test_accuracy"
+        ]
         print(f"CIFAR-10, {count} a class, from {head}: {accuracy:.3f}", flush=True)
 
 # A class goes by its first name. The two cranes and the two maillots are told apart by more.

@@ -147,6 +147,8 @@ def test_the_code_in_a_pages_tables_runs(page, a_users_folder):
     names |= {"folder": ROOT / "tests/checkpoints/files/timm_vit"}
     formats = {"onnxruntime.": "m.onnx", "Interpreter(": "m.tflite", "saved_model.": "m"}
     for source in code_in_tables(page):
+        for preset in re.findall(r'from_preset\("(\w+)"', source):  # Paths have other characters.
+            assert preset in keras_vit.list_presets()
         source = re.sub(r'from_preset\("[^"]*"', 'from_preset("tiny.keras"', source)
         file = next((file for word, file in formats.items() if word in source), None)
         if file is None:

@@ -45,6 +45,7 @@ def test_files_are_read_a_bounded_way_ahead_and_in_order(tmp_path):
     for index, (path, found) in enumerate(prefetched(paths(), CONFIG, 4)):
         assert path == taken[index] and (found.result() == index).all()
         assert len(taken) == min(index + 5, 30)
+    assert index == 29
 
 
 @pytest.mark.skipif(keras.config.backend() != "jax", reason="Only JAX compiles for each size")

@@ -10,7 +10,7 @@ from keras_vit import ViT, data, training
 from keras_vit.backend import cpus
 from keras_vit.training import MomentumSGD
 from tests import reference
-from tests.helpers import arrays, colour_folder, pixels, tiny, trained
+from tests.helpers import arrays, colour_folder, numpy, pixels, tiny, trained
 
 ZEN_5 = {"AuthenticAMD", "avx2", "avx512_bf16"}
 
@@ -50,7 +50,7 @@ def test_only_auto_leaves_float32_and_its_choice_is_not_saved(fast_bfloat16, tmp
     assert ViT.from_preset(tmp_path / "a.keras", dtype="auto").compute_dtype == "bfloat16"
 
 
-def test_bfloat16_follows_the_reference_and_the_exact_gradients_as_weights_change():
+def test_bfloat16_follows_the_reference_and_the_exact_gradients():
     exact = tiny(hidden_dim=128, mlp_dim=128)  # Wide enough for each backend's own kernels.
     exact.get_layer("head").kernel.assign(np.random.default_rng(0).normal(0, 0.1, (128, 3)))
     half, before, images = exact.reconfigure(dtype="mixed_bfloat16"), arrays(exact), pixels(4)
@@ -63,12 +63,48 @@ def test_bfloat16_follows_the_reference_and_the_exact_gradients_as_weights_chang
     for name in (name for name in before if name.endswith(("kernel", "gamma"))):
         assert distance(after[name] - before[name], expected[name] - before[name]) < 0.15, name
 
-    # Whatever inference kept of the earlier weights must not be used again.
-    half.predict_on_batch(images)
-    project = half.get_layer("block_0").mlp.project.kernel
-    project.assign(-2 * arrays(half)["block_0/mlp/project/kernel"].astype("float32"))
-    expected = reference.logits(images, arrays(half), exact.config)
-    assert distance(half.predict_on_batch(images), expected) < 0.03
+    assert (
+        distance(half.predict_on_batch(images), reference.logits(images, after, exact.config))
+        < 0.03
+    )
+
+
+@pytest.mark.skipif(keras.config.backend() != "torch", reason="Only PyTorch packs kernels")
+def test_a_packed_kernel_is_kept_until_the_kernel_is_written_to(monkeypatch):
+    """oneDNN's two functions are staged, since a CPU without bfloat16 would never pack."""
+    import torch
+
+    from keras_vit.backend import torch_cpu
+
+    def pack(kernel, _rows):
+        packed.append(kernel.clone())
+        return packed[-1]
+
+    def linear(matrix, kernel, bias, activation, _, approximation):
+        product = torch.nn.functional.linear(matrix, kernel, bias)
+        is_gelu = activation == "gelu"
+        return torch.nn.functional.gelu(product, approximate=approximation) if is_gelu else product
+
+    def packs():
+        packed.clear()
+        expected = reference.logits(pixels(), arrays(model), model.config)
+        assert distance(model.predict_on_batch(pixels()), expected) < 0.03
+        return len(packed)
+
+    monkeypatch.setattr(torch_cpu, "_has_kernels", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", pack)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", linear)
+    model, packed = tiny(hidden_dim=128, mlp_dim=128, dtype="mixed_bfloat16"), []
+    model.get_layer("head").kernel.assign(np.random.default_rng(0).normal(0, 0.1, (128, 3)))
+    assert packs() > 1 and packs() == 0
+
+    kernel = model.get_layer("block_0").mlp.project.kernel
+    changed = numpy(kernel)
+    changed[1] = 1  # One row, which a sample of the values would miss.
+    kernel.assign(changed)
+    assert packs() == 1
+    kernel.value.data.mul_(-2)  # PyTorch does not count this write.
+    assert packs() == 1
 
 
 @pytest.mark.any_backend

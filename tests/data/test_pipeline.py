@@ -3,21 +3,36 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_vit import ViTConfig, data
+from keras_vit import ViTConfig, data, evaluation
 from keras_vit.backend.tf_data import tf
 from keras_vit.data.sources import streams
 from keras_vit.images.resizing import resize
 from tests import reference
 from tests.helpers import arrays, close, colour_folder, photo, pixels, tiny, trained
+from tests.scenes import scenes
 
 pytestmark = pytest.mark.any_backend
 
 CONFIG = ViTConfig(image_size=(16, 24), patch_size=8, num_classes=3)
 
 
-def test_no_tuning_thread_can_hold_up_the_end_of_a_pass():
-    batches = data.prepare(pixels(), CONFIG).map(lambda images: images)
-    assert batches.options().autotune.enabled is False
+def test_each_whole_pass_that_the_package_starts_is_without_tf_datas_tuning(monkeypatch):
+    """On busy cores, the tuning thread can hold up the end of a pass for a minute."""
+    tuning, start = [], tf.data.Dataset.__iter__
+
+    def watched(dataset):
+        if not 0 <= dataset.cardinality() <= streams.FIRST:
+            tuning.append(dataset.options().autotune.enabled)
+        return start(dataset)
+
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", watched)
+    images, masks = scenes(count := streams.FIRST + 1, (16, 16))
+    for task, labels in (("classification", np.arange(count) % 3), ("segmentation", masks)):
+        model = trained(tiny(task=task, num_layers=1))
+        stream = tf.data.Dataset.from_tensor_slices((images, labels))
+        next(iter(data.prepare(stream, model, 1, training=True).map(lambda images, _: images)))
+        evaluation.evaluate(model, stream, verbose=False)
+    assert set(tuning) == {False}
 
 
 def collect(batches):

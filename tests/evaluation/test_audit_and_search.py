@@ -102,7 +102,9 @@ def test_out_of_fold_predictions_are_scikit_learns_and_keep_a_unit_together():
     weights = rng.random(60)
     features = vectors - vectors.mean(axis=0)
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    for rows, said in out_of_fold.predictions(vectors, targets, units, weights):
+    folds = list(out_of_fold.predictions(vectors, targets, units, weights))
+    assert sorted(np.concatenate([rows for rows, _ in folds])) == list(range(60))
+    for rows, said in folds:
         others = np.setdiff1d(range(60), rows)
         assert not set(units[rows]) & set(units[others])
         close(

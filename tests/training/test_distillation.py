@@ -141,7 +141,7 @@ class TestOnOneBackend:
             interrupted = {"callbacks": at(0, 1, interrupt), **options}
             training.train(student(), dataset, "distill_once", tmp_path, **interrupted)
         training.train(student(), dataset, "distill_once", tmp_path, **options)
-        assert sum(asked) == 15 + 12
+        assert sum(asked) == 15 + 12 and shown
         for images, targets, *_ in shown:
             close(targets, special.softmax(images.mean(axis=(1, 2))[:, ::-1] / 60, axis=1), 0.01)
         assert not list(tmp_path.rglob("targets"))

@@ -6,16 +6,12 @@ import json
 import os
 import platform
 import statistics
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 BACKENDS = ("jax", "tensorflow", "torch")
-
-# This folder goes last, or its kernels.py would hide the package that transformers needs.
-sys.path.sort(key=lambda entry: Path(entry).resolve() == Path(__file__).resolve().parent)
 
 
 def add_recipe_option(parser: argparse.ArgumentParser) -> None:

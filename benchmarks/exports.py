@@ -51,7 +51,7 @@ def write_peer(preset: str, path: Path, calibration: np.ndarray | None) -> None:
         names = {"input_names": ["images"], "output_names": ["logits"]}
         axes = {"dynamic_axes": {"images": [0], "logits": [0]}, "dynamo": False}
         torch.onnx.export(FromPixels().eval(), torch.zeros(2, 224, 224, 3), path, **names, **axes)
-        quantize.as_they_come(path, keeps_head=False)
+        quantize.dynamically(path, keeps_head=False)
         return
     openvino, nncf = libraries.load("openvino"), libraries.load("nncf")
     example = {"example_input": torch.zeros(2, 224, 224, 3), "input": [-1, 224, 224, 3]}

@@ -115,12 +115,12 @@ def test_a_script_reaches_its_last_figure(line, ending, command_line, monkeypatc
 
 @pytest.mark.any_backend
 def test_no_script_is_left_out():
-    others = {"common", "contenders", "exports", "growth", "kernels"}
+    others = {"common", "contenders", "exports", "growth", "cpu_kernels"}
     assert {path.stem for path in FOLDER.glob("*.py")} == {*SCRIPTS, *others}
 
 
 def test_kernels(command_line, capsys):
-    runpy.run_path(str(FOLDER / f"{command_line('kernels --quick')}.py"), run_name="__main__")
+    runpy.run_path(str(FOLDER / f"{command_line('cpu_kernels --quick')}.py"), run_name="__main__")
     assert re.search(f"training: .* {NUMBER} ", capsys.readouterr().out)
 
 

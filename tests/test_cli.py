@@ -189,7 +189,7 @@ class TestCommands:
         assert shares == pytest.approx({x: (mask == x).mean() for x in np.unique(mask)}, abs=0.02)
 
         teacher = Teacher(trained(tiny(num_layers=1, pixel_range=(0, 4095))), [], False)
-        teacher.meet(student := tiny(num_layers=1, float_range=(0, 1)))
+        teacher.match_student(student := tiny(num_layers=1, float_range=(0, 1)))
         view = TeacherLogits(teacher, None, None).view(student.config)
         assert (view.pixel_range, view.float_range) == ((0, 4095), (0, 1))
 

@@ -63,15 +63,15 @@ def imagenet_real(
     guards.check_takes_pixels(model)
     guards.check_trained(model)
     if images is not None and labels is not None:
-        split, answers = _from_files(Path(images).expanduser(), Path(labels).expanduser())
+        split, real_labels = _from_files(Path(images).expanduser(), Path(labels).expanduser())
     elif images is None and labels is None:
-        split, answers = _from_tfds(data_dir)
+        split, real_labels = _from_tfds(data_dir)
     else:
         raise ValueError("Pass both `images` and `labels`, or neither to read from TFDS.")
 
     found = outputs_for_batches(model, pipeline.prepare(split, config, batch_size), verbose)
     predictions = np.concatenate([scores.argmax(axis=1) for *_, scores in found])
-    right = [guess in answer for guess, answer in zip(predictions, answers, strict=True)]
+    right = [label in accepted for label, accepted in zip(predictions, real_labels, strict=True)]
     return {"accuracy": float(np.mean(right)), "examples": len(right)}
 
 
@@ -101,7 +101,7 @@ def _from_tfds(data_dir: Location) -> tuple[Split, list[Any]]:
     tfds.fetch(builder)
     records = tfds.read(builder, "validation", "image", ["real_label"])
     records = records.filter(graph_function(lambda x: tf.size(x["real_label"]) > 0))
-    answers = list(records.map(graph_function(lambda x: x["real_label"])).as_numpy_iterator())
+    real_labels = list(records.map(graph_function(lambda x: x["real_label"])).as_numpy_iterator())
     first = graph_function(lambda x: {"image": x["image"], "label": x["real_label"][0]})
-    records, count = records.map(first), len(answers)
-    return Split(ImageStream(records, count), Classes(StreamLabels(records, count))), answers
+    records, count = records.map(first), len(real_labels)
+    return Split(ImageStream(records, count), Classes(StreamLabels(records, count))), real_labels

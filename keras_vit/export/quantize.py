@@ -72,7 +72,7 @@ def _peaks(model: Any, tensors: list[str], pixels: np.ndarray) -> dict[str, np.n
     return peaks
 
 
-def as_they_come(path: Path, keeps_head: bool) -> None:
+def dynamically(path: Path, keeps_head: bool) -> None:
     """Dynamic quantisation, in place: each activation's range is measured at run time."""
     libraries.load("onnxruntime")
     options = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul"]}

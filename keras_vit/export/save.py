@@ -115,7 +115,7 @@ def save(
             )
         else:
             scope.enter_context(custom_models.in_float32(opened))
-            source = _users(opened, merge_tokens, class_names)
+            source = _custom_source(opened, merge_tokens, class_names)
         shapes = (x.shape[1:] for x in source.model.outputs)
         output_size = sum(math.prod(side or 1 for side in shape) for shape in shapes)
         pixels = verification.sample_pixels(images, source.meaning.config, output_size)
@@ -254,7 +254,7 @@ def _ours(model: ImageModel, merge_tokens: Any, class_names: Any) -> _Source:
     return _Source(converted, original, output_kinds.of_ours(converted))
 
 
-def _users(model: keras.Model, merge_tokens: Any, class_names: Any) -> _Source:
+def _custom_source(model: keras.Model, merge_tokens: Any, class_names: Any) -> _Source:
     if merge_tokens is not None:
         raise ValueError(
             "`merge_tokens` cannot change a model of your own. Build it around "
@@ -292,7 +292,7 @@ def _quantize(draft: Path, meaning: OutputKind, calibration: np.ndarray | None) 
             pixels = verification.sample_pixels(None, meaning.config)
             onnx.save(quantize.smoothed(draft, pixels), draft)
             classifies = meaning.name == "logits" and meaning.config.is_classifier
-            quantize.as_they_come(draft, keeps_head=has_head and not classifies)
+            quantize.dynamically(draft, keeps_head=has_head and not classifies)
         else:
             smoothed = quantize.smoothed(draft, calibration)
             onnx.save(quantize.calibrated(smoothed, calibration, has_head), draft)

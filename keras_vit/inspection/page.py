@@ -68,8 +68,8 @@ def write_page(model: ViT, images: Any, output: str | os.PathLike[str]) -> Path:
         is_file = isinstance(image, str | os.PathLike)
         page.heading(os.fspath(image) if is_file else f"Image {number}")
         if classifies:
-            answers = (f"{label} ({chance:.1%})" for label, chance in model.classify(image, 3)[0])
-            page.text(" · ".join(answers))
+            predictions = (f"{label} ({prob:.1%})" for label, prob in model.classify(image, 3)[0])
+            page.text(" · ".join(predictions))
         for kind, plot in _IMAGE_PLOTS.items():
             picture(kind, plot, image, suffix=f"_{number}")
     page.heading("The model")

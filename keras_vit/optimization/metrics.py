@@ -252,7 +252,7 @@ def misreads_logits(saved: Any, outputs: int) -> bool:
 
 
 def accuracy(outputs: int, judges_each_class: bool, name: str = "accuracy") -> metrics.Metric:
-    """Returns the share of images that a head answers rightly."""
+    """Returns the share of images that a head classifies correctly."""
     if judges_each_class:
         return ExactMatch(name)
     return Accuracy(name) if outputs > 1 else metrics.BinaryAccuracy(name, threshold=0.0)

@@ -55,7 +55,7 @@ def train_each(
         if not any(fold_folder.has_work() for fold_folder in fold_folders):
             for fold_folder, fold in zip(fold_folders, folds, strict=True):
                 # Record every fold now, so that they stay disjoint if an image is lost later.
-                manifest.remember(fold_folder, fold)
+                manifest.record(fold_folder, fold)
 
         metrics, rows = defaultdict(list), []
         for number, (fold_folder, fold) in enumerate(zip(fold_folders, folds, strict=True), 1):
@@ -65,7 +65,7 @@ def train_each(
             assert fold.draw is not None
             indices = np.flatnonzero(fold.draw.held).tolist()  # Name images without paths.
             is_pending = not fold_folder.has_work() and manifest.lists_files(fold_folder)
-            if is_pending and not manifest.as_begun(fold_folder, fold):
+            if is_pending and not manifest.stored_dataset(fold_folder, fold):
                 raise ValueError(f"{folder.path} holds folds of other data. Choose another folder.")
             run = train(start, fold, recipe, fold_folder.path, seed=seed, **options)
             if not folder.has(FOLDS):
@@ -73,7 +73,7 @@ def train_each(
             for name, value in run.metrics.items():
                 if name.startswith(("validation_", "test_")) and not name.endswith("_examples"):
                     metrics[name].append(value)
-            fold = manifest.as_begun(fold_folder, fold) or fold
+            fold = manifest.stored_dataset(fold_folder, fold) or fold
             split = (manifest.without_unreadable(fold) or fold).validation
             assert split is not None
             images = split.paths or indices

@@ -28,7 +28,7 @@ _MAX_LOST, _MAX_LOST_FRACTION = 3, 0.01
 Arrays = dict[str, np.ndarray]
 
 
-def remember(folder: RunFolder, dataset: Dataset) -> None:
+def record(folder: RunFolder, dataset: Dataset) -> None:
     """Records each split's images, targets and groups, and how the validation split was drawn."""
     arrays: dict = {
         f"{name}_targets": _target_hashes(split) for name, split in _splits(dataset).items()
@@ -69,7 +69,7 @@ def lists_files(folder: RunFolder) -> bool:
     return "train" in _read(folder)
 
 
-def as_begun(folder: RunFolder, dataset: Dataset) -> Dataset | None:
+def stored_dataset(folder: RunFolder, dataset: Dataset) -> Dataset | None:
     """Returns the splits that the run began with, if the data lacks only known unreadable images.
 
     For any other data it returns `None`, and `RunFolder.claim` then reports the difference. That

@@ -37,7 +37,7 @@ def claim_run_folder(
     rates = rates | migrations.default_rates(stored, USUAL_RATES)
     recipe = recipe.replace(**{name: rates[name] for name in default_fields})
 
-    original = manifest.as_begun(folder, dataset)
+    original = manifest.stored_dataset(folder, dataset)
     dataset = original or dataset
     digests: dict[str, Any] = {"data": dict.fromkeys(SPLITS), "pictures": dict.fromkeys(SPLITS)}
     for name, split in dataset.splits.items():
@@ -67,7 +67,7 @@ def claim_run_folder(
     notes = {"plan": plan.record(), "default_rates": default_fields, "precision": precision}
     folder.claim(settings, migrate, notes=notes)
     if original is None:
-        manifest.remember(folder, dataset)
+        manifest.record(folder, dataset)
     if distillation:
         distillation.begin(folder, dataset, options.say)
     return dataclasses.replace(plan, recipe=recipe, dataset=dataset)

@@ -145,7 +145,7 @@ def train(
     keras.utils.set_random_seed(plan.seed)
     model = starting_model(plan.start, plan.dataset, plan.recipe, plan.procedure, options.say)
     if plan.distillation:
-        plan.distillation.teacher.meet(model)
+        plan.distillation.teacher.match_student(model)
     placement.adopt(model, saved_precision(model))
 
     with contextlib.ExitStack() as stack:

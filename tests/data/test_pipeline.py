@@ -5,6 +5,7 @@ from PIL import Image
 
 from keras_vit import ViTConfig, data, evaluation
 from keras_vit.backend.tf_data import tf
+from keras_vit.data import pipeline
 from keras_vit.data.sources import streams
 from keras_vit.images.resizing import resize
 from tests import reference
@@ -185,3 +186,11 @@ def test_each_interpolation_is_pillows(interpolation):
     expected = Image.fromarray(image).resize((24, 16), Image.Resampling[interpolation.upper()])
     close(resize(image, config), np.asarray(expected), 0)
     close(collect(data.prepare(image[None], config))[0].astype(int), np.asarray(expected), 1)
+
+
+def test_a_subset_of_a_relabelled_stream_keeps_each_images_row():
+    images = np.arange(6, dtype="uint8")[:, None, None, None] * np.ones((16, 16, 3), "uint8")
+    split = pipeline.as_split(tf.data.Dataset.from_tensor_slices(images))
+    subset = split.relabelled(np.arange(6.0)[:, None].repeat(3, 1)).subset([1, 4, 5])
+    [(seen, rows)] = data.prepare(subset, tiny(num_classes=3)).as_numpy_iterator()
+    assert seen[:, 0, 0, 0].tolist() == rows[:, 0].tolist() == [1, 4, 5]

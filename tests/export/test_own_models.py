@@ -10,7 +10,7 @@ from scipy import special
 
 from keras_vit import Ensemble, data, evaluation, export
 from keras_vit.cli import main
-from keras_vit.export.save import _users
+from keras_vit.export.save import _custom_source
 from keras_vit.layers import PatchEncoder, Patches, TransformerBlock
 from keras_vit.optimization.losses import CrossEntropy
 from tests.export.test_saving import converts_in_process
@@ -159,7 +159,7 @@ HEADS = [
 def test_the_meaning_of_a_head_follows_from_its_ending_and_its_loss():
     vit = backbone()
     for head, loss, name, is_multi_label in HEADS:
-        meant = _users(stacked(vit, *head(), loss=loss), None, None).meaning
+        meant = _custom_source(stacked(vit, *head(), loss=loss), None, None).meaning
         assert (meant.name, meant.config.multi_label) == (name, bool(is_multi_label))
 
 

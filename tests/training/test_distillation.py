@@ -203,29 +203,31 @@ class TestOnOneBackend:
         big.save(tmp_path / "big.keras")
         expected = big.predict_on_batch(pixels())[:, [2, 3, 0]]
         for source in (big, tmp_path / "big.keras", Ensemble([big])):
-            (teacher := Teacher(source, NAMES, False)).meet(student())
+            (teacher := Teacher(source, NAMES, False)).match_student(student())
             close(*(special.softmax(x, axis=1) for x in (teacher(pixels(), 2), expected)))
 
         with pytest.raises(ValueError, match="10 before 2"):
-            Teacher(trained(tiny(num_classes=2)), [], False).meet(tiny(class_names=["2", "10"]))
-        (teacher := Teacher(by_colour(16, [keras.layers.Activation("sigmoid")]), [], True)).meet(
-            student(multi_label=True)
-        )
+            Teacher(trained(tiny(num_classes=2)), [], False).match_student(
+                tiny(class_names=["2", "10"])
+            )
+        (
+            teacher := Teacher(by_colour(16, [keras.layers.Activation("sigmoid")]), [], True)
+        ).match_student(student(multi_label=True))
         close(teacher(pixels(), 2), by_colour(16)(pixels().astype("float32")).detach(), 1e-3)
 
         single = trained(tiny(num_classes=1))
-        (teacher := Teacher(single, [], False)).meet(tiny(num_classes=2))
+        (teacher := Teacher(single, [], False)).match_student(tiny(num_classes=2))
         chance = special.expit(single.predict_on_batch(pixels()))[:, 0]
         close(special.softmax(teacher(pixels(), 2), axis=1)[:, 1], chance)
 
     @pytest.mark.parametrize("name", ["cat", "dog"])
     def test_a_teachers_one_output_is_for_the_class_of_its_name(self, name):
         single, names = trained(tiny(class_names=[name])), ["cat", "dog"]
-        (teacher := Teacher(single, names, False)).meet(tiny(class_names=names))
+        (teacher := Teacher(single, names, False)).match_student(tiny(class_names=names))
         chance = special.expit(single.predict_on_batch(pixels()))[:, 0]
         close(special.softmax(teacher(pixels(), 2), axis=1)[:, names.index(name)], chance)
         with pytest.raises(ValueError, match=f"one output is for '{name}'"):
-            teacher.meet(tiny(class_names=["a", "b"]))
+            teacher.match_student(tiny(class_names=["a", "b"]))
 
     def test_several_labels_for_an_image(self, shown, blank_pictures):
         teacher, images = trained(student(multi_label=True)), pixels(8)

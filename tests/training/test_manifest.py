@@ -168,7 +168,7 @@ def test_folds_resume_and_answer_for_every_image_once(tmp_path, capsys, monkeypa
 def with_work(path, dataset, **options):
     """Returns a folder in which a run has begun on this data."""
     folder = RunFolder(path)
-    manifest.remember(folder, dataset, **options)
+    manifest.record(folder, dataset, **options)
     for name in ("settings.json", "history.json"):
         folder.write_json(name, {})
     return folder
@@ -205,13 +205,15 @@ def test_a_correction_is_noticed_whether_or_not_a_file_is_skipped(kind, lost, tm
     put(tmp_path, *["images/0.png"] * (lost == "before"), content=b"")
     folder = with_work(tmp_path / ".run", begun := load())
     put(tmp_path, *["images/0.png"] * (lost == "since"), content=b"")
-    resumed = manifest.as_begun(folder, load())
+    resumed = manifest.stored_dataset(folder, load())
     assert set(resumed.validation.paths) == set(begun.validation.paths) - set(resumed.skipped)
     assert (resumed.train.groups is None) == (kind != "group")
 
     table.loc[5 if kind != "group" else slice(6, 7), column] = value
     try:
-        assert manifest.as_begun(folder, load()) is None  # Other splits, which the settings show.
+        assert (
+            manifest.stored_dataset(folder, load()) is None
+        )  # Other splits, which the settings show.
         assert kind == "group" and lost != "since"
     except ValueError as error:
         assert message in str(error)
@@ -231,11 +233,11 @@ def test_a_skipped_file_hides_no_new_tag_and_no_move_to_the_test_split(tmp_path)
 
     folder = with_work(tmp_path / "run", load())
     put(tmp_path, files[0], content=b"")
-    assert len(manifest.as_begun(folder, load()).train) == 8
-    assert manifest.as_begun(folder, load(tags=["a|b", "a|b", "a"] * 4)) is None
+    assert len(manifest.stored_dataset(folder, load()).train) == 8
+    assert manifest.stored_dataset(folder, load(tags=["a|b", "a|b", "a"] * 4)) is None
     for other in ("validation", "test"):
         with pytest.raises(ValueError, match=f"moved from the train split to the {other}"):
-            manifest.as_begun(folder, load(split=[*splits[:7], other, *splits[8:]]))
+            manifest.stored_dataset(folder, load(split=[*splits[:7], other, *splits[8:]]))
 
 
 @pytest.mark.any_backend
@@ -245,10 +247,10 @@ def test_soft_labels_and_weights_of_arrays_count(tmp_path):
         return data.Dataset("a", ["x", "y"], array_split(pixels(), labels, [], np.full(2, weight)))
 
     folder = with_work(tmp_path, dataset())
-    assert manifest.as_begun(folder, dataset()) is None
+    assert manifest.stored_dataset(folder, dataset()) is None
     for corrected in (dataset(first=0.25), dataset(weight=2)):
         with pytest.raises(ValueError, match="other labels or sample weights"):
-            manifest.as_begun(folder, corrected)
+            manifest.stored_dataset(folder, corrected)
 
 
 @pytest.mark.any_backend

@@ -16,7 +16,7 @@ class ConcatenatedImages(ImageSource):
     """The images of one source, and then those of another."""
 
     def __init__(self, first: ImageSource, second: ImageSource) -> None:
-        self.first, self.second = first, second
+        self.first, self.second = first.indexed(), second.indexed()
         self.common_channels: int | None = None  # Set if the two give different kinds of pixels.
 
     def __len__(self) -> int:
@@ -31,8 +31,8 @@ class ConcatenatedImages(ImageSource):
         turns = tf.repeat(tf.range(2, dtype=tf.int64), [len(self.first), len(self.second)])
         if seed is not None:
             turns = tf.gather(turns, permutation(len(self), seed))
-        first = self.first.indexed().records(None if seed is None else fold(seed, 0))
-        second = self.second.indexed().records(None if seed is None else fold(seed, 1))
+        first = self.first.records(None if seed is None else fold(seed, 0))
+        second = self.second.records(None if seed is None else fold(seed, 1))
 
         def of_first(record: Record) -> Record:
             index = tf.cast(record["index"], tf.int64)

@@ -36,9 +36,13 @@ class ImageStream(ImageSource):
         return self.count
 
     def at(self, indices: np.ndarray) -> "ImageStream":
-        return ImageStream(records_at(self.stream, indices, len(self)), len(indices))
+        subset = ImageStream(records_at(self.stream, indices, len(self)), len(indices))
+        return subset._numbered_afresh() if "index" in self.stream.element_spec else subset
 
     def indexed(self) -> "ImageStream":
+        return self if "index" in self.stream.element_spec else self._numbered_afresh()
+
+    def _numbered_afresh(self) -> "ImageStream":
         def with_index(index: Tensor, record: Record) -> Record:
             label = {"label": record["label"]} if self._has_class_indices else {}
             return {"index": index, "image": record["image"], **label}
@@ -95,12 +99,12 @@ class ImageStream(ImageSource):
 
     def repeats_itself(self) -> bool:
         """Whether a second reading begins as the first did."""
-        again = (record["image"] for record in self.stream.take(FIRST).as_numpy_iterator())
+        again = (record["image"] for record in untuned(self.stream.take(FIRST)).as_numpy_iterator())
         return self.content() == b"".join(map(_as_bytes, again))
 
     @functools.cached_property
     def _first_images(self) -> list[Any]:
-        return [record["image"] for record in self.stream.take(FIRST).as_numpy_iterator()]
+        return [record["image"] for record in untuned(self.stream.take(FIRST)).as_numpy_iterator()]
 
     @functools.cached_property
     def _deep_extremes(self) -> Range | None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from keras_vit.backend import Tensor, TFDataset, tf
+from keras_vit.backend import Tensor, TFDataset, tf, untuned
 from keras_vit.data.sources import streams
 from keras_vit.data.sources.base import Record, captured
 
@@ -152,7 +152,7 @@ class StreamLabels(LabelStore):
 
     def signatures(self, weights: list[float]) -> Iterable[object]:
         """Only of the first records."""
-        for record in self.stream.take(streams.FIRST).as_numpy_iterator():
+        for record in untuned(self.stream.take(streams.FIRST)).as_numpy_iterator():
             yield _digest(record.get("label")), _digest(record.get("weight")), self._lookup()
 
     def _lookup(self) -> list[tuple[int, int]]:

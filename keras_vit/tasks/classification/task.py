@@ -131,7 +131,9 @@ class Classification(Task):
 
 def as_probabilities(scores: np.ndarray, activation: str | None) -> np.ndarray:
     """Returns probabilities. Without an `activation`, the model has applied its own."""
-    return probabilities(scores, activation) if activation else scores
+    if activation is None:
+        return scores
+    return probabilities(scores, "sigmoid" if scores.shape[-1] == 1 else activation)
 
 
 def _as_indices(labels: np.ndarray, classes: int) -> np.ndarray:

@@ -70,7 +70,9 @@ class DistillationInputs:
         signature = self.teacher.compute_signature(stored.get("teacher", {}).get("test_answers"))
         split = self.extra.train
         description = None if split is None else f"{len(split)} images, {split.content_digest()}"
-        original = folder.has_work() and manifest.as_begun(_manifest_folder(folder), self.extra)
+        original = folder.has_work() and manifest.stored_dataset(
+            _manifest_folder(folder), self.extra
+        )
         if original:  # At most unreadable images are missing, so the run may resume.
             self.extra, description = original, stored["unlabelled"]
         return {"teacher": {"test_answers": signature}, "unlabelled": description}
@@ -80,7 +82,7 @@ class DistillationInputs:
         if self.extra.train is None:
             return
         if not folder.has_work():
-            manifest.remember(_manifest_folder(folder), self.extra)
+            manifest.record(_manifest_folder(folder), self.extra)
         splits = dataset.splits.values()
         self._known_digests = {digest for split in splits for digest in split.images.digests()}
         self._select_new_images(folder)

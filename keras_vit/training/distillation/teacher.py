@@ -54,7 +54,7 @@ class Teacher:
         self._student = ModelConfig()
         self._signature: list[float] = []
 
-    def meet(self, student: ImageModel) -> None:
+    def match_student(self, student: ImageModel) -> None:
         """Checks the student, and maps the teacher's outputs to its classes by their names."""
         if student is self.model:
             raise ValueError("A model cannot teach itself. Pass `teacher=model.reconfigure()`.")

@@ -1,6 +1,6 @@
 """What each of the CPU kernels in `keras_vit/backend` gives: the speed with it over that without.
 
-    KERAS_BACKEND=jax python benchmarks/kernels.py
+    KERAS_BACKEND=jax python benchmarks/cpu_kernels.py
 
 The two models take turns, so that a busy moment slows both. A kernel that gives less than 1.05
 in every row does not earn its place.

@@ -46,7 +46,6 @@ def replacements() -> dict[str, tuple[str, Any]]:
             "recomputing": ("kernels.cheaply", plainly),
         },
         "tensorflow": {
-            "attention": ("tensorflow_cpu.attention", None),
             "recomputing": ("kernels.cheaply", plainly),
             **own_update,
         },

@@ -1,8 +1,6 @@
 """The same arithmetic as elsewhere, arranged for JAX on a CPU. Import it only there.
 
-XLA takes fresh memory from the system for every step, and touching it costs as much as a
-narrow model's arithmetic. So these keep few arrays for the backward pass. Its fast matrix kernel
-also takes no transposed left operand, so the gradients transpose one beforehand.
+XLA's fast matrix kernel takes no transposed left operand, so the gradients transpose one first.
 """
 
 import jax
@@ -46,35 +44,11 @@ product.defvjp(lambda matrix, kernel: (_dot(matrix, kernel), (matrix, kernel)), 
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """As `ops.dot_product_attention`, in float32. The `bias`, if any, counts as a constant."""
-    wide = (x.astype("float32") for x in (queries, keys, values))
-    return _attention(*wide, bias).astype(queries.dtype)
-
-
-@jax.custom_vjp
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    return _attention_forward(queries, keys, values, bias)[0]
-
-
-def _attention_forward(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
-) -> tuple[Tensor, tuple[Tensor, ...]]:
-    q, k, v = (x.swapaxes(1, 2) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
-    logits = q @ k.mT if bias is None else q @ k.mT + bias
-    odds = jnp.exp(logits - logits.max(-1, keepdims=True))
-    share = 1 / odds.sum(-1, keepdims=True)  # Applied to the output, which is smaller.
-    output = (odds @ v * share).swapaxes(1, 2)
-    return output, (q, k, v, odds, share, output)
-
-
-def _attention_backward(kept: tuple[Tensor, ...], gradient: Tensor) -> tuple[Tensor, ...]:
-    q, k, v, odds, share, output = kept
-    mean = (gradient * output).sum(-1, keepdims=True).swapaxes(1, 2) * share
-    gradient = gradient.swapaxes(1, 2) * share
-    by_logits = odds * (gradient @ v.mT - mean)
-    by_queries = by_logits @ k * q.shape[-1] ** -0.5
-    by_keys, by_values = _transposed_product(by_logits, q), _transposed_product(odds, gradient)
-    return by_queries.swapaxes(1, 2), by_keys.swapaxes(1, 2), by_values.swapaxes(1, 2), None
-
-
-_attention.defvjp(_attention_forward, _attention_backward)
+    """As `ops.dot_product_attention`, in float32. It is faster only without gradients."""
+    q, k, v = (x.astype("float32").swapaxes(1, 2) for x in (queries, keys, values))
+    logits = (q * q.shape[-1] ** -0.5) @ k.mT
+    logits = logits if bias is None else logits + bias
+    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+    # The softmax's division is applied to the output, which is smaller.
+    output = weights @ v * (1 / weights.sum(-1, keepdims=True))
+    return output.swapaxes(1, 2).astype(queries.dtype)

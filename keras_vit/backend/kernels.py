@@ -211,18 +211,14 @@ def gather(sequences: Tensor, indices: Tensor) -> Tensor:
 
 def attention_kernel(tokens: Tensor, training: bool | None) -> Function | None:
     """Returns a form of `ops.dot_product_attention`, or `None` where plain matmuls are faster."""
-    if _is_jax_cpu(tokens):
+    if _is_jax_cpu(tokens) and not training:
         from keras_vit.backend import jax_cpu
 
         return jax_cpu.attention
-    if _is_tensorflow_cpu(tokens, training):
-        from keras_vit.backend import tensorflow_cpu
-
-        return tensorflow_cpu.attention
     if platform() == ("torch", "any"):
         from keras_vit.backend import torch_cpu
 
-        is_plain = torch_cpu.suits(tokens) and tokens.shape[1] < 400
+        is_plain = training and torch_cpu.suits(tokens) and tokens.shape[1] < 400
         return torch_cpu.attention if is_plain else _torch_attention
     # JAX's own attention names an algorithm for its products. XLA refuses bfloat16's on a GPU
     # before the A100 and float16's on a TPU, where plain products run in any precision.

@@ -1,7 +1,7 @@
 """The same arithmetic as elsewhere, arranged for TensorFlow on a CPU.
 
 There TensorFlow runs one operation at a time, each a pass over memory. XLA fuses them, but its
-matrix gradients are slower. So only the parts between the dense layers are compiled.
+matrix gradients are slower. So only the norms and the activations are compiled.
 """
 
 import functools
@@ -29,22 +29,6 @@ def recomputed(function: Function, *arguments: Any) -> Tensor:
         return _compiled(function, *tensors), backward
 
     return run(*map(tf.convert_to_tensor, arguments))
-
-
-def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """As `ops.dot_product_attention`."""
-    return _compiled(_attention, queries, keys, values, *([] if bias is None else [bias]))
-
-
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor = 0.0) -> Tensor:
-    dtype = queries.dtype
-    queries, keys, values, bias = (tf.cast(x, tf.float32) for x in (queries, keys, values, bias))
-    scaled = queries * queries.shape[-1] ** -0.5
-    q, k, v = (tf.transpose(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
-    logits = tf.matmul(q, k, transpose_b=True) + bias
-    odds = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True)))
-    heads = odds @ v / tf.reduce_sum(odds, -1, keepdims=True)
-    return tf.cast(tf.transpose(heads, (0, 2, 1, 3)), dtype)
 
 
 def _compiled(function: Function, *tensors: Tensor) -> Tensor:

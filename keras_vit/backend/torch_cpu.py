@@ -57,7 +57,7 @@ def packed_linear(matrix: Tensor, kernel: Tensor, bias: Tensor, gelu: str | None
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """With a few hundred tokens, plain products beat the fused kernel, most of all backwards."""
+    """With a few hundred tokens, plain products train faster than the fused kernel."""
     q, k, v = (x.transpose(1, 2) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
     logits = q @ k.contiguous().mT
     return (torch.softmax(logits if bias is None else logits + bias, -1) @ v).transpose(1, 2)

@@ -211,7 +211,8 @@ def as_folder(given: str | os.PathLike[str]) -> Path:
 
 def is_sample(dataset: Dataset) -> bool:
     """Whether this is the built-in sample, and not a folder of the same name."""
-    return dataset.name == SAMPLE and isinstance(dataset.train and dataset.train.images, ImageArray)
+    is_in_memory = dataset.train is not None and isinstance(dataset.train.images, ImageArray)
+    return dataset.name == SAMPLE and is_in_memory
 
 
 def _sample() -> Dataset:

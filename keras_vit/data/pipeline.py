@@ -296,7 +296,7 @@ def batches(
     dataset.prepared_from = split  # For a new head's scale. A data set made from this has none.
     if split.images.extremes(of_floats=False):
         dataset.pixel_range = config.pixel_range or split.images.pixel_range
-    if config.is_classifier and split.task in (None, *CLASSIFIERS):  # As Keras's readers do.
+    if config.is_classifier and targets.suit_a_classifier:  # As Keras's readers do.
         dataset.class_names = list(config.class_names or split.class_names)
     return dataset
 

@@ -12,7 +12,7 @@ from scipy.sparse import csgraph
 from keras_vit import data, outputs
 from keras_vit.checkpoints import PresetName
 from keras_vit.config import listed
-from keras_vit.data import SPLITS, ImageFiles, image_sources
+from keras_vit.data import ImageFiles, image_sources
 from keras_vit.evaluation import audit_files, duplicates, embedding_cache, label_errors
 from keras_vit.evaluation.search import encoder_of
 from keras_vit.models import ImageModel
@@ -76,7 +76,7 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
         dataset = data.load(dataset, validation_fraction=0)
     if output is not None:
         outputs.check(Path(output) / name for name in audit_files.NAMES)
-    splits = {name: split for name in SPLITS if (split := getattr(dataset, name)) is not None}
+    splits = dataset.splits
     vectors, sketches = _features(preset, list(splits.values()))
 
     split_names = [name for name, split in splits.items() for _ in range(len(split))]

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_vit.config import CLASSIFIERS, ModelConfig, checks, config_of, headless
+from keras_vit.config import ModelConfig, checks, config_of, headless
 from keras_vit.data import Split, pipeline, with_range_of
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import guards, without_head
@@ -99,7 +99,7 @@ def few_shot_table(
 
 
 def _labels(split: Split) -> np.ndarray:
-    if split.task not in (None, *CLASSIFIERS):
+    if not split.targets.suit_a_classifier:
         raise ValueError(
             f"Few-shot evaluation needs classes, and these labels are for {split.task}."
         )

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_vit.backend import TFDataset, replicas, tf
-from keras_vit.config import CLASSIFIERS, ModelConfig, warn
+from keras_vit.config import ModelConfig, warn
 from keras_vit.data import Augmenter, Split, pipeline
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measure, named_weights, saved_precision
@@ -42,7 +42,7 @@ class Loop:
         options: Options,
     ) -> None:
         # Drop targets that the procedure ignores, since masks would restrict the augmentation.
-        if train.task not in (None, *CLASSIFIERS) and options.procedure.task is None:
+        if not train.targets.suit_a_classifier and options.procedure.task is None:
             train, validation = train.without_labels(), validation and validation.without_labels()
         self.model, self.train, self.recipe = model, train, recipe
         self.folder, self.options = folder, options

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_vit.backend import Function, Tensor
-from keras_vit.config import ModelConfig, has_sides
+from keras_vit.config import CLASSIFIERS, ModelConfig, has_sides
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import Flip
 from keras_vit.data.decoding import Window
@@ -39,6 +39,11 @@ class Targets:
     def from_raw(cls, store: LabelStore) -> "Targets":
         """Returns the labels of a user's arrays or tf.data set, for a model of this task."""
         return cls(store)
+
+    @property
+    def suit_a_classifier(self) -> bool:
+        """Whether they are classes, or of no task at all."""
+        return self.task is None or self.task in CLASSIFIERS
 
     def __str__(self) -> str:
         return "no labels"
@@ -154,3 +159,8 @@ def has_foreign_head(config: ModelConfig) -> bool:
     A bare `ModelConfig` stands for some other Keras model.
     """
     return type(config) is ModelConfig or not config.num_classes
+
+
+def class_count(names: Sequence[str]) -> str:
+    """Returns "1 class" or "12 classes"."""
+    return "1 class" if len(names) == 1 else f"{len(names):,} classes"

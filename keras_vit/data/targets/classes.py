@@ -12,7 +12,7 @@ from keras_vit.backend import Function, Tensor, tf
 from keras_vit.config import CLASSIFIERS, ModelConfig
 from keras_vit.data import batched
 from keras_vit.data.targets import class_labels
-from keras_vit.data.targets.base import Targets, has_foreign_head
+from keras_vit.data.targets.base import Targets, class_count, has_foreign_head
 from keras_vit.data.targets.stores import LabelStore
 from keras_vit.images import as_array
 from keras_vit.optimization import losses
@@ -29,7 +29,7 @@ class Classes(Targets):
         return Tags(store) if has_rows and is_multi_hot(store.sample()) else Classes(store)
 
     def __str__(self) -> str:
-        return "1 class" if len(self.names) == 1 else f"{len(self.names):,} classes"
+        return class_count(self.names)
 
     def statistics(self) -> list[str]:
         if (labels := self.store.loaded()) is None:

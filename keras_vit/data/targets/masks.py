@@ -15,7 +15,7 @@ from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import Flip
 from keras_vit.data.sources.base import Record
 from keras_vit.data.targets import mask_values
-from keras_vit.data.targets.base import Targets, has_foreign_head
+from keras_vit.data.targets.base import Targets, class_count, has_foreign_head
 from keras_vit.data.targets.mask_stores import MaskFiles, StreamMasks
 from keras_vit.data.targets.stores import LabelStore
 from keras_vit.images import as_array, label_maps
@@ -42,8 +42,7 @@ class Masks(Targets):
         raise mask_values.shape_error(store.shape)
 
     def __str__(self) -> str:
-        classes = "1 class" if len(self.names) == 1 else f"{len(self.names):,} classes"
-        return f"masks of {classes}, shown as shares of the pixels"
+        return f"masks of {class_count(self.names)}, shown as shares of the pixels"
 
     def statistics(self) -> list[str]:
         if not isinstance(self.store, MaskFiles):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data, outputs
-from keras_vit.config import CLASSIFIERS
 from keras_vit.data import ConcatenatedImages, Dataset, ImageStream, Split, pipeline
 from keras_vit.training import manifest
 from keras_vit.training.build import Start, is_random
@@ -128,7 +127,7 @@ def distillation_inputs(
         )
     if teacher is None:
         return None
-    if dataset.task not in (None, *CLASSIFIERS):
+    if not dataset.targets.suit_a_classifier:
         raise ValueError(f"Only classifiers can be distilled, and this data is for {dataset.task}.")
     return DistillationInputs(
         Teacher(teacher, dataset.class_names, dataset.multi_label), unlabelled

@@ -67,6 +67,11 @@ def test_a_cell_that_is_no_number_names_its_row(load, cells, message):
         load(cells)
 
 
+def test_points_between_semicolons_may_be_for_thousands(load):
+    with pytest.raises(ValueError, match="one for thousands.*with commas.*\n  row 2"):
+        load(["1.250", "300.000", "7"], ";")
+
+
 def test_the_columns_are_named_unless_only_one_fits(load):
     rows = {"cells": ["1,x,0", "2,y,1", "3,z,0"], "header": "file,age,town,Wet"}
     with pytest.raises(ValueError, match="several columns of numbers: 'age', 'Wet'"):

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pandas as pd
 
-from keras_vit.config import warn
 from keras_vit.data.readers.tables import headings
 from keras_vit.data.readers.tables.sheets import Sheet
 
@@ -41,7 +40,10 @@ def read(sheet: Sheet, column: int) -> list[float | None]:
     if is_ambiguous.any():
         sign = _decimal_sign(sheet, readings, cells[is_ambiguous].tolist())
         if sign is None:
-            advice = ". Write the numbers with a decimal point, and nothing between the thousands"
+            advice = (
+                ". Write the numbers with a decimal point and nothing between the thousands, and "
+                "save the table with commas between its cells"
+            )
             refuse("may have a decimal sign or one for thousands", is_ambiguous, advice)
         values = readings[sign].fillna(values)
     refuse(f"are beyond {_LARGEST:g}", values.abs() > _LARGEST)
@@ -72,9 +74,7 @@ def _decimal_sign(sheet: Sheet, readings: pd.DataFrame, ambiguous: list[str]) ->
     evidence = {sign for sign, other in (".,", ",.") if readings[other].isna().any()}
     has_semicolons = sheet.delimiter == ";"  # As spreadsheets save where commas are decimal.
     if not evidence and written == {"."}:
-        if has_semicolons:
-            warn(f"In {sheet.name}, {ambiguous[0]} is read with a decimal point.")
-        return "."
+        return None if has_semicolons else "."
     if not evidence and written == {","} and has_semicolons:
         return ","
     if evidence == {","} and "." in written and not has_semicolons:

@@ -52,9 +52,12 @@ def some(names: Sequence[object], count: int = 4) -> str:
     return ", ".join(map(repr, names[:count])) + rest
 
 
-def listed(lines: Iterable[str]) -> str:
-    """Returns the lines as an indented list for a message."""
-    return "".join(f"\n  {line}" for line in lines)
+def listed(lines: Iterable[str], count: int = 8) -> str:
+    """Returns the first `count` lines as an indented list for a message, and counts the rest."""
+    shown = list(lines)
+    if len(shown) > count + 1:
+        shown[count:] = [f"and {len(shown) - count:,} more"]
+    return "".join(f"\n  {line}" for line in shown)
 
 
 def as_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -13,14 +13,15 @@ import numpy as np
 from keras_vit.config import CLASSIFIERS, checks, noting
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.holdout import hold_out
 from keras_vit.data.readers import archives, folders, legend, mask_folders, tfds
+from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.legend import Legend
 from keras_vit.data.readers.tables import discovery, label_tables, sheets
-from keras_vit.data.readers.tables.headings import Layout
+from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.splits import Split
 from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers
+from keras_vit.data.validation import with_validation
 from keras_vit.images import may_be_image
 
 
@@ -95,19 +96,15 @@ def load(
             '`class_names` names the classes of masks, so it needs `task="segmentation"`.'
         )
     columns = (file_column, label_column, split_column, label_separator, group_column)
-    layout = Layout(*columns, task=None if task in CLASSIFIERS else task)
-    if layout.task and (label_separator or label_column == ""):
+    options = Options(*columns, task=None if task in CLASSIFIERS else task)
+    if options.task and (label_separator or label_column == ""):
         raise ValueError(f"For {task}, each image has one cell in each column of labels.")
     with noting() as notes:
         named = None if class_names is None else legend.given(class_names)
-        dataset = _open(source, images, layout, skip_corrupt, data_dir, named)
+        dataset = _open(source, images, options, skip_corrupt, data_dir, named)
         if task in CLASSIFIERS:
             _settle_labels(dataset, several=task == "multi_label")
-        if dataset.train is not None and dataset.validation is None:
-            train, validation = hold_out(dataset.train, validation_fraction, seed, by_content=True)
-            dataset = dataclasses.replace(
-                dataset, train=train, validation=validation, full_train=dataset.train
-            )
+        dataset = with_validation(dataset, validation_fraction, seed)
     return dataclasses.replace(dataset, notes=tuple(notes))
 
 
@@ -125,15 +122,15 @@ def _settle_labels(dataset: Dataset, several: bool) -> None:
 def _open(
     source: Any,
     images: tfds.Location,
-    layout: Layout,
+    options: Options,
     skip_corrupt: bool,
     data_dir: tfds.Location,
     named: Legend | None,
 ) -> Dataset:
     if sheets.is_frame(source):
-        root = None if images is None else as_folder(images)
+        ledger = Ledger(None if images is None else as_folder(images))
         table = [(sheets.from_frame(source), "train")]
-        dataset = label_tables.load(table, root, layout, skip_corrupt, may_leave=True, named=named)
+        dataset = label_tables.load(table, ledger, options, skip_corrupt, True, named)
         return dataclasses.replace(dataset, name="DataFrame")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -143,17 +140,17 @@ def _open(
         )
     path = Path(source).expanduser()
     if source is not SAMPLE and source and path.exists() and not _is_run_named_after(source):
-        return _from_disk(Path(os.path.abspath(path)), images, layout, skip_corrupt, named)
+        return _from_disk(Path(os.path.abspath(path)), images, options, skip_corrupt, named)
     if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
         raise FileNotFoundError(f"There is no folder or file at {os.fspath(source)!r}.")
-    of_tables = dataclasses.replace(layout, label_column=None) if layout.task else layout
+    of_tables = dataclasses.replace(options, label_column=None) if options.task else options
     if images is not None or of_tables.is_given:
         raise ValueError(f"{_FOR_LABEL_FILES}, and there is none at {source!r}.")
     if source != SAMPLE:
-        return tfds.load(source, data_dir, layout.task, layout.label_columns, named)
-    if layout.task:
+        return tfds.load(source, data_dir, options.task, options.label_columns, named)
+    if options.task:
         raise ValueError(
-            f'"sample" has classes, and no labels for {layout.task}. Pass your own data.'
+            f'"sample" has classes, and no labels for {options.task}. Pass your own data.'
         )
     return _sample()
 
@@ -167,13 +164,14 @@ def _is_run_named_after(source: object) -> bool:
 
 
 def _from_disk(
-    path: Path, images: tfds.Location, layout: Layout, skip_corrupt: bool, named: Legend | None
+    path: Path, images: tfds.Location, options: Options, skip_corrupt: bool, named: Legend | None
 ) -> Dataset:
-    is_wanted = images is not None or layout.is_given
+    is_wanted = images is not None or options.is_given
     if path.is_dir() or archives.is_archive(path):
         root = as_folder(path)
-        is_paired = layout.holds(Masks) and not is_wanted and mask_folders.has_masks(root)
-        tables = {} if is_paired else discovery.tables(root, layout, is_wanted)
+        ledger = Ledger(root)
+        is_paired = options.holds(Masks) and not is_wanted and mask_folders.has_masks(root)
+        tables = {} if is_paired else discovery.tables(ledger, options, is_wanted)
     elif may_be_image(str(path)):
         is_array = path.suffix.lower() == ".npy"
         raise ValueError(
@@ -183,19 +181,20 @@ def _from_disk(
         )
     else:
         root, tables = path.parent, {path: "train"}
+        ledger = Ledger(root if images is None else None)
     if tables:
-        root = root if images is None else as_folder(images)
-        read = [(sheets.from_file(file, layout.score), split) for file, split in tables.items()]
+        ledger = ledger if images is None else Ledger(as_folder(images))
+        read = [(sheets.from_file(file, options.score), split) for file, split in tables.items()]
         # Only a file that the user named may point outside the images' folder.
-        dataset = label_tables.load(read, root, layout, skip_corrupt, path in tables, named)
+        dataset = label_tables.load(read, ledger, options, skip_corrupt, path in tables, named)
     elif is_wanted:
         raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
-    elif layout.holds(Masks):
+    elif options.holds(Masks):
         dataset = mask_folders.from_folder(root, named, skip_corrupt)
-    elif layout.holds(Numbers):
+    elif options.holds(Numbers):
         raise ValueError(f"{path} has no table with each image's file and its numbers.")
     else:
-        dataset = folders.load(root, skip_corrupt)
+        dataset = discovery.reconciled(folders.load(root, skip_corrupt), ledger)
     return dataclasses.replace(dataset, name=path.name)
 
 

@@ -142,7 +142,7 @@ def _embed(model: ImageModel, splits: list[data.Split]) -> tuple[np.ndarray, np.
         sources = [[path for paths in sources for path in paths]]
     parts = [embedding_cache.embed(model, images) for images in sources]
     if faults := [str(error) for part in parts for error in part.faults.values()]:
-        raise ValueError(f"{len(faults):,} images cannot be read:{listed(faults[:50])}")
+        raise ValueError(f"{len(faults):,} images cannot be read:{listed(faults)}")
     if len(parts) == 1:
         return parts[0].vectors, parts[0].sketches
     return np.concatenate([x.vectors for x in parts]), np.concatenate([x.sketches for x in parts])

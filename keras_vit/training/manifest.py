@@ -199,7 +199,7 @@ def without_unreadable(dataset: Dataset) -> Dataset | None:
     }
     if not bad:
         return None
-    lines = listed(f"{path}: {reason}" for path, reason in list(bad.items())[:50])
+    lines = listed(f"{path}: {reason}" for path, reason in bad.items())
     total = sum(len(split) for name, split in splits.items() if name in SPLITS)
     if len(bad) > max(_MAX_LOST, _MAX_LOST_FRACTION * total):
         raise OSError(

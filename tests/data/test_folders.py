@@ -83,7 +83,9 @@ def test_damage_anywhere_is_listed_or_skipped_and_no_file_is_changed(tmp_path):
     paths = {str(tmp_path / name) for name in [*damaged, "b/link.png"]}
     with pytest.raises(ValueError, match="skip_corrupt") as caught:
         data.load(tmp_path)
-    assert {line.split(": ")[0].strip() for line in str(caught.value).splitlines()[1:]} == paths
+    first, *examples, rest = str(caught.value).splitlines()
+    assert first.startswith(f"{len(paths)} of") and rest == f"  and {len(paths) - 8} more"
+    assert {line.split(": ")[0].strip() for line in examples} < paths
     with pytest.warns(UserWarning, match="14 of the images"):
         dataset = data.load(tmp_path, skip_corrupt=True)
     assert dataset.skipped.keys() == paths

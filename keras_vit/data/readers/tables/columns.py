@@ -10,7 +10,7 @@ import pandas as pd
 
 from keras_vit.config import note, some, warn
 from keras_vit.data.readers.tables import headings, indicator_columns, numeric_cells, split_column
-from keras_vit.data.readers.tables.headings import ColumnError, Layout, key
+from keras_vit.data.readers.tables.headings import ColumnError, Options, key
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.targets import Masks, Numbers
 
@@ -34,9 +34,9 @@ class Table:
     headings: list[str]
 
 
-def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Table:
+def read(sheet: Sheet, options: Options, is_image: Callable[[str], object]) -> Table:
     """Reads a table. `is_image` tells a last row for a file called "sum" from a row of totals."""
-    file = headings.find(sheet, "file", layout.file_column, headings.FILE)
+    file = headings.find(sheet, "file", options.file_column, headings.FILE)
     if file is None:
         raise ColumnError(headings.lacking(sheet, "file", "file, filename, image, path or id"))
     if sheet.path and not sheet.frame.empty:
@@ -44,15 +44,15 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
     if sheet.frame.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")
 
-    group = headings.find(sheet, "group", layout.group_column or None)
-    wanted: Sequence[str | None] = layout.label_columns or [None]
-    found = [headings.find(sheet, "label", x, layout.usual_headings) for x in wanted if x != ""]
+    group = headings.find(sheet, "group", options.group_column or None)
+    wanted: Sequence[str | None] = options.label_columns or [None]
+    found = [headings.find(sheet, "label", x, options.usual_headings) for x in wanted if x != ""]
     labels = list(dict.fromkeys(index for index in found if index is not None))
-    split = split_column.find(sheet, layout.split_column, taken={file, group, *labels})
+    split = split_column.find(sheet, options.split_column, taken={file, group, *labels})
     others = _others(sheet, taken={file, group, split, *labels})
-    if layout.task:
-        labels = _labels_for(layout, sheet, labels, others)
-    elif layout.label_column is None:
+    if options.task:
+        labels = _labels_for(options, sheet, labels, others)
+    elif options.label_column is None:
         labels = _guess_labels(sheet, labels, others)
     _check_cells(sheet, file, labels, group)
     label_headings = [sheet.header[index] for index in labels]
@@ -62,10 +62,10 @@ def read(sheet: Sheet, layout: Layout, is_image: Callable[[str], object]) -> Tab
         + ("." if group is None else f", its groups in {sheet.header[group]!r}.")
     )
 
-    is_split_named = bool(layout.split_column)
+    is_split_named = bool(options.split_column)
     rows = {
         "file": sheet.column(file),
-        "labels": _read_labels(sheet, labels, layout),
+        "labels": _read_labels(sheet, labels, options),
         "split": None if split is None else split_column.read(sheet, split, is_split_named),
         "group": None if group is None else sheet.column(group),
     }
@@ -81,10 +81,10 @@ def _without_totals(sheet: Sheet, file: int, is_image: Callable[[str], object]) 
     return dataclasses.replace(sheet, frame=sheet.frame.iloc[:-1])
 
 
-def _read_labels(sheet: Sheet, columns: list[int], layout: Layout) -> list[Any]:
-    if layout.holds(Numbers):
+def _read_labels(sheet: Sheet, columns: list[int], options: Options) -> list[Any]:
+    if options.holds(Numbers):
         return list(zip(*(numeric_cells.read(sheet, index) for index in columns), strict=True))
-    if layout.task:
+    if options.task:
         return [(cell or None,) for cell in sheet.column(columns[0])]
     if len(columns) == 1:
         return sheet.column(columns[0]).tolist()
@@ -101,9 +101,9 @@ def _others(sheet: Sheet, taken: set[int | None]) -> list[int]:
     ]
 
 
-def _labels_for(layout: Layout, sheet: Sheet, found: list[int], others: list[int]) -> list[int]:
+def _labels_for(options: Options, sheet: Sheet, found: list[int], others: list[int]) -> list[int]:
     """Returns the columns of numbers, or the one of masks. A lone numeric one needs no name."""
-    if layout.holds(Masks):
+    if options.holds(Masks):
         if len(found) != 1:
             raise ColumnError(headings.lacking(sheet, "label", "mask"))
         return found

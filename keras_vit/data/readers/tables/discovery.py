@@ -8,29 +8,31 @@ from pathlib import Path
 
 from keras_vit.config import noting, some, warn
 from keras_vit.data import names
+from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import folders
+from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.tables import columns, headings, sheets
-from keras_vit.data.readers.tables.headings import Layout
+from keras_vit.data.readers.tables.headings import Options
 from keras_vit.images import is_named_as_image
 
 _MOST_TABLES = 20  # That are searched for the images' names.
 
 
-def tables(root: Path, layout: Layout, is_wanted: bool) -> dict[Path, str]:
+def tables(ledger: Ledger, options: Options, is_wanted: bool) -> dict[Path, str]:
     """Returns the label files with their splits. Unless they are wanted, class folders come first.
 
     They lie at the top of the folder, or else one lies in each split's folder.
     """
-    is_wanted = is_wanted or layout.task is not None
+    root = ledger.root or Path()
+    is_wanted = is_wanted or options.task is not None
     if not is_wanted and folders.has_classes(root):
-        _warn_of_tables(root)
         return {}
     faults: list[ValueError] = []
-    at_top = _usable(root, layout, faults)
+    at_top = _usable(root, options, faults)
     # A lone test.csv is all the data there is. Beside train.csv, it is the test split.
     found = {path: names.split_named(path.stem) if at_top[1:] else "train" for path in at_top}
     for split, folder in folders.split_folders(root).items() if not found else ():
-        found |= dict.fromkeys(_usable(folder, layout, faults) if folder != root else (), split)
+        found |= dict.fromkeys(_usable(folder, options, faults) if folder != root else (), split)
     if len(set(found.values()) - {None}) < len(found):
         raise ValueError(
             f"{root} has several label files: {some([os.path.relpath(p, root) for p in found])}. "
@@ -40,12 +42,16 @@ def tables(root: Path, layout: Layout, is_wanted: bool) -> dict[Path, str]:
         if is_wanted:
             raise faults[0]
         warn(f"{faults[0]} The images are loaded without it.")
-    elif not found and not is_wanted:
-        _warn_of_tables(root)
     return {path: split for path, split in found.items() if split}
 
 
-def _usable(folder: Path, layout: Layout, faults: list[ValueError]) -> list[Path]:
+def reconciled(dataset: Dataset, ledger: Ledger) -> Dataset:
+    """Accounts for the tables of a data set whose labels came from its folders or its masks."""
+    _warn_of_tables(ledger.root or Path())
+    return dataset
+
+
+def _usable(folder: Path, options: Options, faults: list[ValueError]) -> list[Path]:
     """Returns a folder's tables that have files and labels. `faults` gets what the others lack."""
     paths = [
         Path(e.path) for e in names.entries(folder) if folders.is_table(e.name) and e.is_file()
@@ -54,8 +60,10 @@ def _usable(folder: Path, layout: Layout, faults: list[ValueError]) -> list[Path
     for path in sorted(filter(_may_hold_labels, paths), key=os.path.getsize, reverse=True):
         try:
             with warnings.catch_warnings(action="ignore"), noting():  # It is read again if used.
-                table = columns.read(sheets.from_file(path, layout.score), layout, lambda _: False)
-            if table.headings or layout.label_columns == [""]:
+                table = columns.read(
+                    sheets.from_file(path, options.score), options, lambda _: False
+                )
+            if table.headings or options.label_columns == [""]:
                 found.append(path)
         except headings.ColumnError as error:
             faults.append(error)

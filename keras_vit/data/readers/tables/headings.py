@@ -30,7 +30,7 @@ _LABELS: dict[type[Targets], tuple[str, ...]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Options:
     """What the user has said of a table. `data.load` explains each field."""
 
     file_column: str | None = None
@@ -122,5 +122,4 @@ def option(role: str) -> str:
 def refuse(name: str, problem: str, lines: Sequence[str], advice: str = "") -> None:
     """Raises an error that lists the rows with a problem, if there are any."""
     if lines:
-        more = [f"and {len(lines) - 50:,} more"] if lines[50:] else []
-        raise ValueError(f"{name} has {problem}{advice}:{listed([*lines[:50], *more])}")
+        raise ValueError(f"{name} has {problem}{advice}:{listed(lines)}")

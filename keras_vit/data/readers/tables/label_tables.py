@@ -11,12 +11,13 @@ from keras_vit.config import note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers import layout_checks, legend, mask_folders
+from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.legend import Legend
 from keras_vit.data.readers.scanning import Scan, scan
 from keras_vit.data.readers.tables import cells, columns, image_lookup
 from keras_vit.data.readers.tables.cells import Labels
 from keras_vit.data.readers.tables.columns import Table
-from keras_vit.data.readers.tables.headings import Layout, key, refuse
+from keras_vit.data.readers.tables.headings import Options, key, refuse
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.splits import Split
 from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Tags, Targets
@@ -45,9 +46,9 @@ class _Join:
     """
 
     def __init__(
-        self, files: image_lookup.Files, layout: Layout, by_cell: dict[str, Labels]
+        self, files: image_lookup.Files, options: Options, by_cell: dict[str, Labels]
     ) -> None:
-        self.files, self.layout, self.by_cell = files, layout, by_cell
+        self.files, self.options, self.by_cell = files, options, by_cell
         self.classes = {label for labels in by_cell.values() for label in labels}
         self.examples: Examples = {}
         self.absent: dict[str, str] = {}
@@ -64,7 +65,7 @@ class _Join:
             hints = (row.split or own_split, *(str(x) for x in labels[:1] if x is not None))
             found = files.outside(row.file, base) if may_leave else []
             found = found or files.find(row.file, hints) or files.moved(row.file, self.classes)
-            if len(found) > 1 and self.layout.holds(Masks):
+            if len(found) > 1 and self.options.holds(Masks):
                 found = [x for x in found if not mask_folders.is_mask(files.parts[x])] or found
             if not found:
                 missing[row.Index] = row.file
@@ -76,7 +77,7 @@ class _Join:
             new = _Example(labels, row.split or split, group, name, row.Index)
             old = self.examples.setdefault(found[0], new)
             is_same_place = (old.split, old.group) == (new.split, new.group)
-            if is_same_place and self.layout.label_separator:
+            if is_same_place and self.options.label_separator:
                 merged = tuple(sorted({*old.labels, *labels}))
                 self.examples[found[0]] = old._replace(labels=merged)
             elif not is_same_place or old.labels != labels:
@@ -109,8 +110,8 @@ class _Join:
 
 def load(
     sheets: list[tuple[Sheet, str]],
-    root: Path | None,
-    layout: Layout,
+    ledger: Ledger,
+    options: Options,
     skip_corrupt: bool,
     may_leave: bool,
     named: Legend | None = None,
@@ -119,27 +120,28 @@ def load(
 
     `may_leave` lets a row name a file outside `root`. `named` gives the classes of masks.
     """
+    root = ledger.root
     files, first = image_lookup.Files(root), sheets[0][0]
-    tables = [columns.read(sheet, layout, lambda x: files.find(x, ())) for sheet, _ in sheets]
+    tables = [columns.read(sheet, options, lambda x: files.find(x, ())) for sheet, _ in sheets]
     by_cell, multi_label = dict[str, Labels](), False
-    if not layout.task:
-        by_cell, multi_label = cells.parse(tables, layout.label_separator)
-    join = _Join(files, layout, by_cell)
+    if not options.task:
+        by_cell, multi_label = cells.parse(tables, options.label_separator)
+    join = _Join(files, options, by_cell)
     for table, (_, split) in zip(tables, sheets, strict=True):
         join.add(table, split, may_leave, may_skip=skip_corrupt)
-    examples = _filled(join.examples, tables) if layout.task else join.examples
-    masks = _masks(examples, files, sheets, may_leave) if layout.holds(Masks) else {}
+    examples = _filled(join.examples, tables) if options.task else join.examples
+    masks = _masks(examples, files, sheets, may_leave) if options.holds(Masks) else {}
     used = {*join.examples, *masks.values()}
     if unused := [path for path in files.parts if path not in used and is_named_as_image(path)]:
         (warn if first.path else note)(  # A DataFrame is often a part of the data by design.
             f"{len(unused):,} images have no row in {first.path.name if first.path else 'it'} and "
             f"are left out, such as {unused[0]}."
         )
-    class_names = tables[0].headings if layout.task else _class_names(tables, examples)
-    if not layout.task and class_names:
+    class_names = tables[0].headings if options.task else _class_names(tables, examples)
+    if not options.task and class_names:
         multi_label = multi_label or any(len(example.labels) > 1 for example in examples.values())
         examples = _labelled(examples, multi_label)
-    if layout.split_column is None and len(tables) == 1 and tables[0].rows.split.isna().all():
+    if options.split_column is None and len(tables) == 1 and tables[0].rows.split.isna().all():
         _warn_of_split_folders(first.name, [files.parts.get(path, ()) for path in examples])
     _check_groups(first.name, examples)
 
@@ -161,9 +163,9 @@ def load(
     if not scanned.images:
         raise ValueError(f"{first.name} has no labelled image that can be read.")
     multi_label = multi_label and bool(class_names)
-    if not multi_label and not layout.task:
+    if not multi_label and not options.task:
         layout_checks.of_counts(len(class_names), len(order), f"The labels of {first.name}")
-    task = "multi_label" if multi_label else layout.task
+    task = "multi_label" if multi_label else options.task
     train, validation, test = (_split(x, examples, scanned, class_names, task) for x in SPLITS)
     return Dataset(first.name, class_names, train, validation, test, skipped=scanned.unreadable)
 

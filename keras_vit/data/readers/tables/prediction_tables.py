@@ -11,7 +11,7 @@ from keras_vit.data import names
 from keras_vit.data.load import as_folder
 from keras_vit.data.readers import folders
 from keras_vit.data.readers.tables import headings, image_lookup, sheets
-from keras_vit.data.readers.tables.headings import Layout
+from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.images import is_named_as_image
 
@@ -32,7 +32,7 @@ def read_sheet(path: str | os.PathLike[str], file_column: str | None = None) -> 
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no table at {path}.")
     # A sample's headings may all be unusual. Then the first line of several cells is its header.
-    usual = Layout(file_column).score
+    usual = Options(file_column).score
     sheet = sheets.from_file(path, lambda cells: 2 * usual(cells) or sum(map(bool, cells)) > 1)
     if sheet.frame.index.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")

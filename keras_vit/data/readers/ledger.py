@@ -1,0 +1,84 @@
+"""Accounts for every file of a data set: each is used, or is known not to matter."""
+
+import functools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from keras_vit.config import note, some
+from keras_vit.data import names
+from keras_vit.images import may_be_image
+
+Parts = tuple[str, ...]  # A path below the data set's folder.
+
+
+class Ledger:
+    """The files under a folder, and what a reader has made of them.
+
+    A reader enters each image, table and split list with `use` or `leave_out`. `close` refuses
+    those that it has not, and notes the account for `print(dataset)`.
+
+    Attributes:
+        root: The folder. A DataFrame of full paths has none.
+        files: The parts of each file's path below it, by the whole path.
+    """
+
+    def __init__(self, root: Path | None) -> None:
+        self.root = root
+        start = len(os.path.join(root or "", ""))
+        paths = names.files(root) if root else ()
+        self.files: dict[str, Parts] = {path: tuple(path[start:].split(os.sep)) for path in paths}
+        self._entered: set[str] = set()
+        self._used: dict[str, list[str]] = {}
+        self._left_out: dict[str, list[str]] = {}
+
+    @functools.cached_property
+    def images(self) -> dict[str, Parts]:
+        """Those of `files` that may be images."""
+        return {path: parts for path, parts in self.files.items() if may_be_image(path)}
+
+    def use(self, what: str, paths: Iterable[str | Path]) -> None:
+        """Enters files that the data set is made of, such as "photos" or a "class table"."""
+        self._enter(self._used, what, paths)
+
+    def leave_out(self, what: str, paths: Iterable[str | Path]) -> None:
+        """Enters files that cannot change a label or a split. `what` says why."""
+        self._enter(self._left_out, what, paths)
+
+    def _enter(self, side: dict[str, list[str]], what: str, paths: Iterable[str | Path]) -> None:
+        """A file's first entry stands."""
+        new = self.unexplained(dict.fromkeys(map(str, paths)))
+        if new:
+            side.setdefault(what, []).extend(new)
+            self._entered.update(new)
+
+    def unexplained(self, paths: Iterable[str]) -> list[str]:
+        """Returns those of these files that have no entry yet."""
+        return [path for path in paths if path not in self._entered]
+
+    def name(self, path: str) -> str:
+        """Returns a file's path below the folder, for a message."""
+        return "/".join(self.files.get(path) or [os.path.basename(path)])
+
+    def refuse(self, paths: Iterable[str], problem: str, way_out: str) -> None:
+        """Raises an error that counts these files and names a few, if there are any."""
+        if found := [self.name(path) for path in paths]:
+            raise ValueError(f"{self.root} has {problem}: {some(found, 3)}. {way_out}")
+
+    def close(self) -> None:
+        """Refuses images that no reader has explained, and notes what became of every file."""
+        left = self.unexplained(self.files)
+        self.refuse(
+            filter(may_be_image, left),
+            "images that are no part of its layout",
+            "Move them, pass the folder that has only the data, or list the images in a DataFrame.",
+        )
+        self.leave_out("other files", left)
+        for heading, side in (("Used", self._used), ("Left out", self._left_out)):
+            if side:
+                entries = [f"{what} ({self._summary(paths)})" for what, paths in side.items()]
+                note(f"{heading}: {', '.join(entries)}.")
+
+    def _summary(self, paths: list[str]) -> str:
+        first = self.name(paths[0])
+        return f"{len(paths):,}, such as {first}" if paths[1:] else first

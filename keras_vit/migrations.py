@@ -65,6 +65,16 @@ def run_settings(saved: Record, pictures: Record, float_range: Any) -> dict[str,
     return {"pictures": pictures, **saved, "model": model}
 
 
+def has_no_plan(saved: Record) -> bool:
+    """Whether these are the settings of a run of format 1."""
+    return bool(saved) and "plan" not in saved
+
+
+def recipe_fields(monitor: str) -> dict[str, Any]:
+    """A run of format 1 kept its best epoch even by default, and was not calibrated."""
+    return {"monitor": monitor, "calibrate": False}
+
+
 def input_rules(saved: Record, has_floats: bool) -> dict[str, Any] | None:
     """Returns how a run of format 1 read its images, or `None` for a later run.
 

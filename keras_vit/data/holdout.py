@@ -35,7 +35,10 @@ def hold_out(
     if held.any():
         return split.divide(held, seed, fraction=fraction)
     if split.groups is not None:
-        warn("There are too few groups to hold one out, so there is no validation split.")
+        warn(
+            "There are too few groups to hold one out, so there is no validation split. If they "
+            'need not stay together, pass `group_column=""` (--group-column).'
+        )
     return split, None
 
 

@@ -51,6 +51,7 @@ class RunPlan:
     Attributes:
         start: The user's model, or the name to build one from, or `None` for the recipe's.
         request: What the user asked for, as JSON values. All else was left to defaults.
+        is_format_1: Whether it, or its first fold, began under a release that stored no plan.
     """
 
     start: Start
@@ -60,6 +61,7 @@ class RunPlan:
     procedure: Procedure
     distillation: DistillationInputs | None
     request: dict[str, Any]
+    is_format_1: bool = False
 
     def record(self) -> dict[str, Any]:
         """Returns the part of the plan that `settings.json` stores without comparing it."""
@@ -168,7 +170,8 @@ def _with_stored_plan(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any
         recipe = _stored_recipe(plan, saved, overrides)
     elif rules := migrations.input_rules(saved, has_floats):
         recipe = _format_1_recipe(plan, saved, rules)
-    return dataclasses.replace(plan, dataset=dataset, recipe=recipe)
+    is_format_1 = migrations.has_no_plan(saved)
+    return dataclasses.replace(plan, dataset=dataset, recipe=recipe, is_format_1=is_format_1)
 
 
 def _stored_recipe(plan: RunPlan, saved: dict[str, Any], overrides: dict[str, Any]) -> Recipe:

@@ -221,8 +221,7 @@ class TestCommands:
             assert list(map(float, row[2::2])) == pytest.approx(chances, abs=1e-5)
             assert [x["probability"] for x in line["predictions"]] == pytest.approx(chances, 1e-4)
 
-        with pytest.warns(UserWarning, match="have no row"):  # The file reads back as labels.
-            assert len(keras_vit.data.load("out.csv", validation_fraction=0).train) == 17
+        assert len(keras_vit.data.load("out.csv", validation_fraction=0).train) == 17  # As labels.
         assert call(capsys, "predict", "m.keras", good[0], "--csv", "out.csv")[0] == 0
         status, _, error = call(capsys, "predict", "m.keras", good[0], "--csv", "=photos/notes.txt")
         assert status == 1 and "holds no predictions" in error

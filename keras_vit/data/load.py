@@ -131,6 +131,7 @@ def _open(
         ledger = Ledger(None if images is None else as_folder(images))
         table = [(sheets.from_frame(source), "train")]
         dataset = label_tables.load(table, ledger, options, skip_corrupt, True, named)
+        ledger.close()
         return dataclasses.replace(dataset, name="DataFrame")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -166,7 +167,7 @@ def _is_run_named_after(source: object) -> bool:
 def _from_disk(
     path: Path, images: tfds.Location, options: Options, skip_corrupt: bool, named: Legend | None
 ) -> Dataset:
-    is_wanted = images is not None or options.is_given
+    is_wanted = images is not None or options.is_for_labels
     if path.is_dir() or archives.is_archive(path):
         root = as_folder(path)
         ledger = Ledger(root)
@@ -187,14 +188,16 @@ def _from_disk(
         read = [(sheets.from_file(file, options.score), split) for file, split in tables.items()]
         # Only a file that the user named may point outside the images' folder.
         dataset = label_tables.load(read, ledger, options, skip_corrupt, path in tables, named)
+        ledger.close()
     elif is_wanted:
         raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
     elif options.holds(Masks):
         dataset = mask_folders.from_folder(root, named, skip_corrupt)
+        dataset = discovery.reconciled(dataset, ledger, options)
     elif options.holds(Numbers):
         raise ValueError(f"{path} has no table with each image's file and its numbers.")
     else:
-        dataset = discovery.reconciled(folders.load(root, skip_corrupt), ledger)
+        dataset = discovery.reconciled(folders.load(root, skip_corrupt), ledger, options)
     return dataclasses.replace(dataset, name=path.name)
 
 

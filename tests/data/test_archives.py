@@ -66,8 +66,7 @@ def test_a_competitions_download_is_read_by_its_label_file(tmp_path, cache):
     entries["train.csv"] = b"id,label\n2,dog\n1,cat\n"
     entries["test.csv"] = b"id\n1\n"
     entries["sample_submission.csv"] = b"id,label\n1,dog\n"
-    with pytest.warns(UserWarning, match="1 images have no row"):
-        dataset = data.load(pack(tmp_path / "contest.zip", entries))
+    dataset = data.load(pack(tmp_path / "contest.zip", entries))
     assert described(dataset, unpacked(cache)[0] / "train_images") == {
         "1.jpg": ("train", "cat"),
         "2.jpg": ("train", "dog"),

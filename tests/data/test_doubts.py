@@ -8,20 +8,11 @@ import pytest
 
 import keras_vit
 from keras_vit import data, evaluation
-from tests.files import described, npy, put
+from tests.files import npy, put
 from tests.helpers import tiny, trained
+from tests.tables import found, load, table
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("error::UserWarning")]
-
-
-def load(root, tables=None, source="", **options):
-    for name, text in (tables or {}).items():
-        put(root, name, content=text.encode())
-    return data.load(root / source, validation_fraction=0, **options)
-
-
-def found(root, *arguments, **options):
-    return described(load(root, *arguments, **options), root)
 
 
 @pytest.mark.parametrize(
@@ -57,22 +48,6 @@ def test_masks_beside_images_are_left_out(tmp_path):
         assert found(tmp_path) == {f"{c}/Images/1.png": ("train", c) for c in "ab"}
 
 
-def test_a_table_beside_the_parts_of_a_download_is_read_or_named(tmp_path):
-    put(tmp_path, "part_1/x.png", "part_2/y.png")
-    assert load(tmp_path, {"a.csv": "id,label\nx,ash\ny,elm"}).class_names == ["ash", "elm"]
-    with pytest.warns(UserWarning) as caught:
-        load(tmp_path, {"a.csv": "id,dx\nx,ash\ny,elm"})
-    assert "a.csv has no label column" in str(caught[0].message)
-
-
-def test_the_advice_names_the_table_that_lists_the_images(tmp_path):
-    put(tmp_path, "a/x.png", "a/y.png", "b/z.png")
-    tables = {"a.csv": "id,label\nz,1", "info/all.csv": "Bild;Art\nx.png;1\ny.png;1\nz.png;2"}
-    advice = "take them from info/all.csv.*label_column.*--images"
-    with pytest.warns(UserWarning, match="not images"), pytest.warns(UserWarning, match=advice):
-        load(tmp_path, tables)
-
-
 def test_links_put_no_test_image_into_training(tmp_path):
     put(tmp_path, "train/a/1.png", "train/b/1.png", "test/a/2.png")
     expected = found(tmp_path)
@@ -82,60 +57,6 @@ def test_links_put_no_test_image_into_training(tmp_path):
     (tmp_path / "train/b/more").symlink_to(tmp_path / "test")
     with pytest.warns(UserWarning, match="1 training images are links to validation or test"):
         assert found(tmp_path) == expected
-
-
-@pytest.fixture
-def three(tmp_path):
-    return put(tmp_path, "1.jpg", "2.jpg", "3.jpg")
-
-
-def table(heading, *cells):
-    return {"a.csv": "\n".join([f"id,{heading}", *(f"{n},{x}" for n, x in enumerate(cells, 1))])}
-
-
-@pytest.mark.parametrize(
-    ("heading", "cells", "expected", "unnamed"),
-    [
-        ("phase", "train val TEST", "train validation test", None),
-        ("is_valid", "False False True", "train train validation", UserWarning),
-        ("is_training_img", "1 1.0 0", "train train test", UserWarning),
-        ("partition", "0 1 2", "train validation test", UserWarning),
-        ("split", "0 1 2", "train validation test", ValueError),
-    ],
-)
-def test_split_columns(heading, cells, expected, unnamed, three):
-    tables = table(f"label,{heading}", *(f"a,{cell}" for cell in cells.split()))
-    splits = found(three, tables, split_column=heading if unnamed else None)
-    assert [split for split, _ in splits.values()] == expected.split()
-    if unnamed:
-        with pytest.raises(unnamed, match=f'split_column="{heading}"'):
-            load(three)
-    assert len(load(three, split_column="").train) == 3
-
-
-def test_a_split_that_is_not_certain_is_not_guessed(tmp_path):
-    put(tmp_path, "train/1.jpg", "val/2.jpg")
-    with pytest.raises(ValueError, match="'0' is not train"):
-        load(tmp_path, table("label,part", "a,0", "a,1"), split_column="part")
-    with pytest.warns(UserWarning, match="no split column.*'train', 'val'"):
-        load(tmp_path, table("label", "a", "a"))
-
-
-@pytest.mark.parametrize(
-    ("heading", "rows", "classes", "message"),
-    [
-        ("a,b,fold", "1,0,0 0,1,1 1,0,1", "a b", None),
-        ("a,b", "1,-1 -1,1 1,1", "a b", None),
-        ("a,target,z", "1,0,0 0,1,0 0,0,1", "a target z", "taken as a class like the other"),
-        ("a,target,z", "1,1,0 0,1,0 0,0,1", "0 1", "If that is one class among"),
-        ("a,b,blurred", "1,0,0 0,1,1 1,0,1", "a b blurred", "Without 'blurred'"),
-        ("target,age", "0,50 1,60 1,70", "0 1", None),
-        ("label", "0.5 1.5 0.5", "0.5 1.5", None),
-    ],
-)
-def test_columns_of_numbers(heading, rows, classes, message, three, recwarn):
-    assert load(three, table(heading, *rows.split())).class_names == classes.split()
-    assert [message in str(warning.message) for warning in recwarn] == [True] * bool(message)
 
 
 def test_numbers_that_are_no_classes_are_refused_with_the_way_out(tmp_path):

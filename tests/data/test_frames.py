@@ -87,7 +87,7 @@ def test_any_groups_divide_without_an_empty_fold_or_a_lost_class(rows, count):
 
 
 def test_groups_that_cannot_be_kept_apart_are_an_error(frame, photos):
-    with pytest.raises(ValueError, match="(?s)groups that are in two splits.*row"):
+    with pytest.raises(ValueError, match="(?s)groups that are in two splits.*patient"):
         data.load(frame.assign(split=["train", "test"] * 60), images=photos, **COLUMNS)
     with pytest.raises(ValueError, match="row 0 has no 'patient'"):
         data.load(frame.assign(patient=[None, *range(119)]), images=photos, **COLUMNS)
@@ -154,8 +154,8 @@ def test_a_table_without_labels(frame, photos, tmp_path):
     frame[["image_id"]].to_csv(tmp_path / "test.csv", index=False)
     found = [data.load(x, images=photos) for x in (frame[["image_id"]], tmp_path / "test.csv")]
     found.append(data.load(frame, images=photos, label_column=""))
-    with pytest.warns(UserWarning, match="label_column.*loaded without labels"):
-        found.append(data.load(frame, images=photos))
+    with pytest.raises(ValueError, match='no label column.*label_column=""'):
+        data.load(frame, images=photos)
     assert all(x.class_names == [] and x.train.labels is None for x in found)
     assert ids(found[0].full_train) == frame.image_id.tolist()
 
@@ -188,7 +188,7 @@ def test_what_was_understood_is_shown(frame, photos, tmp_path, capsys):
     assert counts == frame.dx[1:].value_counts().to_dict()
     text = "\n".join(lines)
     assert "files in 'image_id', its labels in 'dx', its groups in 'patient'" in text
-    assert "lost: it is missing (row 2)" in text and "1 images have no row" in text
+    assert "lost: it is missing (row 2)" in text and "images with no row (part_" in text
 
 
 @pytest.mark.parametrize(

@@ -90,19 +90,7 @@ def test_other_habits(three, text):
 def test_what_editors_do_to_names_and_numbers(tmp_path):
     put(tmp_path, "\u200eO'Neil - 1.jpg", "2.jpg")
     assert labels(tmp_path, "id,label\nO’Neil – 1,1.0\n2,10.0") == [("10",), ("1",)]
-    with pytest.warns(UserWarning, match="0/1 columns are taken as the classes and 'age' ignored"):
-        assert load(tmp_path, "id,a,b,age\n2,1,0,50\nO'Neil - 1,0,1,9").class_names == ["a", "b"]
-
-
-def test_class_folders_come_first_and_predictions_are_no_labels(tmp_path):
-    put(tmp_path, "a/1.jpg", "b/2.jpg")
-    put(tmp_path, "labels.csv", content=b"id,label\n1,x\n2,y")
-    put(tmp_path, "a/answers.csv", content=b"image,label,probability\n1.jpg,x,0.9")
-    with pytest.warns(UserWarning) as caught:
-        assert data.load(tmp_path).class_names == ["a", "b"]
-        assert data.load(tmp_path / "a").class_names == []
-    assert "To take them from labels.csv" in str(caught[0].message)
-    assert data.load(tmp_path, label_column="label").class_names == ["x", "y"]
+    assert load(tmp_path, "id,a,b,age\n2,1,0,50\nO'Neil - 1,0,1,9").class_names == ["a", "b"]
 
 
 def test_columns_and_the_images_folder_can_be_named(tmp_path):
@@ -201,6 +189,9 @@ def test_a_label_may_have_spaces_and_an_image_may_have_none(three):
         ("1.jpg,a\n2.jpg,b", "no file column.*'1.jpg', 'a'.*Give it a header"),
         ("id,label\n", "no rows"),
         ("id,a,b\n1,1,0\n2,#N/A,1\n3,0,1", "row 3: 'a' is '#N/A', not 0 or 1"),
+        ("id,tags\n1,a|b\n2,B\n3,a", "differ only in case.*'B', 'b'"),
+        ("id,label\n1,m/1.png\n2,m/2.png", "name images.*segmentation"),
+        ("id,mask\n1,m/1.png\n2,m/2.png", "no label column.*segmentation"),
         ("\n", "is empty"),
         (b"id,label\n1,a\n2,\x81", "not text in one of.*line 3"),
         (b"\xd0\xcf\x11\xe0", "Save its sheet as CSV"),
@@ -215,13 +206,14 @@ def test_mistakes_name_their_cause_and_their_rows(three, text, message):
 def test_what_is_left_out_or_odd_is_reported(three):
     put(three, "4.jpg")
     put(three, "5.jpg", content=b"")
-    text = "id,label,split\n1,a,train\n2,A,train\n3,,test\n5,a,train"
+    text = "id,label,split\n1,a,train\n2,b,train\n3,,test\n5,a,train"
     with pytest.warns(UserWarning) as caught:
         dataset = load(three, text, skip_corrupt=True)
     assert (len(dataset.train), dataset.test) == (2, None)
     assert dataset.skipped == {str(three / "5.jpg"): "it is empty"}
-    text = " ".join(str(warning.message) for warning in caught)
-    assert all(part in text for part in ("4.jpg", "only in case", "test rows", "5.jpg"))
+    assert "images with no row (4.jpg)" in str(dataset)
+    assert "test images without labels (3.jpg)" in str(dataset)
+    assert len(caught) == 1 and "5.jpg" in str(caught[0].message)
     assert {warning.filename for warning in caught} == {__file__}
 
 
@@ -239,9 +231,11 @@ def test_options_need_a_label_file_and_its_size_is_limited(three, monkeypatch):
 
 
 @pytest.mark.parametrize("twin", ["Cat", "cat.", "ｃａｔ"])
-def test_labels_that_may_be_one_are_named(three, twin):
-    with pytest.warns(UserWarning, match="labels that differ only in case"):
-        load(three, f"file,label\n1.jpg,cat\n2.jpg,{twin}\n3.jpg,cat")
+def test_labels_that_may_be_one_are_refused_with_the_way_out(three, twin):
+    text = f"file,label\n1.jpg,cat\n2.jpg,{twin}\n3.jpg,cat"
+    with pytest.raises(ValueError, match='differ only in case.*label_separator=""'):
+        load(three, text)
+    assert labels(three, text, label_separator="") == [("cat",), (twin,), ("cat",)]
 
 
 def test_a_group_is_the_same_in_any_case(three):

@@ -32,8 +32,8 @@ def load(photos, tmp_path):
     ("delimiter", "cells", "numbers"),
     [
         (",", ["1", "-2.5", "3e2"], [1, -2.5, 300]),
-        (",", ["1.250", "2.375", "7"], [1.25, 2.375, 7]),
-        (";", ["1,250", "2,375", "7"], [1.25, 2.375, 7]),
+        (",", ["1.250", "2.375", "7.5"], [1.25, 2.375, 7.5]),
+        (";", ["1,250", "2,375", "0,007"], [1.25, 2.375, 0.007]),
         (";", ["1.250,5", "300.000", "−,5"], [1250.5, 300_000, -0.5]),
         (";", ["0.125", "1.250", "2"], [0.125, 1.25, 2]),
         (";", ["1,5", "2.5", "1 200,5"], [1.5, 2.5, 1200.5]),
@@ -67,9 +67,12 @@ def test_a_cell_that_is_no_number_names_its_row(load, cells, message):
         load(cells)
 
 
-def test_points_between_semicolons_may_be_for_thousands(load):
-    with pytest.raises(ValueError, match="one for thousands.*with commas.*\n  row 2"):
-        load(["1.250", "300.000", "7"], ";")
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize(("sign", "other"), [".,", ",."])
+def test_a_sign_that_may_be_for_thousands_is_never_guessed(load, delimiter, sign, other):
+    cells = [f'"1{sign}250"', f'"300{sign}000"', "7"]
+    with pytest.raises(ValueError, match="one for thousands.*decimal=.*\n  row 2"):
+        load(cells, delimiter)
 
 
 def test_the_columns_are_named_unless_only_one_fits(load):
@@ -88,8 +91,7 @@ def test_a_frame_and_a_secret_test_split(photos):
     with pytest.raises(ValueError, match="row 2 has no 'target'"):
         data.load(frame, images=photos, task="regression")
     frame["split"] = ["train", "train", "test"]
-    with pytest.warns(UserWarning, match="test rows .* have no labels"):
-        dataset = data.load(frame, images=photos, task="regression", validation_fraction=0)
+    dataset = data.load(frame, images=photos, task="regression", validation_fraction=0)
     assert dataset.train.labels.tolist() == [[0.1], [1e-9]] and dataset.test is None
 
 

@@ -5,21 +5,26 @@ import contextlib
 import re
 from collections import Counter
 
-from keras_vit.config import some
+from keras_vit.config import some, warn
+from keras_vit.data import names
 from keras_vit.data.readers.tables import headings
 from keras_vit.data.readers.tables.columns import Table
+from keras_vit.images import is_named_as_image
 
 Labels = tuple[str, ...]
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+_AS_THEY_ARE = 'To make each value a class, pass `label_separator=""` (--label-separator).'
 
 
 def parse(tables: list[Table], separator: str | None) -> tuple[dict[str, Labels], bool]:
     """Returns the labels in each distinct cell, and whether the cells are lists of labels."""
-    cells = {cell for table in tables for cell in table.rows.labels if isinstance(cell, str)}
+    tables = [table for table in tables if len(table.labels) == 1]
+    cells = {cell for table in tables for cell in table.sheet.column(table.labels[0])}
     if not separator and all(re.fullmatch(r"(-?\d+(\.0+)?)?", cell) for cell in cells):
         # pandas writes the class 1 as 1.0 once its column has had a blank.
         return {cell: _parts(cell.partition(".")[0], "") for cell in cells}, False
     if separator is None:
+        _refuse_files(cells - {""}, tables[0])
         lists = {cell: _as_list(cell) for cell in cells}
         if any(lists.values()) and None not in lists.values():
             _refuse_vectors([labels for labels in lists.values() if labels], tables[0])
@@ -30,27 +35,57 @@ def parse(tables: list[Table], separator: str | None) -> tuple[dict[str, Labels]
     return {cell: _parts(cell, separator) for cell in cells}, bool(separator)
 
 
+def check_classes(source: str, class_names: list[str]) -> None:
+    """Refuses classes that may be one, typed or exported in two ways, and a -1 for "none"."""
+    spellings: dict[str, str] = {}
+    pairs = [(spellings.setdefault(names.loose(x).rstrip(".\0"), x), x) for x in class_names]
+    if twins := [(first, name) for first, name in pairs if first != name]:
+        raise ValueError(
+            f"{source} has labels that differ only in case or typography: {some(twins)}. Spell "
+            f"each class in one way. {_AS_THEY_ARE}"
+        )
+    if class_names[:3] == ["-1", "0", "1"] and class_names[3:]:
+        raise ValueError(f"If the label -1 of {source} means none, remove its rows. {_AS_THEY_ARE}")
+
+
+def warn_of_many_classes(source: str, classes: int, images: int) -> None:
+    """Nearly every image has a class to itself where the labels are names or numbers."""
+    if classes > max(20, images / 2):
+        warn(
+            f"The labels of {source} give {classes:,} classes for {images:,} images, so they may "
+            f"be names or measurements. Name another column with {headings.option('label')}. For "
+            'numbers, pass `task="regression"` (--task).'
+        )
+
+
+def _refuse_files(cells: set[str], table: Table) -> None:
+    if all(map(is_named_as_image, cells)):
+        raise ValueError(
+            f"The labels of {table.sheet.name} name images, such as {min(cells)!r}. If those are "
+            f'masks, pass `task="segmentation"` (--task). {_AS_THEY_ARE}'
+        )
+
+
 def _refuse_vectors(lists: list[Labels], table: Table) -> None:
     values = {item.lower().removesuffix(".0") for items in lists for item in items}
     is_one_length = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
     if is_one_length and (values <= {"0", "1"} or values <= {"false", "true"}):
         raise ValueError(
-            f"The labels of {table.name} are lists of zeros and ones. Give each class a "
+            f"The labels of {table.sheet.name} are lists of zeros and ones. Give each class a "
             "column of its own, or list the names of each image's classes."
         )
 
 
 def _refuse_measurements(cells: set[str], tables: list[Table]) -> None:
     """A few decimals may be grades. Many are a quantity, of which each value would be a class."""
-    rows = sum(len(table.rows) for table in tables)
+    rows = sum(len(table.sheet.frame) for table in tables)
     is_many = len(cells) > 20 or len(cells) > max(5, rows / 2)
     if is_many and sum(map(bool, map(_NUMBER.fullmatch, cells))) > 0.9 * len(cells):
         raise ValueError(
-            f"The labels of {tables[0].name} are {len(cells):,} different decimals, such as "
+            f"The labels of {tables[0].sheet.name} are {len(cells):,} different decimals, such as "
             f"{some(sorted(cells)[:3])}, so they look like measurements and not classes. To "
             'predict them, pass `task="regression"` (--task). Or name another column with '
-            f"{headings.option('label')}, or put them into ranges. To make "
-            'each value a class, pass `label_separator=""` (--label-separator).'
+            f"{headings.option('label')}, or put them into ranges. {_AS_THEY_ARE}"
         )
 
 
@@ -99,9 +134,9 @@ def _separator(cells: set[str], tables: list[Table]) -> str:
         if ambiguous:
             cell = min(ambiguous)
             name, number = next(
-                (table.name, number)
+                (table.sheet.name, number)
                 for table in tables
-                for number, labels in table.rows.labels.items()
+                for number, labels in table.sheet.column(table.labels[0]).items()
                 if labels == cell
             )
             raise ValueError(

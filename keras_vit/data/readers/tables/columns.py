@@ -1,89 +1,147 @@
-"""Gives a sheet's columns their roles: the file, the labels, the split and the group."""
+"""Accounts for a sheet's columns: the file, the labels, the splits, the groups and the rest."""
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import pandas as pd
-
-from keras_vit.config import note, some, warn
-from keras_vit.data.readers.tables import headings, indicator_columns, numeric_cells, split_column
+from keras_vit.config import note, some
+from keras_vit.data.readers.tables import (
+    group_columns,
+    headings,
+    indicator_columns,
+    numeric_cells,
+    split_columns,
+)
 from keras_vit.data.readers.tables.headings import ColumnError, Options, key
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.targets import Masks, Numbers
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+_CONTENT = re.compile(r"<(bytes|dict|ndarray|\w*Image\w*)>")
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A label table.
+    """A sheet, with the columns that have each role. `others` may yet be labels."""
 
-    Attributes:
-        rows: `file`, `labels`, `split` and `group`, by row number. The last two may be `None`.
-            `labels` is the text of one column of classes, or else a tuple: the headings of the 0/1
-            columns that are set, the regression targets, or the mask's file. A blank is `None`.
-        headings: Those of the label columns.
-    """
+    sheet: Sheet
+    file: int
+    labels: list[int]
+    splits: list[int]
+    groups: list[int]
+    others: list[int]
 
-    name: str
-    path: Path | None
-    rows: pd.DataFrame
-    headings: list[str]
+    @property
+    def headings(self) -> list[str]:
+        """Those of the label columns."""
+        return self.sheet.headings(self.labels)
+
+    def summary(self, used_groups: Collection[str]) -> str:
+        """Says what became of each column. `used_groups` are the keys of those that gave groups."""
+        sheet = self.sheet
+        groups = [index for index in self.groups if key(sheet.header[index]) in used_groups]
+        roles = {"labels": self.labels, "splits": self.splits, "groups": groups}
+        parts = [f"its files in {sheet.header[self.file]!r}"]
+        for role, columns in roles.items():
+            if columns:
+                parts.append(f"its {role} in {some(sheet.headings(columns), 8)}")
+        text = f"{sheet.path.name if sheet.path else sheet.name} has {', '.join(parts)}."
+        used = {self.file, *self.labels, *self.splits, *groups}
+        if unused := [index for index in _filled(sheet) if index not in used]:
+            text += f" Not used: {some(sheet.headings(unused), 8)}."
+        return text
+
+
+def roles(sheet: Sheet, file: int, labels: list[int], options: Options) -> Table:
+    """Finds the splits and the groups among the columns that are not the file or the labels."""
+    free = [index for index in _filled(sheet) if index != file and index not in labels]
+    groups = group_columns.find(sheet, free, labels)
+    splits = split_columns.find(sheet, [index for index in free if index not in groups])
+    taken = {*groups, *splits}  # These are no labels, even if the user turns them off.
+    if options.group_column is not None:
+        groups = group_columns.named(sheet, options.group_column)
+    if options.split_column is not None:
+        named = headings.find(sheet, "split", options.split_column or None)
+        splits = [] if named is None else [named]
+    taken.update(groups, splits)
+    others = [index for index in free if index not in taken]
+    return Table(sheet, file, labels, splits, groups, others)
+
+
+def _filled(sheet: Sheet) -> list[int]:
+    return [i for i in sheet.frame if sheet.header[i] and sheet.frame[i].notna().any()]
 
 
 def read(sheet: Sheet, options: Options, is_image: Callable[[str], object]) -> Table:
-    """Reads a table. `is_image` tells a last row for a file called "sum" from a row of totals."""
-    file = headings.find(sheet, "file", options.file_column, headings.FILE)
-    if file is None:
-        raise ColumnError(headings.lacking(sheet, "file", "file, filename, image, path or id"))
+    """Reads a label table. `is_image` tells a last row for a file called "sum" from totals."""
+    file = headings.file_column(sheet, options.file_column)
     if sheet.path and not sheet.frame.empty:
         sheet = _without_totals(sheet, file, is_image)
     if sheet.frame.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")
 
-    group = headings.find(sheet, "group", options.group_column or None)
     wanted: Sequence[str | None] = options.label_columns or [None]
     found = [headings.find(sheet, "label", x, options.usual_headings) for x in wanted if x != ""]
-    labels = list(dict.fromkeys(index for index in found if index is not None))
-    split = split_column.find(sheet, options.split_column, taken={file, group, *labels})
-    others = _others(sheet, taken={file, group, split, *labels})
-    if options.task:
-        labels = _labels_for(options, sheet, labels, others)
-    elif options.label_column is None:
-        labels = _guess_labels(sheet, labels, others)
-    _check_cells(sheet, file, labels, group)
-    label_headings = [sheet.header[index] for index in labels]
-    note(
-        f"{sheet.name} has its files in {sheet.header[file]!r}"
-        + (f", its labels in {some(label_headings, 8)}" if labels else "")
-        + ("." if group is None else f", its groups in {sheet.header[group]!r}.")
-    )
+    table = roles(sheet, file, list(dict.fromkeys(x for x in found if x is not None)), options)
+    others = [i for i in table.others if key(sheet.header[i]) not in headings.FILE]
+    if options.holds(Masks) and len(table.labels) != 1:
+        raise ColumnError(headings.lacking(sheet, "label", "mask"))
+    if options.holds(Numbers) and not table.labels:
+        return roles(sheet, file, [_lone_numeric(sheet, others)], options)
+    if options.task or options.label_column is not None:
+        return table
+    if table.labels:
+        indicator_columns.check_beside(sheet, table.labels[0], others)
+        return table
+    named = table.splits if options.split_column else []
+    split_like = [i for i in split_columns.find(sheet, _filled(sheet)) if i not in (file, *named)]
+    labels = indicator_columns.find(sheet, others, split_like)
+    if not labels and any(not split_columns.is_about_splits(sheet.header[i]) for i in others):
+        raise no_labels(sheet)
+    return roles(sheet, file, labels, options)
 
-    is_split_named = bool(options.split_column)
-    rows = {
-        "file": sheet.column(file),
-        "labels": _read_labels(sheet, labels, options),
-        "split": None if split is None else split_column.read(sheet, split, is_split_named),
-        "group": None if group is None else sheet.column(group),
-    }
-    return Table(sheet.name, sheet.path, pd.DataFrame(rows, dtype=object), label_headings)
+
+def no_labels(sheet: Sheet) -> ColumnError:
+    """Returns the error for a table in which no column plainly holds the classes."""
+    message = headings.lacking(sheet, "label", "label, class or category")
+    if headings.among(sheet, Options(task="segmentation").usual_headings):
+        message += ' For its masks, pass `task="segmentation"` (--task).'
+    return ColumnError(f'{message} For images without labels, pass `label_column=""`.')
 
 
 def _without_totals(sheet: Sheet, file: int, is_image: Callable[[str], object]) -> Sheet:
     last = sheet.frame.iloc[-1]
-    first_cell = next(filter(None, last), "")
+    first_cell = next(filter(None, last.dropna().map(str)), "")
     if not _TOTAL.fullmatch(first_cell) or is_image(last[file] or ""):
         return sheet
     note(f"Row {last.name} of {sheet.name} is taken for its totals.")
     return dataclasses.replace(sheet, frame=sheet.frame.iloc[:-1])
 
 
-def _read_labels(sheet: Sheet, columns: list[int], options: Options) -> list[Any]:
+def _lone_numeric(sheet: Sheet, others: list[int]) -> int:
+    free = [i for i in others if not split_columns.is_about_splits(sheet.header[i])]
+    numeric = [index for index in free if numeric_cells.is_numeric(sheet, index)]
+    if not numeric:
+        raise ColumnError(headings.lacking(sheet, "label", "target"))
+    if numeric[1:]:
+        raise ValueError(
+            f"{sheet.name} has several columns of numbers: {some(sheet.headings(numeric), 12)}. "
+            f"Name those to predict with {headings.option('label')}."
+        )
+    return numeric[0]
+
+
+def labels_of(table: Table, options: Options) -> list[Any]:
+    """Returns each row's cell of classes as text, or else a tuple, with `None` for a blank.
+
+    That has the headings of the 0/1 columns that are set, the numbers, or the mask's file.
+    """
+    sheet, columns = table.sheet, table.labels
+    _check_cells(sheet, table.file, columns)
     if options.holds(Numbers):
-        return list(zip(*(numeric_cells.read(sheet, index) for index in columns), strict=True))
+        numbers = (numeric_cells.read(sheet, index, options.decimal) for index in columns)
+        return list(zip(*numbers, strict=True))
     if options.task:
         return [(cell or None,) for cell in sheet.column(columns[0])]
     if len(columns) == 1:
@@ -91,67 +149,16 @@ def _read_labels(sheet: Sheet, columns: list[int], options: Options) -> list[Any
     return indicator_columns.read(sheet, columns)
 
 
-def _others(sheet: Sheet, taken: set[int | None]) -> list[int]:
-    """Returns the columns that have no role yet, and so may hold labels."""
-    return [
-        index
-        for index, heading in enumerate(sheet.header)
-        if heading and index not in taken and key(heading) not in headings.FILE
-        if not split_column.is_about_splits(heading)
-    ]
-
-
-def _labels_for(options: Options, sheet: Sheet, found: list[int], others: list[int]) -> list[int]:
-    """Returns the columns of numbers, or the one of masks. A lone numeric one needs no name."""
-    if options.holds(Masks):
-        if len(found) != 1:
-            raise ColumnError(headings.lacking(sheet, "label", "mask"))
-        return found
-    found_or_numeric = found or [
-        index for index in others if numeric_cells.is_numeric(sheet, index)
-    ]
-    if not found_or_numeric:
-        raise ColumnError(headings.lacking(sheet, "label", "target"))
-    if not found and found_or_numeric[1:]:
-        raise ValueError(
-            f"{sheet.name} has several columns of numbers: "
-            f"{some([sheet.header[index] for index in found_or_numeric], 12)}. Name those to "
-            f"predict with {headings.option('label')}."
-        )
-    return found_or_numeric
-
-
-def _guess_labels(sheet: Sheet, usual: list[int], others: list[int]) -> list[int]:
-    """Returns the columns of classes, where the user has not named them."""
-    labels = (
-        indicator_columns.around(sheet, usual[0], others)
-        if usual
-        else indicator_columns.guess(sheet, others)
-    )
-    if others and not labels:
-        message = headings.lacking(sheet, "label", "label, class or category")
-        message += ' For images without labels, pass "" there.'
-        if sheet.path:
-            raise ColumnError(message)
-        warn(f"{message} The images are loaded without labels.")
-    return labels
-
-
-def _check_cells(sheet: Sheet, file: int, labels: list[int], group: int | None) -> None:
-    blank = [""] * len(sheet.frame)
-    first_labels = sheet.column(labels[0]) if labels else blank
-    groups = blank if group is None else sheet.column(group)
-    rows = zip(sheet.frame.index, sheet.column(file), first_labels, groups, strict=True)
+def _check_cells(sheet: Sheet, file: int, labels: list[int]) -> None:
+    first_labels = sheet.column(labels[0]) if labels else [""] * len(sheet.frame)
     faults = []
-    for number, name, label, group_name in rows:
+    for (number, name), label in zip(sheet.column(file).items(), first_labels, strict=True):
         if "\n" in name + label:
             faults.append(f"row {number} runs over several lines: is a quote left open?")
-        elif re.fullmatch(r"<(bytes|dict|ndarray|\w*Image\w*)>", name):
+        elif _CONTENT.fullmatch(name):
             faults.append(f"row {number} holds {name}, not a name: save each image as a file")
         elif label in ("<dict>", "<ndarray>"):
             faults.append(f"row {number} holds {label}, not a label")
         elif not name:
             faults.append(f"row {number} names no file")
-        elif group is not None and not group_name:
-            faults.append(f"row {number} has no {sheet.header[group]!r}, so its group is unknown")
     headings.refuse(sheet.name, "rows that cannot be read", faults)

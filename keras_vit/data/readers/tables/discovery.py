@@ -1,105 +1,67 @@
 """Decides which tables in a folder hold its labels, if any do."""
 
-import contextlib
-import os
-import re
-import warnings
 from pathlib import Path
 
-from keras_vit.config import noting, some, warn
+from keras_vit.config import noting, some
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import folders
 from keras_vit.data.readers.ledger import Ledger
-from keras_vit.data.readers.tables import columns, headings, sheets
-from keras_vit.data.readers.tables.headings import Options
-from keras_vit.images import is_named_as_image
-
-_MOST_TABLES = 20  # That are searched for the images' names.
+from keras_vit.data.readers.tables import columns, sheets, side_tables, split_columns
+from keras_vit.data.readers.tables.headings import ColumnError, Options
+from keras_vit.data.readers.tables.image_lookup import Files
 
 
 def tables(ledger: Ledger, options: Options, is_wanted: bool) -> dict[Path, str]:
     """Returns the label files with their splits. Unless they are wanted, class folders come first.
 
-    They lie at the top of the folder, or else one lies in each split's folder.
+    Those at the top of the folder come before any that lie deeper, as in each split's folder.
     """
-    root = ledger.root or Path()
-    is_wanted = is_wanted or options.task is not None
-    if not is_wanted and folders.has_classes(root):
+    if options.layout not in (None, "table") or not (paths := side_tables.unexplained(ledger)):
+        return {}
+    is_wanted = is_wanted or options.is_for_labels or options.task is not None
+    if not is_wanted and not options.is_given and folders.has_classes(ledger.root or Path()):
         return {}
     faults: list[ValueError] = []
-    at_top = _usable(root, options, faults)
-    # A lone test.csv is all the data there is. Beside train.csv, it is the test split.
-    found = {path: names.split_named(path.stem) if at_top[1:] else "train" for path in at_top}
-    for split, folder in folders.split_folders(root).items() if not found else ():
-        found |= dict.fromkeys(_usable(folder, options, faults) if folder != root else (), split)
-    if len(set(found.values()) - {None}) < len(found):
+    at_top = [x for x in paths if x.parent == ledger.root and _has_labels(x, options, faults)]
+    deeper = (x for x in paths if x.parent != ledger.root and _has_labels(x, options, faults))
+    if not (found := at_top or list(deeper)) and faults and is_wanted:
+        raise faults[0]
+    splits = {path: _split_of(path, ledger) for path in found}
+    if len(at_top) != 1 and None in splits.values():
+        files = Files(ledger)  # A table with an id and a label may just list the classes.
+        of_images = {x: splits[x] for x in found if splits[x] or side_tables.listing(x, files)}
+        if of_images or not is_wanted:
+            splits = of_images
+    if len(splits) == 1:  # A lone test.csv is all the data there is.
+        return dict.fromkeys(splits, "train")
+    if len(set(splits.values()) - {None}) < len(splits):
+        several = some([ledger.name(str(path)) for path in splits])
         raise ValueError(
-            f"{root} has several label files: {some([os.path.relpath(p, root) for p in found])}. "
-            "Pass the path of the one to use."
+            f"{ledger.root} has several label files: {several}. Pass the path of the one to use."
         )
-    if faults and not found:
-        if is_wanted:
-            raise faults[0]
-        warn(f"{faults[0]} The images are loaded without it.")
-    return {path: split for path, split in found.items() if split}
+    return {path: split for path, split in splits.items() if split}
 
 
-def reconciled(dataset: Dataset, ledger: Ledger) -> Dataset:
+def reconciled(dataset: Dataset, ledger: Ledger, options: Options) -> Dataset:
     """Accounts for the tables of a data set whose labels came from its folders or its masks."""
-    _warn_of_tables(ledger.root or Path())
-    return dataset
+    side_tables.check_unreadable(dataset, ledger, options)
+    if not side_tables.unexplained(ledger) and not options.is_given:
+        return dataset
+    return side_tables.reconcile(dataset, Files(ledger), options, [])
 
 
-def _usable(folder: Path, options: Options, faults: list[ValueError]) -> list[Path]:
-    """Returns a folder's tables that have files and labels. `faults` gets what the others lack."""
-    paths = [
-        Path(e.path) for e in names.entries(folder) if folders.is_table(e.name) and e.is_file()
-    ]
-    found = []
-    for path in sorted(filter(_may_hold_labels, paths), key=os.path.getsize, reverse=True):
-        try:
-            with warnings.catch_warnings(action="ignore"), noting():  # It is read again if used.
-                table = columns.read(
-                    sheets.from_file(path, options.score), options, lambda _: False
-                )
-            if table.headings or options.label_columns == [""]:
-                found.append(path)
-        except headings.ColumnError as error:
-            faults.append(error)
-    return sorted(found)
+def _split_of(path: Path, ledger: Ledger) -> str | None:
+    return split_columns.split_in(path.stem) or names.split_among(ledger.files[str(path)][:-1])
 
 
-def _may_hold_labels(path: Path) -> bool:
-    """Whether a table is not empty, a competition's sample submission, or what `predict` wrote."""
-    with path.open("rb") as file:
-        start = file.read(40)
-    is_predictions = b"image,label,probability" in start or "submission" in path.name.lower()
-    return bool(start) and not is_predictions
-
-
-def _warn_of_tables(root: Path) -> None:
-    """Names the table, at any depth, that lists the most of the folder's images."""
-    files = list(names.files(root))
-    paths = [Path(path) for path in files if folders.is_table(path) and os.path.isfile(path)]
-    paths = sorted(filter(_may_hold_labels, paths), key=lambda path: len(path.parts))
-    stems = {_stem(os.path.basename(path)) for path in files if paths and is_named_as_image(path)}
-    counts = {}
-    for path in paths[:_MOST_TABLES]:
-        with contextlib.suppress(ValueError):
-            words = re.finditer(r'[^,;|"/\\\t\r\n]+', sheets.text_of(path))
-            counts[path] = sum(_stem(word[0].strip()) in stems for word in words)
-    if any(counts.values()):
-        listing = [path for path, count in counts.items() if count]
-        best = max(listing, key=lambda path: ("train" in path.name.lower(), counts[path]))
-        name = best.relative_to(root)
-        warn(
-            f"The classes come from the folders of {root}, but a table lists its images too. To "
-            f"take them from {name}, pass that file's path, with {headings.option('label')} if "
-            "its heading is not a usual one"
-            + ("." if best.parent == root else ", and this folder as `images=` (--images).")
-        )
-
-
-def _stem(name: str) -> str:
-    return names.loose(name.rpartition(".")[0] if is_named_as_image(name) else name)
+def _has_labels(path: Path, options: Options, faults: list[ValueError]) -> bool:
+    """Whether a table has files and labels. If not, `faults` gets the reason."""
+    sheet = None
+    try:
+        with noting():  # It is read again if it is used.
+            sheet = sheets.from_file(path, options.score)
+            return bool(columns.read(sheet, options, bool).labels) or options.label_columns == [""]
+    except ValueError as error:
+        faults.append(error)
+        return sheet is not None and not sheet.frame.empty and not isinstance(error, ColumnError)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from keras_vit.config import listed, some
+from keras_vit.config import checks, listed, some
 from keras_vit.data import names
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Targets
@@ -27,6 +27,15 @@ _LABELS: dict[type[Targets], tuple[str, ...]] = {
         name + ending for name in _OF_MASKS for ending in ("", "s", "path", "file", "filename")
     ),
 }
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Words in the headings of columns that describe a photo, and are not taken for its classes.
+_METADATA = re.compile(
+    r"(width|height|size|channel|resolution|format|extension|byte|hash|md|sha|checksum|index"
+    r"|unnamed|age|sex|gender|source|url|link|note|comment|remark|caption|text|description|title"
+    r"|prompt|date|time|timestamp|year|author|photographer|annotator|licen[cs]e|copyright|camera"
+    r"|device|scanner|exposure|hospital|site|lat|latitude|lon|longitude|weight|k?fold|frame|bbox"
+    r"|roi|[xy]m(in|ax))s?"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +48,16 @@ class Options:
     label_separator: str | None = None
     group_column: str | None = None
     task: str | None = None  # Set where the labels are numbers or masks.
+    decimal: str | None = None
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             parts = self.label_columns if name == "label_column" else [value]
             if value is not None and not (parts and all(isinstance(x, str) for x in parts)):
                 raise TypeError(f"`{name}` must be text. Received {value!r}.")
+        if self.decimal is not None:
+            checks.choice("decimal", self.decimal, (".", ","))
 
     def holds(self, kind: type[Targets]) -> bool:
         """Whether the labels are of this kind."""
@@ -64,9 +77,15 @@ class Options:
         return [] if given is None else [given]
 
     @property
+    def is_for_labels(self) -> bool:
+        """Whether an option is given that only a table of labels can have."""
+        given = (self.file_column, self.label_column, self.label_separator, self.decimal)
+        return self.layout == "table" or any(value is not None for value in given)
+
+    @property
     def is_given(self) -> bool:
-        """Whether the user has said anything of the table."""
-        return any(value is not None for name, value in vars(self).items() if name != "task")
+        """Whether an option is given that needs a table of any kind."""
+        return self.is_for_labels or bool(self.split_column or self.group_column)
 
     def score(self, cells: list[str]) -> int:
         """Rates a line as the header. A title has one cell, or lacks the columns."""
@@ -74,6 +93,10 @@ class Options:
         has_file = bool(keys & ({key(self.file_column)} if self.file_column else set(FILE)))
         has_label = bool(keys & set(map(key, self.label_columns or self.usual_headings)))
         return 4 * has_file + 2 * has_label if len(keys) > 1 else int(has_file)
+
+    def lenient_score(self, cells: list[str]) -> int:
+        """Where no heading is a usual one, the first line of several cells is the header."""
+        return 2 * self.score(cells) or sum(map(bool, cells)) > 1
 
 
 class ColumnError(ValueError):
@@ -83,6 +106,31 @@ class ColumnError(ValueError):
 def key(heading: str) -> str:
     """Makes "File name", "file_name" and "FILENAME" the same."""
     return re.sub(r"[\s_.:#*-]+", "", names.normal(heading).casefold())
+
+
+def words(name: str) -> list[str]:
+    """Splits "imageWidth" or "image_width" into words in lower case."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def may_be_labels(sheet: Sheet, index: int) -> bool:
+    """Whether a column is not known to be something else, and its cells repeat as classes do."""
+    heading, cells = sheet.header[index], sheet.frame[index]
+    is_known = key(heading) in FILE or any(map(_METADATA.fullmatch, words(heading)))
+    return not is_known and 1 < cells.nunique(dropna=False) <= max(20, len(cells) / 2)
+
+
+def among(sheet: Sheet, usual: Sequence[str]) -> list[int]:
+    """Returns the columns that have these headings, in the order of `usual`."""
+    keys = [key(heading) for heading in sheet.header]
+    return [keys.index(name) for name in usual if name in keys]
+
+
+def file_column(sheet: Sheet, given: str | None) -> int:
+    """Returns the column that names the images."""
+    if (index := find(sheet, "file", given, FILE)) is None:
+        raise ColumnError(lacking(sheet, "file", "file, filename, image, path or id"))
+    return index
 
 
 def find(sheet: Sheet, role: str, given: str | None, usual: Sequence[str] = ()) -> int | None:
@@ -100,7 +148,7 @@ def find(sheet: Sheet, role: str, given: str | None, usual: Sequence[str] = ()) 
         chosen = present[:1] if role == "file" else present  # Any of them names the same file.
         found = [i for i, heading in enumerate(keys) if heading in chosen]
     if len(found) > 1:
-        headings = [sheet.header[i] for i in found]
+        headings = sheet.headings(found)
         way_out = f"Choose one with {option(role)}" if len(set(headings)) > 1 else "Rename one"
         raise ValueError(f"{sheet.name} has several {role} columns: {some(headings)}. {way_out}.")
     return found[0] if found else None

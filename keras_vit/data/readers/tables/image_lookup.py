@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from keras_vit.data import names
+from keras_vit.data.readers.ledger import Ledger, Parts
 from keras_vit.images import may_be_image
 
-Parts = tuple[str, ...]
 _FULL_PATH = re.compile(r"[/\\~]|[A-Za-z]+:[/\\]")  # An address counts too.
+_UNTIDY = re.compile(r"[^!-~]|\\")  # A path without these is already as `_parts` would make it.
 _WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:[.,]0+)?")
 
 
@@ -23,11 +24,14 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (str, names.loose, as_number)  # 
 
 
 class Files:
-    """The files under a folder, if there is one, looked up by the end of their path."""
+    """A ledger's files, looked up by the end of their path."""
 
-    def __init__(self, root: Path | None) -> None:
-        self.root, start = root, len(os.path.join(root or "", ""))
-        self.parts = {path: _parts(path[start:]) for path in (names.files(root) if root else ())}
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.root = ledger, ledger.root
+        self.parts = {
+            path: _parts("/".join(parts)) if _UNTIDY.search("".join(parts)) else parts
+            for path, parts in ledger.files.items()
+        }
         self.folders = {folder for parts in self.parts.values() for folder in parts[:-1]}
         self.deepest = max(map(len, self.parts.values()), default=0)
         self.indices: dict[tuple[int, int], dict[Parts, list[str]]] = {}
@@ -110,9 +114,10 @@ class Files:
 
     def outside(self, name: str, base: Path) -> list[str]:
         """Returns the image at a path that leaves the folder, from `base` if it is relative."""
+        if self.root and not os.path.isabs(name) and not name.startswith(("..", "~")):
+            return []
         path = os.path.normpath(base / os.path.expanduser(name.replace("\\", "/")))
-        leaves = self.root is None or os.path.isabs(name) or name.startswith(("..", "~"))
-        return [path] if leaves and os.path.isfile(path) else []
+        return [path] if os.path.isfile(path) else []
 
 
 def _parts(path: str) -> Parts:

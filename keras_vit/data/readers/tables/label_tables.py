@@ -5,23 +5,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from keras_vit.config import note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.readers import layout_checks, legend, mask_folders
+from keras_vit.data.readers import legend, mask_folders
 from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.legend import Legend
 from keras_vit.data.readers.scanning import Scan, scan
-from keras_vit.data.readers.tables import cells, columns, image_lookup
+from keras_vit.data.readers.tables import cells, columns, image_lookup, side_tables, split_columns
 from keras_vit.data.readers.tables.cells import Labels
 from keras_vit.data.readers.tables.columns import Table
 from keras_vit.data.readers.tables.headings import Options, key, refuse
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.splits import Split
 from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Tags, Targets
-from keras_vit.images import is_named_as_image
 
 
 class _Example(NamedTuple):
@@ -29,7 +29,6 @@ class _Example(NamedTuple):
 
     labels: tuple[Any, ...]
     split: str
-    group: str | None
     table: str
     row: int
 
@@ -53,39 +52,41 @@ class _Join:
         self.examples: Examples = {}
         self.absent: dict[str, str] = {}
 
-    def add(self, table: Table, split: str, may_leave: bool, may_skip: bool) -> None:
-        """Finds the images of a table's rows, which are of `split` unless they name another."""
-        missing, unclear, conflicts, repeats = {}, [], [], []
-        files, name, path = self.files, table.name, table.path
+    def add(
+        self, table: Table, row_labels: list[Any], split: str, may_leave: bool, may_skip: bool
+    ) -> pd.Series:
+        """Returns the image of each row that has one. `split` is the table's own."""
+        paths, missing, unclear, conflicts, repeats = {}, {}, [], [], []
+        files, sheet, name, path = self.files, table.sheet, table.sheet.name, table.sheet.path
         base = path.parent if path else files.root or Path.cwd()
         own_split = (names.split_named(path.stem) or names.split_named(base.name)) if path else None
-        for row in table.rows.itertuples():
-            labels = self.by_cell[row.labels] if isinstance(row.labels, str) else row.labels
+        splits = split_columns.read(sheet, table.splits, bool(self.options.split_column), split)
+        rows = zip(sheet.column(table.file).items(), row_labels, splits, strict=True)
+        for (number, file), cell, split in rows:
+            labels = self.by_cell[cell] if isinstance(cell, str) else cell
             # Of several images with this name, one in the split's or the class's folder wins.
-            hints = (row.split or own_split, *(str(x) for x in labels[:1] if x is not None))
-            found = files.outside(row.file, base) if may_leave else []
-            found = found or files.find(row.file, hints) or files.moved(row.file, self.classes)
+            hints = (split if table.splits else own_split, str(labels[0]) if labels else None)
+            found = files.outside(file, base) if may_leave else []
+            found = found or files.find(file, hints) or files.moved(file, self.classes)
             if len(found) > 1 and self.options.holds(Masks):
                 found = [x for x in found if not mask_folders.is_mask(files.parts[x])] or found
             if not found:
-                missing[row.Index] = row.file
+                missing[number] = file
                 continue
             if len(found) > 1:
-                unclear.append(f"row {row.Index}: {row.file!r} fits {some(found, 2)}")
+                unclear.append(f"row {number}: {file!r} fits {some(found, 2)}")
                 continue
-            group = row.group and image_lookup.as_number(row.group)
-            new = _Example(labels, row.split or split, group, name, row.Index)
+            paths[number], new = found[0], _Example(labels, split, name, number)
             old = self.examples.setdefault(found[0], new)
-            is_same_place = (old.split, old.group) == (new.split, new.group)
-            if is_same_place and self.options.label_separator:
+            if old.split == split and self.options.label_separator:
                 merged = tuple(sorted({*old.labels, *labels}))
                 self.examples[found[0]] = old._replace(labels=merged)
-            elif not is_same_place or old.labels != labels:
-                conflicts.append(f"{row.file!r}: {_stated(old, name)}, but {_stated(new, name)}")
+            elif old.split != split or old.labels != labels:
+                conflicts.append(f"{file!r}: {_stated(old, name)}, but {_stated(new, name)}")
             elif old is not new:
-                repeats.append(row.Index)
+                repeats.append(number)
 
-        if not may_skip or len(missing) == len(table.rows):
+        if not may_skip or len(missing) == len(splits):
             advice = (
                 ". If they are elsewhere, pass their folder as `images=` (--images). To go on "
                 "without them, pass `skip_corrupt=True` (--skip-corrupt)"
@@ -106,6 +107,7 @@ class _Join:
                 "image is kept once. To give rare classes more weight, use `class_weights()` or "
                 "`balance_classes=True`."
             )
+        return pd.Series(paths, dtype=object)
 
 
 def load(
@@ -116,89 +118,97 @@ def load(
     may_leave: bool,
     named: Legend | None = None,
 ) -> Dataset:
-    """Joins tables, each with its split, to the images under `root`. Each must decode.
+    """Joins tables, each with its split, to the ledger's images. Each of those must decode.
 
-    `may_leave` lets a row name a file outside `root`. `named` gives the classes of masks.
+    With `may_leave` the user has named the table: it is the only one that counts, and its rows may
+    name files outside the ledger's folder. `named` gives the classes of masks.
     """
-    root = ledger.root
-    files, first = image_lookup.Files(root), sheets[0][0]
+    files, first = image_lookup.Files(ledger), sheets[0][0]
     tables = [columns.read(sheet, options, lambda x: files.find(x, ())) for sheet, _ in sheets]
+    row_labels = [columns.labels_of(table, options) for table in tables]
     by_cell, multi_label = dict[str, Labels](), False
     if not options.task:
         by_cell, multi_label = cells.parse(tables, options.label_separator)
     join = _Join(files, options, by_cell)
-    for table, (_, split) in zip(tables, sheets, strict=True):
-        join.add(table, split, may_leave, may_skip=skip_corrupt)
-    examples = _filled(join.examples, tables) if options.task else join.examples
-    masks = _masks(examples, files, sheets, may_leave) if options.holds(Masks) else {}
-    used = {*join.examples, *masks.values()}
-    if unused := [path for path in files.parts if path not in used and is_named_as_image(path)]:
-        (warn if first.path else note)(  # A DataFrame is often a part of the data by design.
-            f"{len(unused):,} images have no row in {first.path.name if first.path else 'it'} and "
-            f"are left out, such as {unused[0]}."
-        )
-    class_names = tables[0].headings if options.task else _class_names(tables, examples)
-    if not options.task and class_names:
-        multi_label = multi_label or any(len(example.labels) > 1 for example in examples.values())
-        examples = _labelled(examples, multi_label)
-    if options.split_column is None and len(tables) == 1 and tables[0].rows.split.isna().all():
-        _warn_of_split_folders(first.name, [files.parts.get(path, ()) for path in examples])
-    _check_groups(first.name, examples)
-
+    used = [
+        (table, join.add(table, labels, split, may_leave, may_skip=skip_corrupt))
+        for table, labels, (_, split) in zip(tables, row_labels, sheets, strict=True)
+    ]
+    examples = join.examples
+    if options.split_column is None and not tables[1:] and not tables[0].splits:
+        examples = _split_by_paths(examples, has_classes=not options.task)
+    examples = _without_unlabelled_tests(examples, ledger) if tables[0].labels else examples
     order = list(examples)
     if first.path:  # So that sorting a file's rows changes nothing, not even what is held out.
         order.sort(key=lambda path: files.parts.get(path) or (path,))
-    place = root or Path(os.path.commonpath(order))
-    if masks:
-        paired = {
-            x: mask_folders.Example(masks[x], examples[x].split, examples[x].group) for x in order
-        }
+    examples, place = {x: examples[x] for x in order}, files.root or Path(os.path.commonpath(order))
+    if options.task:
+        _check_filled(examples, tables)
+    if options.holds(Masks):
+        masks = _masks(examples, files, sheets, may_leave)
+        paired = {x: mask_folders.Example(masks[x], examples[x].split) for x in order}
         named = named or legend.beside(*([first.path.parent] if first.path else []), place)
-        return mask_folders.load(first.path or place, paired, join.absent, named, skip_corrupt)
-    scanned = scan(order, first.path or place)
-    scanned.unreadable |= dict.fromkeys(scanned.others, "it is not an image in a known format")
-    scanned.unreadable |= join.absent
-    scanned.others = []
-    scanned.report(place, skip_corrupt)
-    if not scanned.images:
-        raise ValueError(f"{first.name} has no labelled image that can be read.")
-    multi_label = multi_label and bool(class_names)
-    if not multi_label and not options.task:
-        layout_checks.of_counts(len(class_names), len(order), f"The labels of {first.name}")
-    task = "multi_label" if multi_label else options.task
-    train, validation, test = (_split(x, examples, scanned, class_names, task) for x in SPLITS)
-    return Dataset(first.name, class_names, train, validation, test, skipped=scanned.unreadable)
+        dataset = mask_folders.load(first.path or place, paired, join.absent, named, skip_corrupt)
+        ledger.use("masks", masks.values())
+    else:
+        multi_label = multi_label or any(len(example.labels) > 1 for example in examples.values())
+        class_names = _class_names(tables, examples, options, multi_label)
+        scanned = scan(order, first.path or place)
+        scanned.unreadable |= dict.fromkeys(scanned.others, "it is not an image in a known format")
+        scanned.unreadable |= join.absent
+        scanned.others = []
+        scanned.report(place, skip_corrupt)
+        if not scanned.images:
+            raise ValueError(f"{first.name} has no labelled image that can be read.")
+        task = options.task or ("multi_label" if multi_label else None)
+        train, validation, test = (_split(x, examples, scanned, class_names, task) for x in SPLITS)
+        dataset = Dataset(
+            first.name, class_names, train, validation, test, None, scanned.unreadable
+        )
+
+    ledger.leave_out("unreadable images", dataset.skipped)
+    ledger.use("images", order)
+    ledger.use("labels", [sheet.path for sheet, _ in sheets if sheet.path])
+    ledger.leave_out("images with no row", ledger.images)
+    if may_leave:
+        ledger.leave_out("other tables", side_tables.unexplained(ledger))
+    return side_tables.reconcile(dataset, files, options, used)
+
+
+def _split_by_paths(examples: Examples, has_classes: bool) -> Examples:
+    classes = {path: example.labels if has_classes else () for path, example in examples.items()}
+    for path, split in split_columns.of_paths(classes).items():
+        examples[path] = examples[path]._replace(split=split)
+    return examples
 
 
 def _stated(example: _Example, table: str) -> str:
     where = "" if example.table == table else f" of {example.table}"
     labels = some([label for label in example.labels if label is not None]) or "no label"
-    place = ", ".join(filter(None, (example.split, example.group)))
-    return f"row {example.row}{where} says {labels} ({place})"
+    return f"row {example.row}{where} says {labels} ({example.split})"
 
 
-def _without_unlabelled_tests(examples: Examples) -> Examples:
+def _without_unlabelled_tests(examples: Examples, ledger: Ledger) -> Examples:
     """Leaves out a test split whose labels are all withheld, as a competition's are."""
-    tests = [example for example in examples.values() if example.split == "test"]
-    if not tests or any(label is not None for example in tests for label in example.labels):
+    tests = {path: example for path, example in examples.items() if example.split == "test"}
+    if len(tests) == len(examples) or any(x is not None for y in tests.values() for x in y.labels):
         return examples
-    warn(f"The test rows of {tests[0].table} have no labels and are left out.")
-    return {path: example for path, example in examples.items() if example.split != "test"}
+    ledger.leave_out("test images without labels", tests)
+    return {path: example for path, example in examples.items() if path not in tests}
 
 
-def _filled(examples: Examples, tables: list[Table]) -> Examples:
+def _check_filled(examples: Examples, tables: list[Table]) -> None:
     """Refuses a blank cell of numbers or masks, and tables that differ in those columns."""
-    examples, wanted = _without_unlabelled_tests(examples), tables[0].headings
+    wanted = tables[0].headings
     for table in tables:
         if list(map(key, table.headings)) != list(map(key, wanted)):
             raise ValueError(
-                f"{tables[0].name} has its labels in {some(wanted)}, but {table.name} in "
-                f"{some(table.headings)}."
+                f"{tables[0].sheet.name} has its labels in {some(wanted)}, but {table.sheet.name} "
+                f"in {some(table.headings)}."
             )
-        blank = [x for x in examples.values() if x.table == table.name and None in x.labels]
+        blank = [x for x in examples.values() if None in x.labels and x.table == table.sheet.name]
         rows = [f"row {x.row} has no {wanted[x.labels.index(None)]!r}" for x in blank]
-        refuse(table.name, "blank cells", rows, ". Fill them in, or remove their rows")
-    return examples
+        refuse(table.sheet.name, "blank cells", rows, ". Fill them in, or remove their rows")
 
 
 def _masks(
@@ -229,62 +239,25 @@ def _masks(
     return masks
 
 
-def _labelled(examples: Examples, multi_label: bool) -> Examples:
-    """Refuses a row without a class, unless the data is multi-label."""
-    examples = _without_unlabelled_tests(examples)
-    if not multi_label and (blank := [x for x in examples.values() if not x.labels]):
-        rows = [f"row {example.row}" for example in blank if example.table == blank[0].table]
-        advice = '. Fill them in or remove them. If they mean "none", pass `label_separator="|"`'
-        refuse(blank[0].table, "rows without a label", rows, advice)
-    return examples
-
-
-def _class_names(tables: list[Table], examples: Examples) -> list[str]:
+def _class_names(
+    tables: list[Table], examples: Examples, options: Options, multi_label: bool
+) -> list[str]:
+    """Returns the classes, or the numbers' names. Unless multi-label, each row needs a class."""
+    if options.task:
+        return tables[0].headings
     found = {label for example in examples.values() for label in example.labels}
-    ordered = names.in_order(found.union(*(x.headings for x in tables if len(x.headings) > 1)))
-    name = tables[0].name
-    if twins := _twins(ordered):
-        warn(
-            f"{name} has labels that differ only in case or typography, and they are separate "
-            f"classes: {some(twins)}."
-        )
-    if ordered[:3] == ["-1", "0", "1"] and len(ordered) > 3:
-        warn(f"The label -1 of {name} is taken as a class. If it means none, remove those rows.")
-    return ordered
-
-
-def _warn_of_split_folders(name: str, paths: list[image_lookup.Parts]) -> None:
-    folders = {folder for parts in paths for folder in parts[:-1]}
-    splits = {names.split_named(folder): folder for folder in sorted(folders)}
-    splits.pop(None, None)
-    if len(splits) > 1:
-        warn(
-            f"{name} has no split column, so all its images are for training, though they lie in "
-            f'{some(list(splits.values()))}. Add a column "split", or pass `split_column=""` '
-            "(--split-column) if that is meant."
-        )
-
-
-def _twins(values: list[str]) -> list[tuple[str, str]]:
-    """Returns the pairs that may be one value, typed or exported in two ways."""
-    first_spellings: dict[str, str] = {}
-    pairs = [(first_spellings.setdefault(names.loose(x).rstrip(".\0"), x), x) for x in values]
-    return [(first, value) for first, value in pairs if first != value]
-
-
-def _check_groups(name: str, examples: Examples) -> None:
-    """Refuses a group, such as a patient, that would leak from one split into another."""
-    firsts: dict[str, _Example] = {}
-    crossing = {}
-    for example in examples.values():
-        if example.group and firsts.setdefault(example.group, example).split != example.split:
-            first = firsts[example.group]
-            crossing[example.group] = f"{_stated(first, name)}, but {_stated(example, name)}"
-    advice = (
-        '. Mend the table, or pass `split_column=""` (--split-column) to have the validation split '
-        "drawn by group"
-    )
-    refuse(name, "groups that are in two splits", list(crossing.values()), advice)
+    class_names = names.in_order(found.union(*(x.headings for x in tables if len(x.labels) > 1)))
+    if options.label_separator != "":
+        cells.check_classes(tables[0].sheet.name, class_names)
+    if class_names and not multi_label:
+        if blank := [x for x in examples.values() if not x.labels]:
+            rows = [f"row {example.row}" for example in blank if example.table == blank[0].table]
+            advice = (
+                '. Fill them in or remove them. If they mean "none", pass `label_separator="|"`'
+            )
+            refuse(blank[0].table, "rows without a label", rows, advice)
+        cells.warn_of_many_classes(tables[0].sheet.name, len(class_names), len(examples))
+    return class_names
 
 
 def _split(
@@ -293,12 +266,8 @@ def _split(
     paths = [path for path in scanned.images if examples[path].split == name]
     if not paths:
         return None
-    own = [examples[path] for path in paths]
-    groups = None
-    if own[0].group is not None:
-        groups = np.unique([str(example.group) for example in own], return_inverse=True)[1]
-    targets = _targets([example.labels for example in own], class_names, task)
-    return Split(scanned.files(paths), targets, groups=groups)
+    targets = _targets([examples[path].labels for path in paths], class_names, task)
+    return Split(scanned.files(paths), targets)
 
 
 def _targets(rows: list[Any], class_names: list[str], task: str | None) -> Targets:

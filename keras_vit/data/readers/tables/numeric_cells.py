@@ -25,8 +25,8 @@ def is_numeric(sheet: Sheet, column: int) -> bool:
     return _readings(sheet, column).notna().any(axis=1).mean() > 0.5
 
 
-def read(sheet: Sheet, column: int) -> list[float | None]:
-    """Returns a column's numbers, with `None` for a blank cell."""
+def read(sheet: Sheet, column: int, decimal: str | None) -> list[float | None]:
+    """Returns a column's numbers, with `None` for a blank cell. `decimal` is the user's sign."""
     cells, readings = sheet.frame[column].dropna(), _readings(sheet, column)
 
     def refuse(problem: str, is_faulty: pd.Series, advice: str = "") -> None:
@@ -38,12 +38,9 @@ def read(sheet: Sheet, column: int) -> list[float | None]:
     values = readings["."].fillna(readings[","])
     is_ambiguous = readings.notna().all(axis=1) & (readings["."] != readings[","])
     if is_ambiguous.any():
-        sign = _decimal_sign(sheet, readings, cells[is_ambiguous].tolist())
+        sign = decimal or _decimal_sign(sheet, readings, cells[is_ambiguous].tolist())
         if sign is None:
-            advice = (
-                ". Write the numbers with a decimal point and nothing between the thousands, and "
-                "save the table with commas between its cells"
-            )
+            advice = '. Give the decimal sign as `decimal="."` or `decimal=","` (--decimal)'
             refuse("may have a decimal sign or one for thousands", is_ambiguous, advice)
         values = readings[sign].fillna(values)
     refuse(f"are beyond {_LARGEST:g}", values.abs() > _LARGEST)
@@ -69,14 +66,10 @@ def _parse(cell: str) -> tuple[float, float]:
 
 def _decimal_sign(sheet: Sheet, readings: pd.DataFrame, ambiguous: list[str]) -> str | None:
     """Decides whether cells such as 1,250 have decimals or thousands. `None` if nothing tells."""
-    written = {"," if "," in cell else "." for cell in ambiguous}
     # A cell that only one sign can read, such as 1,25 or 1,250.5, is evidence for that sign.
     evidence = {sign for sign, other in (".,", ",.") if readings[other].isna().any()}
-    has_semicolons = sheet.delimiter == ";"  # As spreadsheets save where commas are decimal.
-    if not evidence and written == {"."}:
-        return None if has_semicolons else "."
-    if not evidence and written == {","} and has_semicolons:
-        return ","
-    if evidence == {","} and "." in written and not has_semicolons:
-        return None  # One comma that was typed by hand must not turn 1.250 into 1250.
+    # Spreadsheets save semicolons where commas are decimal. Elsewhere, one comma that was typed by
+    # hand must not turn 1.250 into 1250.
+    if evidence == {","} and sheet.delimiter != ";" and any("." in cell for cell in ambiguous):
+        return None
     return evidence.pop() if len(evidence) == 1 else None

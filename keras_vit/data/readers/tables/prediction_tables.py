@@ -10,13 +10,13 @@ from keras_vit.config import some
 from keras_vit.data import names
 from keras_vit.data.load import as_folder
 from keras_vit.data.readers import folders
+from keras_vit.data.readers.ledger import Ledger, Parts
 from keras_vit.data.readers.tables import headings, image_lookup, sheets
 from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.images import is_named_as_image
 
 _PACKED = re.compile(r"\.(zip|7z|rar|tar|tgz|tar\.\w+)$", re.IGNORECASE)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 class Requests(NamedTuple):
@@ -31,9 +31,7 @@ def read_sheet(path: str | os.PathLike[str], file_column: str | None = None) -> 
     """Reads a table's cells as text."""
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no table at {path}.")
-    # A sample's headings may all be unusual. Then the first line of several cells is its header.
-    usual = Options(file_column).score
-    sheet = sheets.from_file(path, lambda cells: 2 * usual(cells) or sum(map(bool, cells)) > 1)
+    sheet = sheets.from_file(path, Options(file_column).lenient_score)
     if sheet.frame.index.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")
     return sheet
@@ -43,10 +41,9 @@ def read_requests(path: str, images: str | None, file_column: str | None) -> Req
     """Finds the image of every row, under `images` or else under the table's folder."""
     sheet = read_sheet(path, file_column)
     assert sheet.path is not None
-    if (column := headings.find(sheet, "file", file_column, headings.FILE)) is None:
-        raise ValueError(headings.lacking(sheet, "file", "file, filename, image, path or id"))
+    column = headings.file_column(sheet, file_column)
     root = sheet.path.parent if images is None else as_folder(images)
-    files, split = image_lookup.Files(root), names.split_named(sheet.path.stem) or "test"
+    files, split = image_lookup.Files(Ledger(root)), names.split_named(sheet.path.stem) or "test"
     # Images are often numbered afresh in each split, so train/2.jpg would fit a row of test.csv.
     own_place = None if images else _place_of(split, files)
     paths, faults, unplaced = list[str](), [], []
@@ -72,10 +69,10 @@ def read_requests(path: str, images: str | None, file_column: str | None) -> Req
     return Requests(sheet, column, paths)
 
 
-def _splits_among(parts: image_lookup.Parts) -> set[str]:
+def _splits_among(parts: Parts) -> set[str]:
     """Returns the splits that the innermost name with any mentions, as train-jpg and Test1 do."""
     for part in reversed(parts):
-        if splits := set(filter(None, map(names.split_named, [part, *_WORD.findall(part)]))):
+        if splits := set(filter(None, map(names.split_named, [part, *headings.words(part)]))):
             return splits
     return set()
 
@@ -100,8 +97,7 @@ def _check_not_for_training(sheet: Sheet, wanted: list[str], file_column: str | 
         listed: list[str] = []
         with contextlib.suppress(ValueError, OSError):
             training = read_sheet(entry, file_column)
-            column = headings.find(training, "file", file_column, headings.FILE)
-            listed = [] if column is None else training.column(column).tolist()
+            listed = training.column(headings.file_column(training, file_column)).tolist()
         if set(wanted) <= set(listed):
             raise ValueError(
                 f"Every row of {sheet.name} names an image that {entry.name} lists too. Pass the "

@@ -25,6 +25,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _HEADER_LINES, _HEADER_LENGTH = 100, 100_000  # How far the header is searched for.
 # How a spreadsheet's cell is kept from being taken for a number or a formula: ="007", and '=name.
 _ESCAPED = re.compile(r"=\"(.*)\"|'([=+@-].*)")
+_FLAGS = {"": 0, "0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 
 HeaderScore = Callable[[list[str]], int]  # The higher, the likelier these cells are the header.
 
@@ -36,8 +37,8 @@ class Sheet:
     Attributes:
         path: `None` for a user's DataFrame.
         frame: The cells, by row number and by position in `header`, since headings may repeat. A
-            blank cell is missing. A DataFrame's numeric columns stay numeric. All others hold
-            text with the dtype `object`, because pandas's `str` rejects some files' names.
+            blank cell is missing. Numbers of a DataFrame or of JSON stay numeric. Other columns
+            hold text with the dtype `object`, because pandas's `str` rejects some files' names.
     """
 
     name: str
@@ -49,21 +50,29 @@ class Sheet:
     def column(self, index: int) -> pd.Series:
         """Returns a column as text, by row number. A blank cell is ""."""
         cells = self.frame[index]
-        text = pd.Series(map(str, cells), cells.index, dtype=object)
+        text = cells if cells.dtype == object else pd.Series(map(str, cells), cells.index, object)
         return text.mask(cells.isna(), "")
+
+    def headings(self, columns: Iterable[int]) -> list[str]:
+        """Returns the headings of these columns."""
+        return [self.header[index] for index in columns]
+
+    def flags(self, index: int) -> pd.Series | None:
+        """Returns whether each cell is set, if all are 0 or 1, true or false, or yes or no."""
+        cells = self.column(index)
+        values = {cell: _FLAGS.get(re.sub(r"[.,]0+$", "", cell.lower())) for cell in set(cells)}
+        return None if None in values.values() else cells.map(values).astype(bool)
 
 
 def from_file(path: Path, score: HeaderScore) -> Sheet:
     """Reads a file. Its rows are numbered as a spreadsheet shows them."""
     if path.suffix.lower() == ".jsonl":
-        header, rows = _read_json_lines(path)
-        delimiter = None
-    else:
-        text = io.StringIO(text_of(path), newline=None)
-        header, header_number, delimiter = _find_header(text, score)
-        if not any(header):
-            raise ValueError(f"{path} is empty.")
-        rows = _read_rows(path, _split_lines(text, delimiter), header, header_number)
+        return _from_json_lines(path)
+    text = io.StringIO(text_of(path), newline=None)
+    header, header_number, delimiter = _find_header(text, score)
+    if not any(header):
+        raise ValueError(f"{path} is empty.")
+    rows = _read_rows(path, _split_lines(text, delimiter), header, header_number)
     cells = [[cell or None for cell in row] for row in rows.values()]
     frame = pd.DataFrame(cells, index=list(rows), columns=range(len(header)), dtype=object)
     return Sheet(str(path), path, header, frame, delimiter)
@@ -86,6 +95,8 @@ def from_frame(frame: pd.DataFrame) -> Sheet:
 def _frame_column(column: pd.Series) -> pd.Series:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
         return column.reset_index(drop=True)
+    if pd.api.types.infer_dtype(column) in ("floating", "mixed-integer-float"):
+        return pd.Series(column.to_numpy(float, na_value=np.nan))
     pairs = zip(column.tolist(), column.isna(), strict=True)
     cells = ["" if is_blank else _text(value) for value, is_blank in pairs]
     return pd.Series([cell or None for cell in cells], dtype=object)
@@ -103,7 +114,7 @@ def _text(value: Any) -> str:
     return f"<{type(value).__name__}>" if is_content else str(value)
 
 
-def _read_json_lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
+def _from_json_lines(path: Path) -> Sheet:
     objects = {}
     for number, line in enumerate(text_of(path).split("\n"), 1):
         try:
@@ -111,9 +122,8 @@ def _read_json_lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
                 objects[number] = {**json.loads(line)}
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"Line {number} of {path} is not a JSON object: {error}.") from None
-    header = list(dict.fromkeys(key for fields in objects.values() for key in fields))
-    rows = {n: [_text(fields.get(key)) for key in header] for n, fields in objects.items()}
-    return header, rows
+    sheet = from_frame(pd.DataFrame(list(objects.values()), dtype=object))
+    return Sheet(str(path), path, sheet.header, sheet.frame.set_axis(list(objects)))
 
 
 def _find_header(text: io.StringIO, score: HeaderScore) -> tuple[list[str], int, str]:

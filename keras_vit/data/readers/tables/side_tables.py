@@ -1,0 +1,251 @@
+"""Accounts for the tables that did not give the labels: they may state splits or groups."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_vit.config import note, some
+from keras_vit.data import names
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.readers import folders
+from keras_vit.data.readers.ledger import Ledger
+from keras_vit.data.readers.tables import (
+    columns,
+    contradictions,
+    group_columns,
+    headings,
+    sheets,
+    split_columns,
+)
+from keras_vit.data.readers.tables.columns import Table
+from keras_vit.data.readers.tables.contradictions import WAYS_OUT, Known
+from keras_vit.data.readers.tables.headings import Options, key
+from keras_vit.data.readers.tables.image_lookup import Files
+from keras_vit.data.readers.tables.sheets import Sheet
+from keras_vit.images import is_named_as_image
+
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".feather")
+_TELLING_NAME = re.compile(r"label|truth|annot|class|split|train|test|valid", re.IGNORECASE)
+
+Located = tuple[Table, pd.Series]  # With the path of each row's image.
+
+
+def unexplained(ledger: Ledger) -> list[Path]:
+    """Returns the tables that have no entry, once those that cannot hold labels have theirs."""
+    paths = ledger.unexplained(x for x in ledger.files if folders.is_table(x) and os.path.isfile(x))
+    stems = {os.path.splitext(path)[0] for path in ledger.images} if paths else set()
+    ledger.leave_out("tables of one image", [x for x in paths if os.path.splitext(x)[0] in stems])
+    for path in map(Path, ledger.unexplained(paths)):
+        if "submission" in path.name.lower() or b"image,label,probability" in _start(path)[:40]:
+            ledger.leave_out("predictions", [path])
+    return list(map(Path, ledger.unexplained(paths)))
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(10_000)
+
+
+def check_unreadable(dataset: Dataset, ledger: Ledger, options: Options) -> None:
+    """Refuses a workbook or such that may hold the labels, by its name or for want of any."""
+    paths = ledger.unexplained(path for path in ledger.files if path.lower().endswith(_NOT_TEXT))
+    if options.layout is None:
+        ledger.refuse(
+            [x for x in paths if not dataset.task or _TELLING_NAME.search(os.path.basename(x))],
+            "tables that may hold labels or splits, in a format that is not read",
+            'Save them as CSV, or pass a DataFrame. To go by the folders, pass `layout="folders"` '
+            "(--layout).",
+        )
+    ledger.leave_out("tables in other formats", paths)
+
+
+def listing(path: Path, files: Files, classes: int = 0) -> tuple[Sheet, int] | None:
+    """Returns a table with its column of images, if it has one.
+
+    A column of no more numbers than there are `classes` is taken to number those.
+    """
+
+    def names_an_image(cells: Iterable[str]) -> bool:
+        return any(is_named_as_image(cell) and files.find(cell, ()) for cell in cells)
+
+    try:
+        sheet = sheets.from_file(path, Options().lenient_score)
+    except ValueError as error:
+        start = _start(path).decode(errors="ignore").replace("\0", "")
+        if names_an_image(re.split(r'[,;|"\s]+', start)):
+            raise ValueError(f"{str(error).removesuffix('.')}{WAYS_OUT}.") from None
+        return None
+    if names_an_image(sheet.header):  # Then that is its first row.
+        first = pd.DataFrame([[cell or None for cell in sheet.header]], [1], dtype=object)
+        header = [f"column {index + 1}" for index in sheet.frame]
+        sheet = Sheet(sheet.name, path, header, pd.concat([first, sheet.frame]))
+    usual = headings.among(sheet, headings.FILE)
+    for index in usual:
+        if _share_found(sheet, index, files, classes, 1000) > 0:
+            return sheet, index
+    for index in sheet.frame:
+        if index not in usual and _share_found(sheet, index, files, classes, 10) > 0.5:
+            return sheet, index
+    return None
+
+
+def _share_found(sheet: Sheet, index: int, files: Files, classes: int, count: int) -> float:
+    """Returns the share of about `count` of a column's cells that name an image."""
+    cells, heading = sheet.column(index).unique(), key(sheet.header[index])
+    # A count or a class's number would fit 7.jpg too.
+    are_ids = len(cells) > classes and (heading in headings.FILE or heading.endswith("id"))
+    sample = cells[:: 1 + len(cells) // count]
+    found = [x for x in sample if x and (are_ids or not x.isdecimal()) and files.find(x, ())]
+    return len(found) / max(len(sample), 1)
+
+
+def reconcile(dataset: Dataset, files: Files, options: Options, used: list[Located]) -> Dataset:
+    """Applies the splits and the groups of all tables. `used` are those that gave the labels."""
+    tables, ledger = list(used), files.ledger
+    stated: dict[str, tuple[str, str]] = {}  # Each image's split, and the table that says so.
+    for table, paths, splits in _read(dataset, files, options, used):
+        for image, split in zip(paths, splits, strict=True):
+            if split and stated.setdefault(image, (split, table.sheet.name))[0] != split:
+                raise _conflict(image, stated[image], (split, table.sheet.name))
+        if table.groups or table.splits or splits.any():
+            tables.append((dataclasses.replace(table, labels=[]), paths))
+    _check_named(dataset.name, [table for table, _ in tables], options)
+    dataset = _divided(dataset, stated)
+    cells = [group_columns.read(x.sheet, x.groups, paths) for x, paths in tables if x.groups]
+    is_named = bool(options.group_column)
+    groups = group_columns.assign(dataset, pd.concat(cells), is_named) if cells else []
+    for table, _ in tables:
+        note(table.summary(groups))
+    ledger.use("splits or groups", [table.sheet.path for table, _ in tables if table.sheet.path])
+    ledger.leave_out("tables that change nothing", unexplained(ledger))
+    return dataset
+
+
+def _check_named(source: str, tables: list[Table], options: Options) -> None:
+    for heading, columns_found in (
+        (options.split_column, [table.splits for table in tables]),
+        (options.group_column, [table.groups for table in tables]),
+    ):
+        if heading and not any(columns_found):
+            raise ValueError(f"{source} has no table of its images with a column {heading!r}.")
+
+
+def _read(
+    dataset: Dataset, files: Files, options: Options, used: list[Located]
+) -> Iterator[tuple[Table, pd.Series, pd.Series]]:
+    """Yields each table that lists images, with each row's image and its split or ""."""
+    left = sorted(unexplained(files.ledger), key=lambda path: not _is_for_training(path))
+    if not left:
+        return
+    known, training = contradictions.labels_in(dataset), set[str]()
+    for labels, paths in used:
+        if _is_for_training(labels.sheet.path):
+            training.update(paths)
+    for path in left:
+        if not (table := _side_table(path, dataset, files, options)):
+            continue
+        # Unless a table for training stands beside it, blood_test.csv is no split.
+        own = split_columns.split_in(path.stem) if training else names.split_named(path.stem)
+        if own is None or own == "train" or options.split_column is not None:
+            own = ""
+        splits = pd.Series(
+            split_columns.read(table.sheet, table.splits, bool(options.split_column), own),
+            table.sheet.frame.index,
+        )
+        paths = _locate(table, splits, files, known, training if own == "test" else None)
+        paths = paths[~paths.isin(dataset.skipped)]
+        if _is_for_training(path):
+            training.update(paths)
+        # Beside a table of labels, a column without a usual heading is no rival.
+        may_contradict = options.layout is None and (table.labels or not used)
+        if may_contradict and dataset.task == "segmentation":
+            contradictions.check_masks(table, paths, known, files)
+        elif may_contradict and dataset.task in (None, "classification"):
+            contradictions.check_classes(table, paths, known, dataset.class_names)
+        yield table, paths, splits[paths.index]
+
+
+def _side_table(path: Path, dataset: Dataset, files: Files, options: Options) -> Table | None:
+    """Gives a table's columns their roles. If it has none of images, it is left out."""
+    try:
+        found = listing(path, files, 0 if names.split_named(path.stem) else dataset.num_classes)
+    except ValueError:
+        if options.layout is None:
+            raise
+        files.ledger.leave_out("tables that cannot be read", [path])
+        return None
+    if not found:
+        files.ledger.leave_out("tables that list no images", [path])
+        return None
+    sheet, file = found
+
+    def if_present(heading: str | None) -> str | None:
+        return "" if heading and not headings.among(sheet, [key(heading)]) else heading
+
+    labels = headings.among(sheet, Options(task=dataset.task).usual_headings)[:1]
+    own = Options(
+        split_column=if_present(options.split_column), group_column=if_present(options.group_column)
+    )
+    return columns.roles(sheet, file, labels, own)
+
+
+def _is_for_training(path: Path | None) -> bool:
+    return path is not None and split_columns.split_in(path.stem) == "train"
+
+
+def _locate(
+    table: Table, splits: pd.Series, files: Files, known: Known, training: set[str] | None
+) -> pd.Series:
+    """Returns the image of each row that has one. `training` is given for a test.csv."""
+    sheet, paths, unclear = table.sheet, {}, []
+    folder = sheet.path.parent.name if sheet.path else None
+    labels = sheet.column((table.labels or [table.file])[0])
+    for (number, name), *hints in zip(
+        sheet.column(table.file).items(), splits, labels, strict=True
+    ):
+        found = files.find(name, (folder, *hints)) or files.moved(name, ())
+        found = [path for path in found if path in known] or found[:1]
+        if found and training is not None and not files.is_spelled_out(name, found[0]):
+            # A competition may number its test images afresh, and they may still be packed.
+            found = [x for x in found if x not in training]
+            found = [x for x in found if "train" not in map(names.split_named, files.parts[x])]
+        if found[1:]:
+            unclear.append(f"row {number}: {name!r} fits {some(found, 2)}")
+        elif found:
+            paths[number] = found[0]
+    if splits.any() or table.groups:
+        advice = (
+            '. Write more of each path. To do without its splits and groups, pass `split_column=""`'
+            ' and `group_column=""`'
+        )
+        headings.refuse(sheet.name, "rows that fit several images", unclear, advice)
+    return pd.Series(paths, dtype=object)
+
+
+def _divided(dataset: Dataset, stated: dict[str, tuple[str, str]]) -> Dataset:
+    """Moves training images into the splits that tables state, where it has none such yet."""
+    splits: dict[str, Any] = {}
+    for name, split in dataset.splits.items() if stated else ():
+        wanted = [stated.get(path, (name,))[0] for path in split.paths or ()]
+        for path, other in zip(split.paths or (), wanted, strict=True):
+            if other != name and (name != "train" or getattr(dataset, other)):
+                raise _conflict(path, (name, dataset.name), stated[path])
+        if len(set(wanted)) > 1:  # A lone test.csv is all the data there is.
+            splits[name] = None
+            for other in set(wanted):
+                splits[other] = split.subset(np.array(wanted) == other)
+    return dataclasses.replace(dataset, **splits)
+
+
+def _conflict(image: str, *claims: tuple[str, str]) -> ValueError:
+    first, second = (f"the {split} split of {source}" for split, source in claims)
+    return ValueError(
+        f'{image} is in {first}, but in {second}. Pass `split_column=""` (--split-column) to '
+        "ignore the splits in tables, or pass the path of the table to go by."
+    )

@@ -1,0 +1,119 @@
+"""A table that does not give the labels agrees with them, and may add splits and groups."""
+
+import pytest
+
+from keras_vit import data
+from tests.files import put
+from tests.tables import found, load, table
+
+# Until the folders' reader has the ledger, it warns of each table as of a file that is no image.
+pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("ignore:.*are not images")]
+
+PETS = ("cat/1.jpg", "cat/2.jpg", "dog/3.jpg", "dog/4.jpg")
+BY_FOLDER = {path: ("train", path[:3]) for path in PETS}
+
+
+@pytest.fixture
+def pets(tmp_path):
+    return put(tmp_path, *PETS)
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        table("label", "cat", "Cat", "dog", "dog"),
+        table("label", 0, 0, 1, 1),
+        table("species,weather", "cat,sun", "cat,rain", "dog,sun", "dog,rain"),
+        table("cat,dog", "1,0", "1,0", "0,1", "0,1"),
+        table("width,hospital", "5,a", "6,b", "5,a", "6,b"),
+        {"classes.csv": "id,label\n1,dog\n2,cat"},
+        {"cat/1.csv": "x,y\n1,2", "empty.csv": ""},
+        {"answers.csv": "image,label,probability\n1.jpg,dog,0.9"},
+        {"sample_submission.csv": "id,label\n1,dog\n3,dog"},
+        {"sources.xlsx": "PK"},
+    ],
+)
+def test_a_table_that_changes_nothing_needs_no_option(pets, tables):
+    assert found(pets, tables) == BY_FOLDER
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        table("label", "cat", "dog", "dog", "dog"),
+        table("label", "dog", "dog", "cat", "cat"),
+        table("label", "pet", "pet", "pet", "pet"),
+        table("breed", "manx", "rex", "pug", "pug"),
+        table("cat,dog", "1,0", "0,1", "0,1", "0,1"),
+        {"info/all.csv": "Bild;Art\n1.jpg;x\n2.jpg;y\n3.jpg;x"},
+        {"no_header.csv": "1.jpg,x\n2.jpg,y\n3.jpg,x"},
+        {"a.jsonl": '{"file_name": "cat/1.jpg", "label": "dog"}'},
+        {"broken.csv": "file,label\n1.jpg,a,b"},
+        {"labels.xlsx": "PK"},
+    ],
+)
+def test_a_table_that_may_contradict_the_folders_is_refused(pets, tables):
+    with pytest.raises(ValueError, match='layout="folders"'):
+        load(pets, tables)
+
+
+def test_a_table_is_read_where_the_folders_are_no_classes(tmp_path):
+    put(tmp_path, "part_1/1.png", "part_2/2.png")
+    assert load(tmp_path, table("label", "ash", "elm")).class_names == ["ash", "elm"]
+
+
+def test_images_without_classes_are_not_loaded_past_a_table_that_may_have_them(tmp_path):
+    put(tmp_path, "1.png", "2.png")
+    with pytest.raises(ValueError, match='no label column.*label_column=""'):
+        load(tmp_path, table("dx", "ash", "elm"))
+    assert load(tmp_path, label_column="dx").class_names == ["ash", "elm"]
+    assert load(tmp_path, label_column="").class_names == []
+    assert load(tmp_path, table("caption", "An ash", "An elm")).class_names == []
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        table("split", "train", "test", "train", "test"),
+        table("label,is_test", "cat,0", "cat,1", "dog,0", "dog,1"),
+        {"test.csv": "file\ncat/2.jpg\ndog/4.jpg"},
+        {"train_list.csv": "cat/1.jpg\ndog/3.jpg", "test_list.csv": "cat/2.jpg\ndog/4.jpg"},
+    ],
+)
+def test_class_folders_take_their_splits_from_tables(pets, tables):
+    tests = {"cat/2.jpg": ("test", "cat"), "dog/4.jpg": ("test", "dog")}
+    assert found(pets, tables) == BY_FOLDER | tests
+    assert found(pets, split_column="") == BY_FOLDER
+
+
+def test_splits_that_contradict_the_folders_are_refused(tmp_path):
+    put(tmp_path, "train/a/1.jpg", "train/b/2.jpg", "test/a/3.jpg")
+    with pytest.raises(ValueError, match='2.jpg is in the train split.*test.*split_column=""'):
+        load(tmp_path, table("split", "train", "test", "test"))
+    assert len(load(tmp_path, split_column="").test) == 1
+
+
+def test_class_folders_take_their_groups_from_a_table(pets):
+    dataset = load(pets, table("patient,age", "P1,5", "P2,6", "P2,6", "P3,7"))
+    assert dataset.train.groups.tolist() == [0, 1, 1, 2]
+    assert "a.csv has its files in 'id', its groups in 'patient'. Not used: 'age'." in str(dataset)
+    assert load(pets, group_column="").train.groups is None
+    assert load(pets, group_column="age").train.groups.tolist() == [0, 1, 1, 2]
+    with pytest.raises(ValueError, match="no table of its images with a column 'owner'"):
+        load(pets, group_column="owner")
+
+
+def test_a_label_table_takes_splits_and_groups_from_others_unless_it_is_named(tmp_path):
+    put(tmp_path, "1.jpg", "2.jpg", "3.jpg")
+    others = {"people.csv": "id,subject\n1,x\n2,x\n3,y", "test.csv": "id\n3"}
+    dataset = load(tmp_path, table("label", "a", "b", "a") | others)
+    assert dataset.train.groups.tolist() == [0, 0] and len(dataset.test) == 1
+    named = load(tmp_path, source="a.csv")
+    assert named.test is None and "other tables (2, such as people.csv)" in str(named)
+
+
+def test_a_competitions_test_table_takes_no_training_images_of_the_same_names(tmp_path):
+    put(tmp_path, "train/1.jpg", "train/2.jpg", "test/1.jpg")
+    tables = {"train.csv": "id,label\n1,a\n2,b", "test.csv": "id\n1\n2"}
+    assert found(tmp_path, tables) == {"train/1.jpg": ("train", "a"), "train/2.jpg": ("train", "b")}
+    assert "images with no row (test/1.jpg)" in str(data.load(tmp_path))

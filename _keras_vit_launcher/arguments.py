@@ -171,7 +171,11 @@ def _add_data_arguments(add: Any, has_masks: bool = True) -> None:
     add("--split-column", metavar="NAME", help="its column of splits")
     add("--group-column", metavar="NAME", help="its column of patients or such, to keep together")
     add("--label-separator", metavar="TEXT", help='between the labels of one image, or "" for none')
+    add("--decimal", metavar="MARK", help="its decimal mark, . or , where that is unclear")
+    summary = "where the labels are, if a folder could be read in several ways"
+    add("--data-layout", choices=("folders", "table", "coco"), help=summary)
     if has_masks:
+        add("--masks", metavar="DIR", help="the folder of the masks, or a pattern such as *_gt.png")
         summary = "the classes of masks, in place of a classes.txt"
         add("--class-file", dest="class_names", metavar="FILE", help=summary)
 

@@ -31,6 +31,8 @@ _DATA_OPTIONS = (
     "label_separator",
     "group_column",
     "class_names",
+    "masks",
+    "decimal",
 )
 
 
@@ -210,7 +212,7 @@ def scaling(arguments: Namespace) -> None:
 def _load(arguments: Namespace, **options: Any) -> datasets.Dataset:
     flags = {name: value for name, value in vars(arguments).items() if name in _DATA_OPTIONS}
     source = datasets.SAMPLE if arguments.data is None else arguments.data
-    return datasets.load(source, **flags | options)
+    return datasets.load(source, layout=arguments.data_layout, **flags | options)
 
 
 def _set_up_devices(arguments: Namespace) -> None:

@@ -13,16 +13,14 @@ import numpy as np
 from keras_vit.config import CLASSIFIERS, checks, noting
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.readers import archives, folders, legend, mask_folders, tfds
-from keras_vit.data.readers.ledger import Ledger
-from keras_vit.data.readers.legend import Legend
-from keras_vit.data.readers.tables import discovery, label_tables, sheets
+from keras_vit.data.readers import disk, tfds
+from keras_vit.data.readers.masks import legend
+from keras_vit.data.readers.tables import sheets
 from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.splits import Split
-from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers
+from keras_vit.data.targets import TARGETS, Classes, Masks
 from keras_vit.data.validation import with_validation
-from keras_vit.images import may_be_image
 
 
 class _Default(str):
@@ -31,7 +29,6 @@ class _Default(str):
 
 SAMPLE = _Default("sample")
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.=,+-]+)?(:[\d.*]+)?")
-_FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
 
 
 def load(
@@ -49,37 +46,47 @@ def load(
     group_column: str | None = None,
     task: str | None = None,
     class_names: Any = None,
+    masks: str | os.PathLike[str] | None = None,
+    layout: str | None = None,
+    decimal: str | None = None,
 ) -> Dataset:
     """Opens a data set. Printing it shows what was understood. Images stay on disk.
 
     Args:
         source: A folder of class folders, perhaps under train, validation and test; a folder
-            of unlabelled images; a label file in CSV, TSV or JSON Lines; a zip or tar archive of
-            any of these; a pandas DataFrame, which is read as a label file is and keeps its
-            order; a TFDS name; or "sample", a little of Fashion-MNIST. A name that you pass means
-            your own folder or file, if you have one of that name.
+            of unlabelled images; a label file in CSV, TSV or JSON Lines; a folder of images with
+            masks, or a JSON file of COCO's; a zip or tar archive of any of these; a pandas
+            DataFrame, which is read as a label file is and keeps its order; a TFDS name; or
+            "sample", a little of Fashion-MNIST. A name that you pass means your own folder or
+            file, if you have one of that name.
         validation_fraction: The share of each class that is held out where the source has no
             validation split. With 0, none is.
         seed: Decides which images are held out.
         data_dir: Where TFDS keeps its files.
         skip_corrupt: Whether images that are damaged or missing are left out, and recorded in
-            the result's `skipped`. By default they are an error that lists them all.
+            the result's `skipped`. By default they are an error.
         images: The folder or archive with a label file's images. By default, the file's folder.
             A DataFrame needs none if it holds paths.
         file_column: The heading of a label file's file names, if it is not a usual one.
         label_column: The same for its labels or its masks, or the headings of a 0/1 column for
             each class, or those of the numbers to predict. With "", the images have no labels.
             For regression and segmentation it may also name a TFDS data set's features.
-        split_column: The same for its splits. With "", a column called "split" is ignored.
+        split_column: The same for its splits. With "", no column or path gives any.
         label_separator: What stands between the labels of an image that has several, such as
             " ". Its rows are then merged too. With "", each cell is one label.
         group_column: The heading of a patient, a video or such. A group's images stay on one
-            side of the validation split, and of every fold.
-        task: "regression" reads the labels as numbers. "segmentation" reads masks, from a folder
-            of masks beside one of images, or from a column. By default the labels are classes,
-            and the data says whether that is "classification" or "multi_label".
+            side of the validation split, and of every fold. By default it is a column that is
+            plainly called so. With "", none is used.
+        task: "regression" reads the labels as numbers. "segmentation" reads masks. By default
+            the labels are classes, and the data says whether that is "classification" or
+            "multi_label".
         class_names: The classes of masks, in place of a classes.txt: such a file's path, a list
             of names, or a dict of each name's value or colour.
+        masks: Which images are the masks, where that is unclear: a folder's name or path, or a
+            pattern such as "*_gt.png".
+        layout: Where the labels are, if a folder could be read in several ways: "folders" (which
+            are the classes, or hold the masks), "table" or "coco".
+        decimal: The decimal mark of a label file's numbers, "." or ",", where it is unclear.
 
     Example:
         >>> sample = load("sample")
@@ -91,17 +98,26 @@ def load(
     checks.flag("skip_corrupt", skip_corrupt)
     if task is not None:
         checks.choice("task", task, TARGETS)
-    if class_names is not None and not (task and TARGETS[task] is Masks):
-        raise ValueError(
-            '`class_names` names the classes of masks, so it needs `task="segmentation"`.'
-        )
+    if layout is not None:
+        checks.choice("layout", layout, ("folders", "table", "coco"))
+    of_masks = {
+        "class_names": class_names,
+        "masks": masks,
+        'layout="coco"': layout == "coco" or None,
+    }
+    for name, value in of_masks.items():
+        if value is not None and not (task and TARGETS[task] is Masks):
+            raise ValueError(f'`{name}` is for masks, so it needs `task="segmentation"`.')
     columns = (file_column, label_column, split_column, label_separator, group_column)
-    options = Options(*columns, task=None if task in CLASSIFIERS else task)
+    options = Options(
+        *columns, task=None if task in CLASSIFIERS else task, decimal=decimal, layout=layout
+    )
     if options.task and (label_separator or label_column == ""):
         raise ValueError(f"For {task}, each image has one cell in each column of labels.")
     with noting() as notes:
         named = None if class_names is None else legend.given(class_names)
-        dataset = _open(source, images, options, skip_corrupt, data_dir, named)
+        request = disk.Request(options, images, masks, named, skip_corrupt)
+        dataset = _open(source, request, data_dir)
         if task in CLASSIFIERS:
             _settle_labels(dataset, several=task == "multi_label")
         dataset = with_validation(dataset, validation_fraction, seed)
@@ -119,20 +135,9 @@ def _settle_labels(dataset: Dataset, several: bool) -> None:
             split.targets = split.targets.as_tags()
 
 
-def _open(
-    source: Any,
-    images: tfds.Location,
-    options: Options,
-    skip_corrupt: bool,
-    data_dir: tfds.Location,
-    named: Legend | None,
-) -> Dataset:
+def _open(source: Any, request: disk.Request, data_dir: tfds.Location) -> Dataset:
     if sheets.is_frame(source):
-        ledger = Ledger(None if images is None else as_folder(images))
-        table = [(sheets.from_frame(source), "train")]
-        dataset = label_tables.load(table, ledger, options, skip_corrupt, True, named)
-        ledger.close()
-        return dataclasses.replace(dataset, name="DataFrame")
+        return disk.from_frame(source, request)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"`source` must be a path, a pandas DataFrame or a TFDS name. Received a "
@@ -141,12 +146,13 @@ def _open(
         )
     path = Path(source).expanduser()
     if source is not SAMPLE and source and path.exists() and not _is_run_named_after(source):
-        return _from_disk(Path(os.path.abspath(path)), images, options, skip_corrupt, named)
+        return disk.from_path(Path(os.path.abspath(path)), request)
     if not isinstance(source, str) or not _TFDS_NAME.fullmatch(source):
         raise FileNotFoundError(f"There is no folder or file at {os.fspath(source)!r}.")
+    options, named = request.options, request.named
     of_tables = dataclasses.replace(options, label_column=None) if options.task else options
-    if images is not None or of_tables.is_given:
-        raise ValueError(f"{_FOR_LABEL_FILES}, and there is none at {source!r}.")
+    if request.images is not None or of_tables.is_given:
+        raise ValueError(f"{disk.FOR_LABEL_FILES}, and there is none at {source!r}.")
     if source != SAMPLE:
         return tfds.load(source, data_dir, options.task, options.label_columns, named)
     if options.task:
@@ -162,53 +168,6 @@ def _is_run_named_after(source: object) -> bool:
         return False
     is_run = os.path.isfile(os.path.join(source, "settings.json"))
     return is_run and all(x.endswith((".json", ".keras", ".npz")) for x in names.files(source))
-
-
-def _from_disk(
-    path: Path, images: tfds.Location, options: Options, skip_corrupt: bool, named: Legend | None
-) -> Dataset:
-    is_wanted = images is not None or options.is_for_labels
-    if path.is_dir() or archives.is_archive(path):
-        root = as_folder(path)
-        ledger = Ledger(root)
-        is_paired = options.holds(Masks) and not is_wanted and mask_folders.has_masks(root)
-        tables = {} if is_paired else discovery.tables(ledger, options, is_wanted)
-    elif may_be_image(str(path)):
-        is_array = path.suffix.lower() == ".npy"
-        raise ValueError(
-            f"{path} holds an array, not image files. {names.FOR_ARRAYS}"
-            if is_array
-            else f"{path} is one image. Pass a folder, an archive or a label file."
-        )
-    else:
-        root, tables = path.parent, {path: "train"}
-        ledger = Ledger(root if images is None else None)
-    if tables:
-        ledger = ledger if images is None else Ledger(as_folder(images))
-        read = [(sheets.from_file(file, options.score), split) for file, split in tables.items()]
-        # Only a file that the user named may point outside the images' folder.
-        dataset = label_tables.load(read, ledger, options, skip_corrupt, path in tables, named)
-        ledger.close()
-    elif is_wanted:
-        raise ValueError(f"{_FOR_LABEL_FILES}, and {path} has none with those columns.")
-    elif options.holds(Masks):
-        dataset = mask_folders.from_folder(root, named, skip_corrupt)
-        dataset = discovery.reconciled(dataset, ledger, options)
-    elif options.holds(Numbers):
-        raise ValueError(f"{path} has no table with each image's file and its numbers.")
-    else:
-        dataset = discovery.reconciled(folders.load(root, skip_corrupt), ledger, options)
-    return dataclasses.replace(dataset, name=path.name)
-
-
-def as_folder(given: str | os.PathLike[str]) -> Path:
-    """Returns the folder with a data set's files, having unpacked it if it is an archive."""
-    path = Path(given).expanduser().absolute()
-    if path.is_dir():
-        return folders.unwrapped(path)
-    if path.is_file() and archives.is_archive(path):
-        return folders.unwrapped(archives.unpack(path), is_archive=True)
-    raise FileNotFoundError(f"There is no folder or archive at {path}.")
 
 
 def is_sample(dataset: Dataset) -> bool:

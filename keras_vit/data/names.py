@@ -69,6 +69,18 @@ def split_named(name: str) -> str | None:
     return match.lastgroup if match else None
 
 
+def words(name: str) -> list[str]:
+    """Returns a name's words and numbers in lower case: "GroundTruth_2" has three."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+|\d+", loose(spaced))
+
+
+def split_in(name: str) -> str | None:
+    """Returns the one split that a longer name mentions, as "instances_val2017" does."""
+    splits = set(map(split_named, words(name))) - {None}
+    return splits.pop() if len(splits) == 1 else None
+
+
 def split_among(folders: Iterable[str]) -> str | None:
     """Returns the split that the innermost of these folders is named after, if any is."""
     return next(filter(None, map(split_named, reversed(list(folders)))), None)

@@ -2,10 +2,11 @@
 
 import io
 import os
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from keras_vit.images import bands, pictures, reading
 from keras_vit.images.signatures import NotAnImageError, format_of
@@ -23,14 +24,31 @@ class LabelMap(NamedTuple):
     is_coloured: bool = False
     palette: np.ndarray | None = None  # The colour of each number, if the file has them.
     orientation: int = 1
+    is_one_bit: bool = False  # Then 1 is white.
+
+
+class Drawing(Protocol):
+    """A mask that has no file of its own, such as polygons."""
+
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+
+    def content(self) -> bytes:
+        """Returns all that decides its pixels."""
+
+    def draw(self) -> np.ndarray:
+        """Returns each pixel's class."""
 
 
 def _opened(source: Source) -> BinaryIO:
     return io.BytesIO(source) if isinstance(source, bytes) else open(os.fspath(source), "rb")
 
 
-def read(source: Source) -> LabelMap:
+def read(source: Source | Drawing) -> LabelMap:
     """Reads a mask. Each decoder has its own exceptions for damage."""
+    if not isinstance(source, str | bytes):
+        return LabelMap(source.draw())
     with _opened(source) as file:
         format = format_of(file)
         if format is None:
@@ -57,16 +75,18 @@ def _of_picture(image: Image.Image) -> LabelMap:
         if alpha.min() == 0:  # Transparent pixels are background, whatever their colour.
             is_silhouette = not values[alpha > 0].any()  # All black, so alpha is the mask.
             values = alpha if is_silhouette else values * (alpha > 0)[..., None]
-    return from_array(values)
+    return from_array(values)._replace(is_one_bit=image.mode == "1")
 
 
 def _black_and_white(image: Image.Image) -> LabelMap:
     """JPEG blurs every edge, from which only a black and white mask can be recovered."""
     levels = np.atleast_3d(np.asarray(image)).astype("int16")
     grey = levels.mean(axis=-1)
-    is_clear = (np.abs(grey - 127.5) > 96) & (np.ptp(levels, axis=-1) < 32)
+    is_between = np.abs(grey - 127.5) < 104
+    has_colour = np.count_nonzero(np.ptp(levels, axis=-1) > 64) > 8
+    has_grey = is_between.mean() > 0.3 or ndimage.minimum_filter(is_between, 5).any()  # No edge.
     is_dark = grey.max() < 128 and grey.any()  # Class indices, perhaps.
-    if is_clear.mean() < 0.9 or is_dark:
+    if has_colour or has_grey or is_dark:
         raise ValueError(
             "it is a JPEG and is not black and white, so its values are no longer exact. Save "
             "masks as PNG"
@@ -109,21 +129,30 @@ def classes_of(values: np.ndarray, table: dict[int, int]) -> np.ndarray:
     return np.array([table[key] for key in keys], "uint8")[np.searchsorted(keys, values)]
 
 
-def turn_for(mask: LabelMap, photo: Source) -> int:
-    """Returns the EXIF orientation that lays a mask on its upright photo.
+def turns_for(mask: LabelMap, photo: Source) -> list[int]:
+    """Returns the EXIF orientations that give a mask the size of its upright photo.
 
-    That is the photo's, unless the mask has its own, or fits the photo only as it is shown.
+    That is the mask's own if it has one. Otherwise it is the photo's, or 1, or both in that order.
     """
     stored, orientation = _stored_size(photo)
     shown = _oriented_size(stored, orientation)
-    candidates = [mask.orientation] if mask.orientation != 1 else [orientation, 1]
-    for turn in candidates:
-        if _oriented_size(mask.values.shape, turn) == shown:
-            return turn
+    candidates = [mask.orientation] if mask.orientation != 1 else dict.fromkeys([orientation, 1])
+    if turns := [x for x in candidates if _oriented_size(mask.values.shape, x) == shown]:
+        return turns
     height, width = _oriented_size(mask.values.shape, mask.orientation)
     raise ValueError(
         f"its size is {width}x{height}, but that of its image is {shown[1]}x{shown[0]}"
     )
+
+
+def is_turned(photo: Source) -> bool:
+    """Whether a photo is shown otherwise than it is stored."""
+    return _stored_size(photo)[1] != 1
+
+
+def upright_size(photo: Source) -> tuple[int, ...]:
+    """Returns a photo's height and width, as it is shown."""
+    return _oriented_size(*_stored_size(photo))
 
 
 def _oriented_size(size: tuple[int, ...], orientation: int) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ def whole(split, config=CONFIG, **options):
 def test_every_form_reaches_the_model_as_classify_sees_it(tmp_path):
     for name, (content, *_) in FORMS.items():
         files.put(tmp_path, f"{name}/image", content=content)
-    split = data.load(tmp_path, validation_fraction=0).train
+    split = data.load(tmp_path, validation_fraction=0, layout="folders").train
     assert [
         name for name, form in zip(FORMS, split.images.forms, strict=True) if form.is_plain
     ] == FAST

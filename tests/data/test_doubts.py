@@ -15,50 +15,6 @@ from tests.tables import found, load, table
 pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("error::UserWarning")]
 
 
-@pytest.mark.parametrize(
-    ("folders", "message"),
-    [
-        ("images_001/images images_002/images", "parts of a download"),
-        ("HAM_images_part_1 HAM_images_part_2", "parts of a download"),
-        ("patient01 patient02", "like subjects"),
-        ("train2017 val2017", "named like splits"),
-        ("TrainSplit EvalSplit", "named like splits"),
-        ("lernen/a lernen/b prüfen/a prüfen/b", "hold the same folders, 'a', 'b'"),
-        ("a/train a/test b/train b/test", "hold the same folders, 'test', 'train'"),
-        (" ".join(f"x{n}y" for n in range(21)), "21 classes for 21 images"),
-        ("cars cars_masks", "named as the masks of others"),
-    ],
-)
-def test_folders_that_may_be_no_classes_get_a_warning(folders, message, tmp_path):
-    with pytest.warns(UserWarning, match=message):
-        load(put(tmp_path, *(f"{folder}/1.png" for folder in folders.split())))
-
-
-@pytest.mark.parametrize(
-    "classes", ["bus car train", "mask no_mask", "class_1 class_2", "labels photos", "c0 c1"]
-)
-def test_ordinary_classes_get_none(classes, tmp_path):
-    put(tmp_path, *(f"{name}/{name}.png" for name in classes.split()))
-    assert load(tmp_path).class_names == classes.split()
-
-
-def test_masks_beside_images_are_left_out(tmp_path):
-    put(tmp_path, *(f"{c}/{kind}/1.png" for c in "ab" for kind in ("Images", "masks/fine")))
-    with pytest.warns(UserWarning, match="masks or annotations.*left out"):
-        assert found(tmp_path) == {f"{c}/Images/1.png": ("train", c) for c in "ab"}
-
-
-def test_links_put_no_test_image_into_training(tmp_path):
-    put(tmp_path, "train/a/1.png", "train/b/1.png", "test/a/2.png")
-    expected = found(tmp_path)
-    (tmp_path / "train/a/all").symlink_to(tmp_path)
-    (tmp_path / "train/above").symlink_to(tmp_path.parent)
-    assert found(tmp_path) == expected
-    (tmp_path / "train/b/more").symlink_to(tmp_path / "test")
-    with pytest.warns(UserWarning, match="1 training images are links to validation or test"):
-        assert found(tmp_path) == expected
-
-
 def test_numbers_that_are_no_classes_are_refused_with_the_way_out(tmp_path):
     put(tmp_path, *(f"{n}.jpg" for n in range(1, 9)))
     with pytest.raises(ValueError, match='8 different decimals.*label_separator=""'):

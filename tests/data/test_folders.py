@@ -3,6 +3,7 @@ import shutil
 import sys
 import unicodedata
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ from keras_vit.data import Split
 from keras_vit.data.readers import scanning
 from tests import files
 from tests.files import described, put
+from tests.layouts import random_examples
+from tests.scenes import save
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -53,13 +56,81 @@ def test_wrapping_folders_and_links_change_nothing(tmp_path):
 
 def test_what_is_left_out_is_reported(tmp_path):
     put(tmp_path, "train/a/1.png", "train/b/1.png", "train/loose.png", "spare/1.png", "top.png")
+    put(tmp_path, "test/unknown/1.png")
     put(tmp_path, "notes.txt", "train/a/BMI.txt", content=b"BMI of each patient, in a table")
     put(tmp_path, "train/a/labels.npy", content=files.npy([1, 2]))
-    with pytest.warns(UserWarning) as caught:
-        assert len(data.load(tmp_path).train) == 2
-    text = " ".join(str(warning.message) for warning in caught)
-    assert all(part in text for part in ("'spare', 'top.png'", "3 files are not", "loose.png"))
-    assert {warning.filename for warning in caught} == {__file__}
+    dataset = data.load(tmp_path)
+    assert described(dataset, tmp_path) == {f"train/{x}/1.png": ("train", x) for x in "ab"}
+    assert str(dataset).splitlines()[-1] == (
+        "Left out: images in no split (2, such as spare/1.png), test images without labels "
+        "(test/unknown/1.png), pictures beside the data (train/loose.png), files that are no "
+        "images (train/a/labels.npy), other files (2, such as notes.txt)."
+    )
+
+
+@pytest.mark.parametrize(
+    ("folders", "message", "classes"),
+    [
+        ("images_001/images images_002/images", "parts of a download", 2),
+        ("HAM_images_part_1 HAM_images_part_2", "parts of a download", 2),
+        ("patient01 patient02", "like subjects", 2),
+        ("TrainSplit EvalSplit", "named like splits", 2),
+        ("lernen/a lernen/b prüfen/a prüfen/b", "hold the same folders, 'a', 'b'", 2),
+        (" ".join(f"x{n}y" for n in range(21)), "21 classes for 21 images", 21),
+        ("train/cat train/dog test/Cat test/dog", "'Cat', 'cat' differ only in case", 3),
+        ("train/a train/b test/a holdout/a", "in no split: 'holdout/a/1.png'", 2),
+        ("train/a train/b test/c test/d", "none of the training classes", 2),
+    ],
+)
+def test_folders_that_may_be_no_classes_need_a_word(folders, message, classes, tmp_path, recwarn):
+    put(tmp_path, *(f"{folder}/1.png" for folder in folders.split()))
+    with pytest.raises(ValueError, match=f'{message}.*layout="folders"'):
+        data.load(tmp_path)
+    assert data.load(tmp_path, layout="folders", validation_fraction=0).num_classes == classes
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        "bus car train",
+        "mask no_mask",
+        "with_mask without_mask",
+        "class_1 class_2",
+        "labels photos",
+        "ant bee bullet_train cat test_tube",
+    ],
+)
+def test_ordinary_classes_need_none(classes, tmp_path):
+    put(tmp_path, *(f"{name}/{number}.png" for name in classes.split() for number in (1, 2)))
+    dataset = data.load(tmp_path, validation_fraction=0)
+    assert dataset.class_names == classes.split() and len(dataset.train) == 2 * dataset.num_classes
+
+
+def test_many_images_beside_the_classes_are_not_dropped_unasked(tmp_path):
+    put(tmp_path, "a/1.png", "b/1.png", *(f"{number}.png" for number in range(11)))
+    with pytest.raises(ValueError, match="in no class folder: '0.png'.* and 8 more"):
+        data.load(tmp_path)
+
+
+def test_folders_of_masks_are_left_out(tmp_path):
+    put(tmp_path, *(f"one/{c}/{kind}/1.png" for c in "ab" for kind in ("Images", "masks/fine")))
+    expected = {f"{c}/Images/1.png": ("train", c) for c in "ab"}
+    assert described(data.load(tmp_path / "one"), tmp_path / "one") == expected
+    for name, _, photo, mask in random_examples(np.random.default_rng(0), 2):
+        for label in ("bus", "car"):
+            save(tmp_path / f"two/{label}/{label}{name}.jpg", photo)
+            save(tmp_path / f"two/{label}_masks/{label}{name}.png", mask * 255)
+    assert data.load(tmp_path / "two").class_names == ["bus", "car"]
+
+
+def test_links_put_no_test_image_into_training(tmp_path):
+    put(tmp_path, "train/a/1.png", "train/b/1.png", "test/a/2.png")
+    expected = described(data.load(tmp_path), tmp_path)
+    (tmp_path / "train/a/all").symlink_to(tmp_path)
+    (tmp_path / "train/above").symlink_to(tmp_path.parent)
+    (tmp_path / "train/b/more").symlink_to(tmp_path / "test")
+    dataset = data.load(tmp_path)
+    assert described(dataset, tmp_path) == expected and "links to held-out" in str(dataset)
 
 
 def test_damage_anywhere_is_listed_or_skipped_and_no_file_is_changed(tmp_path):

@@ -118,7 +118,7 @@ def test_values_and_void_by_argument(tmp_path):
         (lambda mask: mask.astype(bool), ".png"),
         (lambda mask: PALETTE[mask], ".png"),
         (lambda mask: np.dstack([mask * 0] * 3 + [mask * 255]), ".png"),
-        (lambda mask: Image.fromarray(mask * 255).quantize(2), ".png"),
+        (lambda mask: with_palette(mask, np.uint8([[255] * 3, [0] * 3])), ".png"),
         (lambda mask: mask * 255, ".jpg"),
         (lambda mask: mask * 255, ".tif"),
     ],

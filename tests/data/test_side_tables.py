@@ -6,8 +6,7 @@ from keras_vit import data
 from tests.files import put
 from tests.tables import found, load, table
 
-# Until the folders' reader has the ledger, it warns of each table as of a file that is no image.
-pytestmark = [pytest.mark.any_backend, pytest.mark.filterwarnings("ignore:.*are not images")]
+pytestmark = pytest.mark.any_backend
 
 PETS = ("cat/1.jpg", "cat/2.jpg", "dog/3.jpg", "dog/4.jpg")
 BY_FOLDER = {path: ("train", path[:3]) for path in PETS}

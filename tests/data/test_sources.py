@@ -70,7 +70,8 @@ def test_split_folders_share_their_labels(tmp_path):
     (tmp_path / "Train/.ipynb_checkpoints").mkdir()
     shutil.copy(tmp_path / "val/red/0.jpg", tmp_path / "Train/.ipynb_checkpoints")
     (tmp_path / "Train/red/notes.txt").write_text("not an image")
-    with pytest.warns(UserWarning, match="1 files are not images.*notes.txt"):
+    (tmp_path / "Train/red/1.CR2").write_text("a camera's own format")
+    with pytest.warns(UserWarning, match="1 files .* cannot be read.*1.CR2"):
         photos = data.load(tmp_path)
     assert (len(photos.train), photos.num_classes) == (9, 3)
     assert photos.validation.labels.tolist() == [2, 2] and photos.test.labels.tolist() == [1, 2]
@@ -105,6 +106,6 @@ def test_bad_sources_are_explained(tmp_path):
 def test_a_competitions_unlabelled_folder_is_no_class(tmp_path):
     colour_folder(tmp_path / "train", 2, ["blue", "green"])
     colour_folder(tmp_path / "test", 1, ["red"])
-    with pytest.warns(UserWarning, match="test split.*left out: red"):
-        photos = data.load(tmp_path)
+    photos = data.load(tmp_path)
+    assert "test images without labels (test/red/0.jpg)" in str(photos)
     assert (photos.class_names, photos.test) == (["blue", "green"], None)

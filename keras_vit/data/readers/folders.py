@@ -2,6 +2,9 @@
 
 import functools
 import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,76 +12,110 @@ import numpy as np
 from keras_vit.config import note, some, warn
 from keras_vit.data import names, targets
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.readers import layout_checks
-from keras_vit.data.readers.scanning import Scan, scan
+from keras_vit.data.readers import class_folders, split_lists
+from keras_vit.data.readers.class_folders import AS_THEY_ARE, Filed
+from keras_vit.data.readers.ledger import Ledger
+from keras_vit.data.readers.masks import among_photos
+from keras_vit.data.readers.scanning import scan
 from keras_vit.data.splits import Split
 from keras_vit.images import may_be_image
 
 _LAYOUT = "Put each class's images in a folder of its name, such as photos/cat/1.jpg."
-
-Classes = dict[str, list[str]]  # The files of each class. Those in no folder are under "".
-Parts = tuple[str, ...]
+_ARRAYS = re.compile(r"(?i)((train|test|val)_?)?(x|y|images|labels)(_?(train|test|val))?\.npy")
 
 
-def load(root: Path, skip_corrupt: bool) -> Dataset:
-    """Lists a folder's images, and checks that each decodes."""
-    folders = split_folders(root)
-    outside = [entry for entry in names.entries(root) if root not in folders.values()]
-    if unused := [entry.name for entry in outside if _is_unused(entry)]:
-        warn(
-            f"{root} has folders or images that are in no split and are left out: "
-            f"{some(unused, 10)}."
-        )
-    listed = {split: _classes(folder) for split, folder in folders.items()}
-    _drop_links_to_held_out(folders, listed)
-    paths = [path for classes in listed.values() for files in classes.values() for path in files]
-    layout_checks.of_arrays(root, paths)
-    scanned = scan(paths, root)
-    scanned.others += [e.path for e in outside if e.is_file() and not may_be_image(e.path)]
+def load(ledger: Ledger, skip_corrupt: bool, is_chosen: bool = False) -> Dataset:
+    """Lists a folder's images, and checks that each decodes.
+
+    With `is_chosen`, the user has said that the folders are the classes, whatever they look like.
+    """
+    root = ledger.root or Path()
+    if ledger.images and all(_ARRAYS.fullmatch(parts[-1]) for parts in ledger.images.values()):
+        raise ValueError(f"{root} holds arrays, not a file for each image. {names.FOR_ARRAYS}")
+    ledger.leave_out('masks, which `task="segmentation"` reads', among_photos.masks(ledger.images))
+    filed = class_folders.read(
+        root, {x: ledger.images[x] for x in ledger.unexplained(ledger.images)}
+    )
+    _leave_out_links(ledger, filed)
+    _leave_out_unsplit(ledger, filed, is_chosen)
+    _leave_out_unlabelled(ledger, filed, is_chosen)
+    filed = {path: filed[path] for path in ledger.unexplained(filed)}
+    if not is_chosen:
+        class_folders.check(root, filed)
+    splits = split_lists.apply(ledger, {path: place.split for path, place in filed.items()})
+
+    scanned = scan(list(splits), root)
+    ledger.leave_out("files that are no images", scanned.others)
     scanned.report(root, skip_corrupt)
-    found = {split: _images(classes, scanned) for split, classes in listed.items()}
-    if not any(found.values()):
+    if not scanned.images:
         raise ValueError(f"{root} has no images: the folder is empty of them. {_LAYOUT}")
-
-    _drop_foreign_splits(root, found)
+    ledger.leave_out("unreadable images", scanned.unreadable)
+    ledger.use("images", scanned.images)
+    found = {split: defaultdict[str, list[str]](list) for split in SPLITS}
+    for path in scanned.images:
+        found[splits[path]][filed[path].label].append(path)
     class_names = names.in_order({name for classes in found.values() for name in classes} - {""})
-    splits = {}
-    for split, classes in found.items():
-        if class_names and (loose := classes.pop("", None)):
-            warn(
-                f"{len(loose):,} images are in no class folder and are left out, such as "
-                f"{loose[0]}."
-            )
-        if classes:
-            splits[split] = _split(classes, class_names, scanned)
     if class_names:
         note("The classes are the names of the folders.")
-    layout_checks.of_folders(folders.get("train", root), found.get("train", {}))
-    layout_checks.of_masks(list(scanned.images))
-    train, validation, test = map(splits.get, SPLITS)
+    if found["train"] and (unknown := [x for x in class_names if x not in found["train"]]):
+        warn(f"{root} has no training images of the classes {some(unknown)}.")
+
+    def split(classes: Mapping[str, list[str]]) -> Split | None:
+        paths = [path for own in classes.values() for path in own]
+        if not paths or not class_names:
+            return Split(scanned.files(paths)) if paths else None
+        index = {name: label for label, name in enumerate(class_names)}
+        labels = np.repeat([index[name] for name in classes], [len(x) for x in classes.values()])
+        return Split(scanned.files(paths), targets.Classes(labels, class_names))
+
+    train, validation, test = map(split, found.values())
     return Dataset(root.name, class_names, train, validation, test, skipped=scanned.unreadable)
 
 
-def _drop_links_to_held_out(folders: dict[str, Path], listed: dict[str, Classes]) -> None:
-    """Leaves out the training images that are links into the validation or the test folder."""
-    train = folders.get("train", Path()).resolve()
-    others = (folder.resolve() for split, folder in folders.items() if split != "train")
-    held = tuple(os.path.join(folder, "") for folder in others if not train.is_relative_to(folder))
+def _leave_out_unsplit(ledger: Ledger, filed: dict[str, Filed], is_chosen: bool) -> None:
+    """Enters the images beside the splits, or refuses them if they are in class folders."""
+    labels = {place.label for place in filed.values() if place.split}
+    outside = [path for path, place in filed.items() if labels and not place.split]
+    labelled = [x for x in outside if not is_chosen and labels & set(ledger.files[x][:-1])]
+    way_out = f"Move them into a split, or to leave them out, {AS_THEY_ARE}"
+    ledger.refuse(labelled, "images of its classes that are in no split", way_out)
+    ledger.leave_out("images in no split", outside)
+
+
+def _leave_out_unlabelled(ledger: Ledger, filed: dict[str, Filed], is_chosen: bool) -> None:
+    """Enters the images that are in no class, as those of a competition's test/unknown are."""
+    by_split = defaultdict[str, list[str]](list)
+    for path in ledger.unexplained(filed):
+        by_split[filed[path].split or "train"].append(path)
+    labels = {split: {filed[x].label for x in paths} - {""} for split, paths in by_split.items()}
+    if not any(labels.values()):
+        return
+    for split in SPLITS[1:] if labels.get("train") else ():
+        if split in labels and not labels[split] & labels["train"]:
+            if len(labels[split]) > 1 and not is_chosen:
+                problem = f"a {split} split with none of the training classes"
+                way_out = f"Name them alike, or to leave it out, {AS_THEY_ARE}"
+                ledger.refuse(by_split[split], problem, way_out)
+            ledger.leave_out(f"{split} images without labels", by_split[split])
+    loose = ledger.unexplained(path for path, place in filed.items() if not place.label)
+    ledger.leave_out_pictures(loose, len(filed) - len(loose))
+    if not is_chosen:
+        way_out = f"Move them into their classes, or to leave them out, {AS_THEY_ARE}"
+        ledger.refuse(ledger.unexplained(loose), "images in no class folder", way_out)
+    ledger.leave_out("images in no class folder", loose)
+
+
+def _leave_out_links(ledger: Ledger, filed: dict[str, Filed]) -> None:
+    """Enters the training images that are links to validation or test images."""
     real_folder = functools.cache(os.path.realpath)
 
-    def is_held(path: str) -> bool:
-        real = (
-            os.path.realpath(path) if os.path.islink(path) else real_folder(os.path.dirname(path))
-        )
-        return os.path.join(real, "").startswith(held)
+    def real(path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"
 
-    classes = listed.get("train", {}) if held else {}
-    if linked := {path for paths in classes.values() for path in paths if is_held(path)}:
-        warn(
-            f"{len(linked):,} training images are links to validation or test images and are "
-            f"left out, such as {min(linked)}."
-        )
-        listed["train"] = {c: [p for p in paths if p not in linked] for c, paths in classes.items()}
+    held = {real(path) for path, place in filed.items() if place.split in SPLITS[1:]}
+    train = (path for path, place in filed.items() if held and place.split == "train")
+    ledger.leave_out("links to held-out images", [path for path in train if real(path) in held])
 
 
 def unwrapped(root: Path, is_archive: bool = False) -> Path:
@@ -88,11 +125,16 @@ def unwrapped(root: Path, is_archive: bool = False) -> Path:
         if len(inner) != 1 or names.split_named(inner[0].name) or inner[0].is_symlink():
             return root
         files = (entry for entry in names.entries(root) if not os.path.isdir(entry))
-        if any(is_table(file.name) or may_be_image(file.path) for file in files):
+        if any(_is_about_images(file.name) or may_be_image(file.path) for file in files):
             return root
         if not is_archive and not names.folders(inner[0]):  # A lone folder of images is a class.
             return root
         root = inner[0]
+
+
+def _is_about_images(name: str) -> bool:
+    is_list = name.lower().endswith(".txt") and not re.match("(?i)read|licen|cit|copy", name)
+    return is_table(name) or is_list or name.lower().endswith(".json")
 
 
 def is_table(name: str) -> bool:
@@ -100,94 +142,11 @@ def is_table(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv", ".jsonl"))
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    """Returns the folder of each split. Without any, all of `root` is for training."""
-    inner = names.folders(root)
-    named = {name: split for name in inner if (split := names.split_named(name))}
-    # A lone "train" among other folders is a class, as it is in a set of vehicles.
-    is_nested = any(names.folders(root / name) for name in named)
-    if not named or not (is_nested or len(named) == len(inner) or len(set(named.values())) > 1):
-        return {"train": root}
-    folders: dict[str, Path] = {}
-    for name, split in named.items():
-        if folders.setdefault(split, root / name).name != name:
-            raise ValueError(f"{root} has two {split} folders: {folders[split].name} and {name}.")
-    # Kaggle's downloads unpack to train/train.
-    return {
-        s: path / path.name if names.folders(path) == [path.name] else path
-        for s, path in folders.items()
-    }
-
-
-def has_classes(root: Path) -> bool:
+def has_classes(ledger: Ledger) -> bool:
     """Whether the folders alone tell two classes or more."""
-    for folder in split_folders(root).values():
-        inner = names.folders(folder)
-        classes = set(inner).difference(layout_checks.markings(inner))
-        if len(classes) > 1 and not layout_checks.are_parts(classes):
-            return True
-    return False
-
-
-def _is_unused(entry: os.DirEntry[str]) -> bool:
-    if entry.is_dir():
-        return not names.split_named(entry.name) and any(names.files(entry.path))
-    return entry.is_file() and may_be_image(entry.path)
-
-
-def _classes(folder: Path) -> Classes:
-    start = len(os.path.join(folder, ""))
-    parts = {path: tuple(path[start:].split(os.sep)) for path in names.files(folder)}
-    masks = _folders_of_masks({found[:-1] for found in parts.values()})
-    classes: Classes = {}
-    for path, found in parts.items():
-        if found[:-1] not in masks:
-            classes.setdefault(names.normal(found[0]) if found[1:] else "", []).append(path)
-    if masks:
-        warn(
-            "Folders of masks or annotations lie beside those of the images and are left out, "
-            f'such as {folder.joinpath(*min(masks))}. To learn masks, pass `task="segmentation"` '
-            "(--task)."
-        )
-    return classes
-
-
-def _folders_of_masks(folders: set[Parts]) -> set[Parts]:
-    """Returns those of the folders that are of masks or annotations, or lie in one that is."""
-    inside: dict[Parts, set[str]] = {}
-    for folder in folders:
-        for depth, name in enumerate(folder):
-            inside.setdefault(folder[:depth], set()).add(name)
-    tops = {
-        (*above, name) for above, inner in inside.items() for name in layout_checks.markings(inner)
-    }
-    return {x for x in folders if any(x[: depth + 1] in tops for depth in range(len(x)))}
-
-
-def _images(classes: Classes, scanned: Scan) -> Classes:
-    kept = {name: [p for p in paths if p in scanned.images] for name, paths in classes.items()}
-    return {name: paths for name, paths in kept.items() if paths}
-
-
-def _drop_foreign_splits(root: Path, found: dict[str, Classes]) -> None:
-    """Competitions keep unlabelled images in folders such as test/unknown, which are no class."""
-    known = found.get("train", {}).keys() - {""}
-    for split, classes in list(found.items()):
-        if known and (unknown := sorted(classes.keys() - known - {""})):
-            is_foreign = not known & classes.keys()
-            outcome = "that split is left out" if is_foreign else "they cannot be learned"
-            warn(
-                f"The {split} split of {root} has folders that the training split lacks, so "
-                f"{outcome}: {', '.join(unknown[:10])}."
-            )
-            if is_foreign:
-                del found[split]
-
-
-def _split(classes: Classes, class_names: list[str], scanned: Scan) -> Split:
-    paths = [path for paths in classes.values() for path in paths]
-    index = {name: label for label, name in enumerate(class_names)}
-    if not class_names:
-        return Split(scanned.files(paths))
-    labels = np.repeat([index[name] for name in classes], [len(v) for v in classes.values()])
-    return Split(scanned.files(paths), targets.Classes(labels, class_names))
+    masks = among_photos.masks(ledger.images)
+    photos = {path: parts for path, parts in ledger.images.items() if path not in masks}
+    filed = class_folders.read(ledger.root or Path(), photos).values()
+    splits = {place.split for place in filed} - {None} or {None}
+    by_split = ({x.label for x in filed if x.split == split} - {""} for split in splits)
+    return any(len(labels) > 1 and not class_folders.are_parts(labels) for labels in by_split)

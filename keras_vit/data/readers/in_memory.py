@@ -11,7 +11,7 @@ from keras_vit.backend import Tensor, TFDataset, graph_function, tf
 from keras_vit.config import ModelConfig, listed, output_names, some
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.readers import legend, mask_folders
+from keras_vit.data.readers.masks import examples, legend
 from keras_vit.data.readers.scanning import scan
 from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.sources.files import ImageFiles
@@ -136,9 +136,9 @@ def _absolute(paths: Any) -> list[str]:
 def _mask_files(paths: list[str], masks: np.ndarray, config: ModelConfig) -> Masks:
     if masks.ndim != 1 or not all(isinstance(x, str | os.PathLike) for x in masks):
         raise ValueError("Where the images are files, their masks must be a list of files too.")
-    named = legend.given(output_names(config))
+    named = legend.of_names("the model", output_names(config))
     listed_pairs = list(zip(paths, _absolute(masks), strict=True))
-    found, class_names, _ = mask_folders.read_masks(listed_pairs, named, skip_corrupt=False)
+    found, class_names, _ = examples.read_masks(listed_pairs, named, skip_corrupt=False)
     return Masks(MaskFiles([found[pair] for pair in listed_pairs]), class_names)
 
 

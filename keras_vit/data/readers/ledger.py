@@ -1,15 +1,29 @@
 """Accounts for every file of a data set: each is used, or is known not to matter."""
 
+import fnmatch
 import functools
+import glob
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from keras_vit.config import note, some
+from keras_vit.config import note, some, warn
 from keras_vit.data import names
 from keras_vit.images import may_be_image
 
 Parts = tuple[str, ...]  # A path below the data set's folder.
+_FEW = 10  # Pictures that a README may show.
+_OTHER_FORMATS = (
+    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".raw", ".rw2"),  # Of cameras.
+    *(".dcm", ".dicom", ".mha", ".nii", ".nii.gz", ".nrrd"),  # Of scanners.
+    *(".exr", ".fits", ".jxl", ".psd", ".svg", ".tga"),
+)
+
+
+def _listing(folder: Path, top: Path) -> dict[str, Parts]:
+    start = len(os.path.join(top, ""))
+    return {path: tuple(path[start:].split(os.sep)) for path in names.files(folder)}
 
 
 class Ledger:
@@ -25,9 +39,7 @@ class Ledger:
 
     def __init__(self, root: Path | None) -> None:
         self.root = root
-        start = len(os.path.join(root or "", ""))
-        paths = names.files(root) if root else ()
-        self.files: dict[str, Parts] = {path: tuple(path[start:].split(os.sep)) for path in paths}
+        self.files = _listing(root, root) if root else {}
         self._entered: set[str] = set()
         self._used: dict[str, list[str]] = {}
         self._left_out: dict[str, list[str]] = {}
@@ -36,6 +48,35 @@ class Ledger:
     def images(self) -> dict[str, Parts]:
         """Those of `files` that may be images."""
         return {path: parts for path, parts in self.files.items() if may_be_image(path)}
+
+    def matching(self, given: str) -> dict[str, Parts]:
+        """Returns the images that fit a pattern, or lie in a folder of this name or at this path.
+
+        A folder that lies elsewhere becomes a part of the ledger.
+        """
+        folder = Path(os.path.abspath(Path(given).expanduser()))
+        wanted = given.replace("\\", "/").strip("/").lower()
+        patterns = (f"*/{wanted}", f"*/{wanted}/*", f"*/{glob.escape(wanted)}/*")
+        fits = re.compile("|".join(map(fnmatch.translate, patterns))).match
+        found = {k: x for k, x in self.images.items() if fits("/".join(("", *x)).lower())}
+        if not found and folder.is_dir():
+            for path, parts in _listing(folder, folder.parent).items():
+                if may_be_image(path):
+                    found[path] = self.images[path] = self.files.setdefault(path, parts)
+        if not found:
+            raise ValueError(f"No images in {self.root} fit {given!r}, as a folder or a pattern.")
+        return found
+
+    def only(self, paths: Iterable[str]) -> "Ledger":
+        """Returns a new ledger of some of the files, in which to look those up."""
+        part = Ledger(None)
+        part.root, part.files = self.root, {path: self.files[path] for path in paths}
+        return part
+
+    def leave_out_pictures(self, paths: Iterable[str], photos: int) -> None:
+        """Enters images that lie above the data, if they are as few as a README's would be."""
+        if len(found := self.unexplained(paths)) <= min(_FEW, photos):
+            self.leave_out("pictures beside the data", found)
 
     def use(self, what: str, paths: Iterable[str | Path]) -> None:
         """Enters files that the data set is made of, such as "photos" or a "class table"."""
@@ -73,6 +114,11 @@ class Ledger:
             "images that are no part of its layout",
             "Move them, pass the folder that has only the data, or list the images in a DataFrame.",
         )
+        if unread := [self.name(path) for path in left if path.lower().endswith(_OTHER_FORMATS)]:
+            warn(
+                f"{len(unread):,} files are in formats that cannot be read, and are left out: "
+                f"{some(unread, 2)}. Convert them to PNG or TIFF."
+            )
         self.leave_out("other files", left)
         for heading, side in (("Used", self._used), ("Left out", self._left_out)):
             if side:

@@ -54,11 +54,6 @@ class Scan:
             )
         if damage:
             warn(f"{subject} and are left out:{damage}")
-        if self.others:
-            warn(
-                f"{len(self.others):,} files are not images in a known format and are left out, "
-                f"such as {self.others[0]}."
-            )
         if padded := [path for path, found in self.images.items() if found.form.has_spare_bytes]:
             warn(f"{len(padded):,} JPEGs have {jpeg.SPARE_BYTES}: {some(padded)}.")
         examples = {found.form: path for path, found in self.images.items()}

@@ -12,7 +12,7 @@ from keras_vit.backend import Tensor, TFDataset, graph_function, tensorflow, tf
 from keras_vit.config import checks
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds_labels
-from keras_vit.data.readers.legend import Legend
+from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.sources.streams import ImageStream
 from keras_vit.data.splits import Split
 from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Targets

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, tf
-from keras_vit.data.readers import legend, mask_classes
-from keras_vit.data.readers.legend import Legend
+from keras_vit.data.readers.masks import legend, values
+from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.targets import TARGETS, Masks, Numbers
 from keras_vit.images import IGNORED, label_maps
 
@@ -65,10 +65,10 @@ def classes_of_masks(
     known = _CLASSES.get(builder.name) or getattr(builder.info.features[key], "names", None)
     named = named or (legend.given(known) if known else None)
     first = {
-        f"mask {index} of {builder.name}": mask_classes.marks_of(label_maps.read(record["label"]))
+        f"mask {index} of {builder.name}": values.marks_of(label_maps.read(record["label"]))
         for index, record in enumerate(records.take(_PROBE).as_numpy_iterator())
     }
-    class_names, tables = mask_classes.decide(first, named)
+    class_names, tables = values.decide(first, named)
     table = {IGNORED: IGNORED} | (
         named.values if named else dict(enumerate(range(len(class_names))))
     )

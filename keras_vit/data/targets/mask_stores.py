@@ -13,25 +13,36 @@ from keras_vit.images import label_maps, pictures, reading
 
 
 class MaskFile(NamedTuple):
-    """A mask's file, and how it is to be read."""
+    """A mask's file or drawing, and how it is to be read."""
 
-    path: str
+    source: str | label_maps.Drawing
     digest: int
     size: tuple[int, ...]  # Upright.
     turn: int
     table: dict[int, int]  # The class of each of its values,
     pixels: dict[int, int]  # and the pixels of each class.
+    above: tuple["MaskFile", ...] = ()  # The image's other masks, which are laid on it in order.
 
     def read(self) -> np.ndarray:
         """Returns the upright class indices."""
         try:
-            values = pictures.upright(label_maps.read(self.path).values, self.turn)
-            return label_maps.classes_of(values, self.table)
+            values = pictures.upright(label_maps.read(self.source).values, self.turn)
+            classes = label_maps.classes_of(values, self.table)
         except Exception as error:  # Each decoder has its own exceptions for damage.
             raise ValueError(
-                f"The mask {self.path} has changed since `data.load` checked it: "
+                f"The mask {self.source} has changed since `data.load` checked it: "
                 f"{reading.why_unreadable(error)}."
             ) from error
+        for mask in self.above:
+            other = mask.read()
+            is_object = (other != 0) & (other != label_maps.IGNORED)
+            classes = np.where(is_object | (classes == 0), other, classes)
+        return classes
+
+    def signature(self) -> tuple[Any, ...]:
+        """Returns all that decides its classes. Runs store a hash of this."""
+        others = (mask.signature() for mask in self.above)
+        return (self.digest, self.turn, sorted(self.table.items()), *others)
 
 
 class MaskFiles(LabelStore):
@@ -58,7 +69,7 @@ class MaskFiles(LabelStore):
         return os.fsencode(repr(self._readings()))
 
     def _readings(self) -> list[tuple[Any, ...]]:
-        return [(file.digest, file.turn, sorted(file.table.items())) for file in self.files]
+        return [file.signature() for file in self.files]
 
 
 class StreamMasks(StreamLabels):
@@ -84,7 +95,7 @@ class StreamMasks(StreamLabels):
         def read(photo: bytes, stored: Any) -> np.ndarray:
             label_map = label_maps.read(stored) if is_encoded else label_maps.LabelMap(stored)
             plane = label_map._replace(values=np.atleast_3d(label_map.values)[..., 0])
-            values = pictures.upright(label_map.values, label_maps.turn_for(plane, photo))
+            values = pictures.upright(label_map.values, label_maps.turns_for(plane, photo)[0])
             return label_maps.classes_of(values, self.table) if is_encoded else values
 
         dtype, planes = (tf.uint8, ()) if is_encoded else (mask.dtype, mask.shape[2:])

@@ -10,8 +10,8 @@ from keras_vit.data.readers.tables.image_lookup import Files, as_number
 from keras_vit.data.targets.mask_stores import MaskFiles
 
 WAYS_OUT = (
-    '. Pass `layout="folders"` (--layout) to go by the folders. To go by a table, pass its path or '
-    f'`layout="table"`, with {headings.option("label")} if its heading is not a usual one'
+    '. Pass `layout="folders"` (--data-layout) to go by the folders. To go by a table, pass its '
+    f'path or `layout="table"`, with {headings.option("label")} if its heading is not a usual one'
 )
 
 Known = dict[str, str | None]  # Each image's class or mask, if it has just one.
@@ -24,7 +24,7 @@ def labels_in(dataset: Dataset) -> Known:
         paths, store = split.paths or [], split.targets.store
         known |= dict.fromkeys(paths)
         if isinstance(store, MaskFiles):
-            known |= zip(paths, (mask.path for mask in store.files), strict=True)
+            known |= zip(paths, (str(mask.source) for mask in store.files), strict=True)
         elif split.task == "classification":
             class_names = pd.Series(split.class_names, dtype=object)
             known |= zip(paths, class_names[split.labels], strict=True)

@@ -20,7 +20,7 @@ def tables(ledger: Ledger, options: Options, is_wanted: bool) -> dict[Path, str]
     if options.layout not in (None, "table") or not (paths := side_tables.unexplained(ledger)):
         return {}
     is_wanted = is_wanted or options.is_for_labels or options.task is not None
-    if not is_wanted and not options.is_given and folders.has_classes(ledger.root or Path()):
+    if not is_wanted and not options.is_given and folders.has_classes(ledger):
         return {}
     faults: list[ValueError] = []
     at_top = [x for x in paths if x.parent == ledger.root and _has_labels(x, options, faults)]

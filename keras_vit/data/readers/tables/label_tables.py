@@ -11,9 +11,10 @@ from scipy import sparse
 from keras_vit.config import note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
-from keras_vit.data.readers import legend, mask_folders
 from keras_vit.data.readers.ledger import Ledger
-from keras_vit.data.readers.legend import Legend
+from keras_vit.data.readers.masks import examples as mask_examples
+from keras_vit.data.readers.masks import legend, places
+from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.readers.scanning import Scan, scan
 from keras_vit.data.readers.tables import cells, columns, image_lookup, side_tables, split_columns
 from keras_vit.data.readers.tables.cells import Labels
@@ -69,7 +70,7 @@ class _Join:
             found = files.outside(file, base) if may_leave else []
             found = found or files.find(file, hints) or files.moved(file, self.classes)
             if len(found) > 1 and self.options.holds(Masks):
-                found = [x for x in found if not mask_folders.is_mask(files.parts[x])] or found
+                found = [x for x in found if not places.is_mask(files.parts[x])] or found
             if not found:
                 missing[number] = file
                 continue
@@ -146,17 +147,17 @@ def load(
         _check_filled(examples, tables)
     if options.holds(Masks):
         masks = _masks(examples, files, sheets, may_leave)
-        paired = {x: mask_folders.Example(masks[x], examples[x].split) for x in order}
+        paired = {x: mask_examples.Example([masks[x]], examples[x].split) for x in order}
         named = named or legend.beside(*([first.path.parent] if first.path else []), place)
-        dataset = mask_folders.load(first.path or place, paired, join.absent, named, skip_corrupt)
+        dataset = mask_examples.load(first.path or place, paired, join.absent, named, skip_corrupt)
         ledger.use("masks", masks.values())
+        ledger.use("class table", named.files if named else ())
     else:
         multi_label = multi_label or any(len(example.labels) > 1 for example in examples.values())
         class_names = _class_names(tables, examples, options, multi_label)
         scanned = scan(order, first.path or place)
         scanned.unreadable |= dict.fromkeys(scanned.others, "it is not an image in a known format")
         scanned.unreadable |= join.absent
-        scanned.others = []
         scanned.report(place, skip_corrupt)
         if not scanned.images:
             raise ValueError(f"{first.name} has no labelled image that can be read.")
@@ -224,7 +225,7 @@ def _masks(
         if split := names.split_among(files.parts.get(path, ())[:-1]):
             # A mask in another split's folder belongs to another image of the same name.
             found = [x for x in found if names.split_among(files.parts[x][:-1]) in (None, split)]
-        found = [x for x in found if mask_folders.is_mask(files.parts[x])] or found
+        found = [x for x in found if places.is_mask(files.parts[x])] or found
         if may_leave:
             found = files.outside(cell, base) or found
         if found[1:]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from keras_vit.config import some
 from keras_vit.data import names
-from keras_vit.data.load import as_folder
 from keras_vit.data.readers import folders
+from keras_vit.data.readers.disk import as_folder
 from keras_vit.data.readers.ledger import Ledger, Parts
 from keras_vit.data.readers.tables import headings, image_lookup, sheets
 from keras_vit.data.readers.tables.headings import Options

@@ -60,7 +60,7 @@ def check_unreadable(dataset: Dataset, ledger: Ledger, options: Options) -> None
             [x for x in paths if not dataset.task or _TELLING_NAME.search(os.path.basename(x))],
             "tables that may hold labels or splits, in a format that is not read",
             'Save them as CSV, or pass a DataFrame. To go by the folders, pass `layout="folders"` '
-            "(--layout).",
+            "(--data-layout).",
         )
     ledger.leave_out("tables in other formats", paths)
 

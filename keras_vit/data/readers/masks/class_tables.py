@@ -9,9 +9,10 @@ from keras_vit.data.readers.tables import sheets
 from keras_vit.data.readers.tables.headings import key
 
 _HEX = re.compile(r"#([0-9a-f]{6})\b", re.IGNORECASE)
-_MARK = re.compile(r"(?:#[0-9a-f]{6}|[\d\s,()\[\]])+", re.IGNORECASE)  # Numbers, or a colour.
+_MARK = re.compile(r"-\d+|(?:#[0-9a-f]{6}|[\d\s,()\[\]])+", re.IGNORECASE)  # Numbers or a colour.
 # Headings, without case or spaces. Of those for values, an earlier one wins.
 _NAME = re.compile(r"(class(es)?|labels?|categor(y|ies)|objects?)?(names?)?")
+_ALSO_CLASSES = ("object", "objects", "label", "labels")
 _VALUES = ("pixelvalue", "value", "id", "classid", "labelid", "index", "idx", "class", "label")
 _COLOURS = (("r", "g", "b"), ("red", "green", "blue"), ("color",), ("colour",), ("hex",), ("rgb",))
 _MOST_LINES, _LONGEST_LINE = 10_000, 1000
@@ -40,14 +41,14 @@ def entries_of(path: Path) -> list[Entry]:
         lines = re.split(r"\s*[,;\t]\s*", lines[0])
     # LabelMe's list has `__ignore__` before class 0.
     lines = [line.strip('"') for line in lines if line != "__ignore__"]
-    headers = [index for index, line in enumerate(lines[:3]) if _is_name_heading(line)]
+    headers = [index for index, line in enumerate(lines[:3]) if _heads_a_list(line, lines[:index])]
     return list(map(Entry, lines[headers[0] + 1 :] if headers else lines))
 
 
 def marked(name: str, marks: str) -> Entry | None:
     """Returns a class with what these numbers say: a value, a colour, or the two in that order."""
     hex_code = _HEX.search(marks)
-    numbers = list(map(int, re.findall(r"\d+", _HEX.sub(" ", marks))))
+    numbers = list(map(int, re.findall(r"-?\d+", _HEX.sub(" ", marks))))
     is_rgb = len(numbers) in (3, 4) and max(numbers[-3:]) <= 255 and not hex_code
     if not _MARK.fullmatch(marks) or (len(numbers) > 1 and not is_rgb):
         return None
@@ -59,6 +60,12 @@ def marked(name: str, marks: str) -> Entry | None:
 
 def _is_name_heading(text: str) -> bool:
     return bool(key(text) and _NAME.fullmatch(key(text)))
+
+
+def _heads_a_list(line: str, above: list[str]) -> bool:
+    """Whether a line is a header, perhaps under a title. "object" and "label" may be classes."""
+    is_under_title = all(" " in title.strip() for title in above)
+    return _is_name_heading(line) and key(line) not in _ALSO_CLASSES and is_under_title
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -107,7 +114,9 @@ def _parts(line: str) -> tuple[list[str], str, list[str], bool]:
     if not inside:
         return [], line, [], False
     first, last = inside[0], inside[-1] + 1
-    before, after = (re.findall(r"#\w{6}|\d+", " ".join(x)) for x in (words[:first], words[last:]))
+    before, after = (
+        re.findall(r"#\w{6}|-?\d+", " ".join(x)) for x in (words[:first], words[last:])
+    )
     return before, " ".join(words[first:last]), after, is_delimited
 
 

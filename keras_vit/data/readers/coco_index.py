@@ -1,0 +1,128 @@
+"""Reads COCO's JSON files, which list images, categories and the annotations that join them."""
+
+import json
+import os
+from json import JSONDecodeError
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from keras_vit.config import some
+from keras_vit.data import names
+from keras_vit.data.readers.ledger import Ledger
+from keras_vit.data.readers.tables import sheets
+from keras_vit.data.readers.tables.image_lookup import Files
+
+_MALFORMED = (KeyError, TypeError, AttributeError, OverflowError, RecursionError, JSONDecodeError)
+
+
+class Entry(NamedTuple):
+    """An image. Each annotation is as the file has it, with its category's "name" added."""
+
+    source: str
+    split: str
+    size: tuple[int, int] | None  # Its height and width.
+    annotations: list[dict[str, Any]]
+
+
+class Index(NamedTuple):
+    """What a data set's files say, together."""
+
+    categories: list[str]
+    images: dict[str, Entry]  # By their paths.
+    missing: dict[str, str]  # Why each image that is listed cannot be used.
+
+
+def files_in(ledger: Ledger) -> list[str]:
+    """Returns COCO's files. Its "instances" come before its captions, key points and stuff."""
+    found = [path for path in ledger.files if path.lower().endswith(".json")]
+    instances = [path for path in found if "instances" in os.path.basename(path).lower()]
+    indices = list(filter(is_index, instances)) or list(filter(is_index, found))
+    of_splits = [x for x in found if indices and names.split_in(ledger.name(x))]
+    cut_off = [
+        x for x in of_splits if Path(x).read_bytes().rstrip(b"\0 \t\r\n")[-1:] not in (b"}", b"]")
+    ]
+    ledger.refuse(cut_off, "JSON files that are empty or cut off", "Replace or remove them.")
+    return indices
+
+
+def is_index(path: str) -> bool:
+    """Whether a file has the keys of COCO's format."""
+    if not path.lower().endswith(".json") or not os.path.isfile(path):
+        return False
+    if os.path.getsize(path) > sheets.BYTES.value:
+        raise sheets.BYTES.error(path)
+    content = Path(path).read_bytes().replace(b"\0", b"")  # Which UTF-16 has.
+    return all(key in content for key in (b'"images"', b'"categories"', b'"category_id"'))
+
+
+def read(paths: list[str], ledger: Ledger) -> Index:
+    """Joins the files to the ledger's images. Each file's name or folder tells its split."""
+    files, index = Files(ledger), Index([], {}, {})
+    splits = {
+        path: names.split_in(Path(path).stem) or names.split_among(ledger.files.get(path, ())[:-1])
+        for path in paths
+    }
+    for path, split in splits.items():
+        try:
+            _add(index, path, split, files, is_alone=len(paths) == 1)
+        except _MALFORMED as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not in COCO's format: {problem}.") from None
+    ledger.use("annotations", paths)
+    return index
+
+
+def _add(index: Index, path: str, split: str | None, files: Files, is_alone: bool) -> None:
+    content = json.loads(Path(path).read_bytes())
+    categories = _by_id(path, content, "categories")
+    class_names = {key: names.visible(str(x["name"])).strip() for key, x in categories.items()}
+    images = _by_id(path, content, "images")
+    annotations: dict[str, list[dict[str, Any]]] = {key: [] for key in images}
+    for annotation in content["annotations"]:
+        key, category = str(annotation["image_id"]), str(annotation["category_id"])
+        if key not in images or category not in categories:
+            raise ValueError(
+                f"An annotation in {path} is of image {key!r} and category {category!r}, and the "
+                "file does not list both."
+            )
+        annotations[key].append(annotation | {"name": class_names[category]})
+
+    # Roboflow lists the project as a category above the others.
+    used = {str(annotation["category_id"]) for annotation in content["annotations"]}
+    above = {category.get("supercategory") for category in categories.values()}
+    for key in names.in_order(categories):
+        name = class_names[key]
+        is_heading = name in above and categories[key].get("supercategory") != name
+        if (key in used or not is_heading) and name not in index.categories:
+            index.categories.append(name)
+
+    hints = (Path(path).parent.name, Path(path).stem.rpartition("_")[2], split)
+    for key, image in images.items():
+        name = image["file_name"]
+        found = files.find(name, hints) or files.moved(name, ())
+        if found[1:]:
+            raise ValueError(
+                f"{name!r} in {path} fits {some(found, 2)}. Pass the folder that is meant as "
+                "`images=` (--images)."
+            )
+        if not found:
+            index.missing[os.path.join(files.root or "", name)] = f"it is missing ({path})"
+            continue
+        # A lone val.json is all the data there is.
+        own = None if is_alone and split else split or names.split_among(files.parts[found[0]][:-1])
+        height, width = image.get("height", 0), image.get("width", 0)
+        is_sized = all(isinstance(side, int | float) and side >= 1 for side in (height, width))
+        size = (int(height), int(width)) if is_sized else None
+        entry = Entry(path, own or "train", size, annotations[key])
+        if (old := index.images.setdefault(found[0], entry)) is not entry:
+            raise ValueError(
+                f"{name!r} is listed twice, in {old.source} and in {path}. Pass the one file to "
+                "use, or a folder that has only those of the splits."
+            )
+
+
+def _by_id(path: str, content: dict[str, Any], what: str) -> dict[str, dict[str, Any]]:
+    found = {str(item["id"]): item for item in content[what]}
+    if len(found) < len(content[what]):
+        raise ValueError(f"Several {what} in {path} have the same id.")
+    return found

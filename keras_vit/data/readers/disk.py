@@ -1,0 +1,136 @@
+"""Hands a folder, a file or a DataFrame to the reader of its layout, and closes its ledger."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from keras_vit.data import names
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.readers import archives, coco_index, folders
+from keras_vit.data.readers.ledger import Ledger
+from keras_vit.data.readers.masks import coco, paired, published, run_lengths
+from keras_vit.data.readers.masks.legend import Legend
+from keras_vit.data.readers.tables import discovery, label_tables, sheets
+from keras_vit.data.readers.tables.headings import Options
+from keras_vit.data.readers.tables.sheets import Sheet
+from keras_vit.data.targets import Masks, Numbers
+from keras_vit.images import may_be_image
+
+FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
+
+
+class Request(NamedTuple):
+    """What the user has said of a source. `data.load` explains each field."""
+
+    options: Options
+    images: str | os.PathLike[str] | None
+    masks: str | os.PathLike[str] | None
+    named: Legend | None
+    skip_corrupt: bool
+
+
+def from_frame(frame: Any, request: Request) -> Dataset:
+    """Opens a DataFrame."""
+    ledger = Ledger(None if request.images is None else as_folder(request.images))
+    dataset = _from_tables([(sheets.from_frame(frame), "train")], ledger, request, is_named=True)
+    ledger.close()
+    return dataclasses.replace(dataset, name="DataFrame")
+
+
+def from_path(path: Path, request: Request) -> Dataset:
+    """Opens a folder, an archive, a label file or a file of COCO's."""
+    is_folder = path.is_dir() or archives.is_archive(path)
+    if not is_folder and may_be_image(str(path)):
+        raise ValueError(
+            f"{path} holds an array, not image files. {names.FOR_ARRAYS}"
+            if path.suffix.lower() == ".npy"
+            else f"{path} is one image. Pass a folder, an archive or a label file."
+        )
+    if request.masks and (not is_folder or request.images or request.options.is_for_labels):
+        raise ValueError("`masks` chooses among a folder's images. A table has `label_column=`.")
+    is_coco = not is_folder and coco_index.is_index(str(path))
+    if is_coco and not request.options.holds(Masks):
+        raise ValueError(f'{path} has COCO\'s annotations. Pass `task="segmentation"` (--task).')
+    # COCO keeps its annotations in a folder beside those of the images.
+    above = path.parents[is_coco and path.parent.name.lower() == "annotations"]
+    elsewhere = None if request.images is None else Ledger(as_folder(request.images))
+    with run_lengths.long_cells(request.options.holds(Masks)):
+        if is_folder:
+            own = Ledger(as_folder(path))
+            dataset = _from_folder(own, ledger := elsewhere or own, request)
+        elif is_coco:
+            ledger = elsewhere or Ledger(above)
+            dataset = coco.load([str(path)], ledger, request.named, request.skip_corrupt)
+        else:
+            table = [(sheets.from_file(path, request.options.score), "train")]
+            dataset = _from_tables(table, ledger := elsewhere or Ledger(above), request, True)
+    ledger.close()
+    return dataclasses.replace(dataset, name=path.name)
+
+
+def _from_folder(own: Ledger, ledger: Ledger, request: Request) -> Dataset:
+    """`own` is the folder that was given, and `ledger` that of the images, which may be another."""
+    options = request.options
+    is_wanted = own is not ledger or options.is_for_labels
+    if options.holds(Masks):
+        if not is_wanted and (sides := _masks_in_files(ledger, request)):
+            dataset = paired.load(ledger, sides, request.skip_corrupt)
+            return discovery.reconciled(dataset, ledger, options)
+        if options.layout in (None, "coco") and (indices := coco_index.files_in(own)):
+            dataset = coco.load(indices, ledger, request.named, request.skip_corrupt)
+            return discovery.reconciled(dataset, ledger, options)
+        if options.layout == "coco":
+            raise ValueError(f"{own.root} has no JSON file of images, categories and annotations.")
+        if options.layout != "folders" and (tables := run_lengths.tables_in(own, options)):
+            return _from_tables(tables, ledger, request, is_named=False)
+    if found := discovery.tables(own, options, is_wanted):
+        tables = [(sheets.from_file(file, options.score), split) for file, split in found.items()]
+        return _from_tables(tables, ledger, request, is_named=False)
+    if is_wanted:
+        raise ValueError(f"{FOR_LABEL_FILES}, and {own.root} has none with those columns.")
+    if options.holds(Masks):
+        raise ValueError(f"{own.root} has no masks. {paired.LAYOUT}")
+    if options.holds(Numbers):
+        raise ValueError(f"{own.root} has no table with each image's file and its numbers.")
+    dataset = folders.load(ledger, request.skip_corrupt, is_chosen=options.layout == "folders")
+    return discovery.reconciled(dataset, ledger, options)
+
+
+def _masks_in_files(ledger: Ledger, request: Request) -> paired.Sides | None:
+    """Recognises a published layout, or else masks by their names, or else by their pixels."""
+    if request.options.layout == "coco":
+        return None
+    if request.masks:
+        sides = paired.by_names(ledger, request.named, ledger.matching(os.fspath(request.masks)))
+        return sides._replace(lists=published.voc_lists(ledger), is_chosen=True)
+    for reader in (published.voc, published.cityscapes, published.ade20k):
+        if known := reader(ledger, request.named):
+            return known
+    sides = paired.by_names(ledger, request.named)
+    if not (sides.masks and sides.photos):
+        sides = paired.by_appearance(ledger, request.named)
+    if sides.masks and request.options.layout is None:
+        way_out = 'Choose with `layout="folders"` or `layout="coco"` (--data-layout).'
+        ledger.refuse(coco_index.files_in(ledger), "masks, and also COCO's annotations", way_out)
+    return sides if sides.masks else None
+
+
+def _from_tables(
+    tables: list[tuple[Sheet, str]], ledger: Ledger, request: Request, is_named: bool
+) -> Dataset:
+    """Only a table that the user has named may point outside the images' folder."""
+    options, _, _, named, skip_corrupt = request
+    has_runs = options.holds(Masks) and run_lengths.column_in(tables[0][0], options) is not None
+    reader = run_lengths if has_runs else label_tables
+    return reader.load(tables, ledger, options, skip_corrupt, is_named, named)
+
+
+def as_folder(given: str | os.PathLike[str]) -> Path:
+    """Returns the folder with a data set's files, having unpacked it if it is an archive."""
+    path = Path(given).expanduser().absolute()
+    if path.is_dir():
+        return folders.unwrapped(path)
+    if path.is_file() and archives.is_archive(path):
+        return folders.unwrapped(archives.unpack(path), is_archive=True)
+    raise FileNotFoundError(f"There is no folder or archive at {path}.")

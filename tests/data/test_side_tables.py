@@ -73,8 +73,23 @@ def test_images_without_classes_are_not_loaded_past_a_table_that_may_have_them(t
 @pytest.mark.parametrize(
     "tables",
     [
+        {"labels.csv": ""},
+        {"labels.csv": "label\nash\nelm"},
+        {"metadata.jsonl": '{"file_name": "a 1.png", "label": "ash"},'},
+        {"trees.parquet": "PAR1"},
+    ],
+)
+def test_nor_past_one_that_cannot_be_read(tmp_path, tables):
+    with pytest.raises(ValueError, match='layout="folders"'):
+        load(put(tmp_path, "a 1.png", "a 2.png"), tables)
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
         table("split", "train", "test", "train", "test"),
         table("label,is_test", "cat,0", "cat,1", "dog,0", "dog,1"),
+        {"a.csv": "id,is_test\n1,0\n2,1\n3,0\n4,1\nTotal,2"},
         {"test.csv": "file\ncat/2.jpg\ndog/4.jpg"},
         {"train_list.csv": "cat/1.jpg\ndog/3.jpg", "test_list.csv": "cat/2.jpg\ndog/4.jpg"},
     ],
@@ -90,6 +105,12 @@ def test_splits_that_contradict_the_folders_are_refused(tmp_path):
     with pytest.raises(ValueError, match='2.jpg is in the train split.*test.*split_column=""'):
         load(tmp_path, table("split", "train", "test", "test"))
     assert len(load(tmp_path, split_column="").test) == 1
+
+
+def test_splits_of_patients_are_not_taken_for_those_of_images_with_their_numbers(pets):
+    with pytest.raises(ValueError, match="a split for each 'patient_id', but names no images"):
+        load(pets, {"a.csv": "patient_id,split\n1,train\n2,train\n3,test"})
+    assert found(pets, split_column="") == BY_FOLDER
 
 
 def test_class_folders_take_their_groups_from_a_table(pets):

@@ -42,7 +42,7 @@ def labelled(rows):
         ("isTest", "no no yes", "train train test"),
         ("holdout", "0 0 1", "train train test"),
         ("is_valid", "False False True", "train train validation"),
-        ("is_training_img", "1 1.0 0", "train train test"),
+        ("is_training_img", "1E+00 1.0 0", "train train test"),
         ("is_val,is_test", "0,0 1,0 0,1", "train validation test"),
         ("train_mask,val_mask,test_mask", "1,0,0 0,1,0 0,0,1", "train validation test"),
         ("split,is_test", "train,0 train,0 test,1", "train train test"),

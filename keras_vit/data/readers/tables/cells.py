@@ -13,6 +13,8 @@ from keras_vit.images import is_named_as_image
 
 Labels = tuple[str, ...]
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+_NO_NUMBER = re.compile(r"nan|n/?a|null|-?inf|[-?]", re.IGNORECASE)
+_FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|REF|VALUE|NUM|NULL)!)")
 _AS_THEY_ARE = 'To make each value a class, pass `label_separator=""` (--label-separator).'
 
 
@@ -36,7 +38,7 @@ def parse(tables: list[Table], separator: str | None) -> tuple[dict[str, Labels]
 
 
 def check_classes(source: str, class_names: list[str]) -> None:
-    """Refuses classes that may be one, typed or exported in two ways, and a -1 for "none"."""
+    """Refuses classes that may be one, typed or exported in two ways, or that may mean "none"."""
     spellings: dict[str, str] = {}
     pairs = [(spellings.setdefault(names.loose(x).rstrip(".\0"), x), x) for x in class_names]
     if twins := [(first, name) for first, name in pairs if first != name]:
@@ -44,8 +46,17 @@ def check_classes(source: str, class_names: list[str]) -> None:
             f"{source} has labels that differ only in case or typography: {some(twins)}. Spell "
             f"each class in one way. {_AS_THEY_ARE}"
         )
-    if class_names[:3] == ["-1", "0", "1"] and class_names[3:]:
-        raise ValueError(f"If the label -1 of {source} means none, remove its rows. {_AS_THEY_ARE}")
+    numbers = [name for name in class_names if name.isdecimal()]
+    others = [name for name in class_names if not name.isdecimal()]
+    blanks = list(filter(_FORMULA_ERROR.fullmatch, others))
+    is_minus_one = others == ["-1"] and len(numbers) > 2  # Beside just 0 and 1, it is a grade.
+    if is_minus_one or (numbers and all(map(_NO_NUMBER.fullmatch, others))):
+        blanks = others
+    if blanks:
+        raise ValueError(
+            f"{source} has labels that may stand for a blank: {some(blanks)}. If they do, remove "
+            f"their rows. {_AS_THEY_ARE}"
+        )
 
 
 def warn_of_many_classes(source: str, classes: int, images: int) -> None:

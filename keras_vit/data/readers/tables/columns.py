@@ -74,10 +74,9 @@ def _filled(sheet: Sheet) -> list[int]:
 
 
 def read(sheet: Sheet, options: Options, is_image: Callable[[str], object]) -> Table:
-    """Reads a label table. `is_image` tells a last row for a file called "sum" from totals."""
+    """Gives the columns of a label table their roles."""
     file = headings.file_column(sheet, options.file_column)
-    if sheet.path and not sheet.frame.empty:
-        sheet = _without_totals(sheet, file, is_image)
+    sheet = without_totals(sheet, file, is_image)
     if sheet.frame.empty:
         raise ValueError(f"{sheet.name} has a header but no rows.")
 
@@ -110,7 +109,10 @@ def no_labels(sheet: Sheet) -> ColumnError:
     return ColumnError(f'{message} For images without labels, pass `label_column=""`.')
 
 
-def _without_totals(sheet: Sheet, file: int, is_image: Callable[[str], object]) -> Sheet:
+def without_totals(sheet: Sheet, file: int, is_image: Callable[[str], object]) -> Sheet:
+    """Drops a last row of totals. `is_image` tells it from one for a file called "sum"."""
+    if sheet.path is None or sheet.frame.empty:
+        return sheet
     last = sheet.frame.iloc[-1]
     first_cell = next(filter(None, last.dropna().map(str)), "")
     if not _TOTAL.fullmatch(first_cell) or is_image(last[file] or ""):

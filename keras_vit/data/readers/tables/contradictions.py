@@ -48,7 +48,7 @@ def check_classes(table: Table, paths: pd.Series, known: Known, class_names: lis
     rivals = table.labels or [i for i in table.others if headings.may_be_labels(sheet, i)]
     if not rivals:
         return
-    if not class_names and not table.labels:
+    if len(class_names) < 2 and not table.labels:
         raise columns.no_labels(sheet)
     readings = [sheet.column(index) for index in rivals]
     if not table.labels and len(flags := indicator_columns.of_classes(sheet, rivals)) > 1:

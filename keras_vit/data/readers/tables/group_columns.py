@@ -50,7 +50,7 @@ def _names_groups(sheet: Sheet, index: int, labels: list[int]) -> bool:
     noun, has_id = match.groups()
     if has_id:
         return True
-    if noun in _ONLY_WITH_ID or sheet.flags(index) is not None:
+    if noun in _ONLY_WITH_ID or sheet.flags(index).notna().all():
         return False
     if noun not in _MAYBE_KINDS:
         return True

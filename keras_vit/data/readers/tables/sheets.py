@@ -26,6 +26,7 @@ _HEADER_LINES, _HEADER_LENGTH = 100, 100_000  # How far the header is searched f
 # How a spreadsheet's cell is kept from being taken for a number or a formula: ="007", and '=name.
 _ESCAPED = re.compile(r"=\"(.*)\"|'([=+@-].*)")
 _FLAGS = {"": 0, "0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+_ZEROS = re.compile(r"(?<=\d)([.,]0+)?(e\+?0+)?$")
 
 HeaderScore = Callable[[list[str]], int]  # The higher, the likelier these cells are the header.
 
@@ -57,11 +58,15 @@ class Sheet:
         """Returns the headings of these columns."""
         return [self.header[index] for index in columns]
 
-    def flags(self, index: int) -> pd.Series | None:
-        """Returns whether each cell is set, if all are 0 or 1, true or false, or yes or no."""
+    def flags(self, index: int) -> pd.Series:
+        """Returns 1 for each cell that is 1, true or yes, 0 for the opposite or a blank, or NaN."""
         cells = self.column(index)
-        values = {cell: _FLAGS.get(re.sub(r"[.,]0+$", "", cell.lower())) for cell in set(cells)}
-        return None if None in values.values() else cells.map(values).astype(bool)
+        values = {cell: _FLAGS.get(_ZEROS.sub("", cell.lower())) for cell in set(cells)}
+        return cells.map(values).astype(float)
+
+    def has_flags(self, index: int) -> bool:
+        """Whether most cells are such. Any others are typos, which are reported by their rows."""
+        return bool(self.flags(index).isna().sum() < self.frame[index].count() / 2)
 
 
 def from_file(path: Path, score: HeaderScore) -> Sheet:
@@ -116,7 +121,7 @@ def _text(value: Any) -> str:
 
 def _from_json_lines(path: Path) -> Sheet:
     objects = {}
-    for number, line in enumerate(text_of(path).split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text_of(path), newline=None), 1):
         try:
             if line.strip():
                 objects[number] = {**json.loads(line)}

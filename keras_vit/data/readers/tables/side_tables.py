@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from keras_vit.data.readers.tables import (
     contradictions,
     group_columns,
     headings,
-    sheets,
+    listings,
     split_columns,
 )
 from keras_vit.data.readers.tables.columns import Table
@@ -28,7 +28,6 @@ from keras_vit.data.readers.tables.contradictions import WAYS_OUT, Known
 from keras_vit.data.readers.tables.headings import Options, key
 from keras_vit.data.readers.tables.image_lookup import Files
 from keras_vit.data.readers.tables.sheets import Sheet
-from keras_vit.images import is_named_as_image
 
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".parquet", ".feather")
 _TELLING_NAME = re.compile(r"label|truth|annot|class|split|train|test|valid", re.IGNORECASE)
@@ -42,14 +41,10 @@ def unexplained(ledger: Ledger) -> list[Path]:
     stems = {os.path.splitext(path)[0] for path in ledger.images} if paths else set()
     ledger.leave_out("tables of one image", [x for x in paths if os.path.splitext(x)[0] in stems])
     for path in map(Path, ledger.unexplained(paths)):
-        if "submission" in path.name.lower() or b"image,label,probability" in _start(path)[:40]:
+        is_ours = "image,label,probability" in listings.start_of(path)[:40]
+        if is_ours or "submission" in path.name.lower():
             ledger.leave_out("predictions", [path])
     return list(map(Path, ledger.unexplained(paths)))
-
-
-def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(10_000)
 
 
 def check_unreadable(dataset: Dataset, ledger: Ledger, options: Options) -> None:
@@ -63,46 +58,6 @@ def check_unreadable(dataset: Dataset, ledger: Ledger, options: Options) -> None
             "(--data-layout).",
         )
     ledger.leave_out("tables in other formats", paths)
-
-
-def listing(path: Path, files: Files, classes: int = 0) -> tuple[Sheet, int] | None:
-    """Returns a table with its column of images, if it has one.
-
-    A column of no more numbers than there are `classes` is taken to number those.
-    """
-
-    def names_an_image(cells: Iterable[str]) -> bool:
-        return any(is_named_as_image(cell) and files.find(cell, ()) for cell in cells)
-
-    try:
-        sheet = sheets.from_file(path, Options().lenient_score)
-    except ValueError as error:
-        start = _start(path).decode(errors="ignore").replace("\0", "")
-        if names_an_image(re.split(r'[,;|"\s]+', start)):
-            raise ValueError(f"{str(error).removesuffix('.')}{WAYS_OUT}.") from None
-        return None
-    if names_an_image(sheet.header):  # Then that is its first row.
-        first = pd.DataFrame([[cell or None for cell in sheet.header]], [1], dtype=object)
-        header = [f"column {index + 1}" for index in sheet.frame]
-        sheet = Sheet(sheet.name, path, header, pd.concat([first, sheet.frame]))
-    usual = headings.among(sheet, headings.FILE)
-    for index in usual:
-        if _share_found(sheet, index, files, classes, 1000) > 0:
-            return sheet, index
-    for index in sheet.frame:
-        if index not in usual and _share_found(sheet, index, files, classes, 10) > 0.5:
-            return sheet, index
-    return None
-
-
-def _share_found(sheet: Sheet, index: int, files: Files, classes: int, count: int) -> float:
-    """Returns the share of about `count` of a column's cells that name an image."""
-    cells, heading = sheet.column(index).unique(), key(sheet.header[index])
-    # A count or a class's number would fit 7.jpg too.
-    are_ids = len(cells) > classes and (heading in headings.FILE or heading.endswith("id"))
-    sample = cells[:: 1 + len(cells) // count]
-    found = [x for x in sample if x and (are_ids or not x.isdecimal()) and files.find(x, ())]
-    return len(found) / max(len(sample), 1)
 
 
 def reconcile(dataset: Dataset, files: Files, options: Options, used: list[Located]) -> Dataset:
@@ -174,16 +129,21 @@ def _read(
 def _side_table(path: Path, dataset: Dataset, files: Files, options: Options) -> Table | None:
     """Gives a table's columns their roles. If it has none of images, it is left out."""
     try:
-        found = listing(path, files, 0 if names.split_named(path.stem) else dataset.num_classes)
-    except ValueError:
+        sheet = listings.read(path, files)
+    except ValueError as error:
         if options.layout is None:
-            raise
+            raise ValueError(f"{str(error).removesuffix('.')}{WAYS_OUT}.") from None
+        sheet = None
+    if sheet is None:
         files.ledger.leave_out("tables that cannot be read", [path])
         return None
-    if not found:
+    classes = 0 if names.split_named(path.stem) else dataset.num_classes
+    if (file := listings.file_column(sheet, files, classes)) is None:
+        if options.split_column is None and list(dataset.splits) == ["train"]:
+            _refuse_splits_of_groups(sheet)
         files.ledger.leave_out("tables that list no images", [path])
         return None
-    sheet, file = found
+    sheet = columns.without_totals(sheet, file, lambda name: files.find(name, ()))
 
     def if_present(heading: str | None) -> str | None:
         return "" if heading and not headings.among(sheet, [key(heading)]) else heading
@@ -193,6 +153,15 @@ def _side_table(path: Path, dataset: Dataset, files: Files, options: Options) ->
         split_column=if_present(options.split_column), group_column=if_present(options.group_column)
     )
     return columns.roles(sheet, file, labels, own)
+
+
+def _refuse_splits_of_groups(sheet: Sheet) -> None:
+    every = list(sheet.frame)
+    if (groups := group_columns.find(sheet, every, [])) and split_columns.find(sheet, every):
+        raise ValueError(
+            f"{sheet.name} has a split for each {sheet.header[groups[0]]!r}, but names no images. "
+            'Join it to them in a DataFrame, or pass `split_column=""` (--split-column).'
+        )
 
 
 def _is_for_training(path: Path | None) -> bool:
@@ -225,6 +194,8 @@ def _locate(
             ' and `group_column=""`'
         )
         headings.refuse(sheet.name, "rows that fit several images", unclear, advice)
+        if lost := [number for number in sheet.frame.index if number not in paths]:
+            note(f"{len(lost):,} rows of {sheet.name} name no image, such as row {lost[0]}.")
     return pd.Series(paths, dtype=object)
 
 

@@ -39,7 +39,7 @@ def find(sheet: Sheet, free: list[int]) -> list[int]:
 def _may_state_splits(sheet: Sheet, index: int) -> bool:
     heading, cells = key(sheet.header[index]), sheet.frame[index].dropna().unique()
     if flag := _FLAG.fullmatch(heading):
-        return bool(flag["verb"]) or sheet.flags(index) is not None
+        return bool(flag["verb"]) or sheet.has_flags(index)
     splits = {_split_meant(key(str(cell))) for cell in cells[:20]} - {None}
     if _OF_SPLITS.fullmatch(heading):
         return bool(splits) or len(cells) > 1 or heading == "split"
@@ -55,19 +55,10 @@ def read(sheet: Sheet, columns: list[int], is_named: bool, rest: str) -> list[st
     flags, readings = [], []
     for index in columns:
         flag = _FLAG.fullmatch(key(sheet.header[index]))
-        is_set = sheet.flags(index) if flag else None
-        if not flag or is_set is None:
+        if flag and sheet.has_flags(index):
+            flags.append(_flag(sheet, index, flag, is_named or bool(columns[1:]), rest))
+        else:
             readings.append(_by_name(sheet, index, is_named))
-            continue
-        # "train" may be a vehicle, and "valid" may mean sound, as it would if most rows are.
-        is_mostly_valid = flag[0] == "isvalid" and is_set.mean() > 0.5 and rest != "validation"
-        if (flag[0] in ("train", "valid") or is_mostly_valid) and not (is_named or columns[1:]):
-            heading = sheet.header[index]
-            raise ValueError(
-                f"The 0/1 column {heading!r} of {sheet.name} may mark a split. If it does, pass "
-                f'`split_column="{heading}"`. If not, {_WAY_OUT}.'
-            )
-        flags.append(is_set.rename(_split_meant(flag["split"])))
     if flags:
         readings.append(_by_flags(sheet, pd.concat(flags, axis=1), rest))
     if any(reading != readings[0] for reading in readings):
@@ -76,6 +67,22 @@ def read(sheet: Sheet, columns: list[int], is_named: bool, rest: str) -> list[st
             f"{some(sheet.headings(columns))}. Choose one with {headings.option('split')}."
         )
     return readings[0] if readings else [rest] * len(sheet.frame)
+
+
+def _flag(sheet: Sheet, index: int, flag: re.Match[str], is_certain: bool, rest: str) -> pd.Series:
+    """Returns whether each row is in the split that the column is named after."""
+    heading, values = sheet.header[index], sheet.flags(index)
+    faults = [f"row {n}: {cell!r}" for n, cell in sheet.column(index)[values.isna()].items()]
+    advice = f". To ignore the column, {_WAY_OUT}"
+    headings.refuse(sheet.name, f"cells of {heading!r} that are not 0 or 1", faults, advice)
+    # "train" may be a vehicle, and "valid" may mean sound, as it would if most rows are.
+    is_mostly_valid = flag[0] == "isvalid" and values.mean() > 0.5 and rest != "validation"
+    if not is_certain and (flag[0] in ("train", "valid") or is_mostly_valid):
+        raise ValueError(
+            f"The 0/1 column {heading!r} of {sheet.name} may mark a split. If it does, pass "
+            f'`split_column="{heading}"`. If not, {_WAY_OUT}.'
+        )
+    return values.astype(bool).rename(_split_meant(flag["split"]))
 
 
 def _by_name(sheet: Sheet, index: int, is_named: bool) -> list[str]:

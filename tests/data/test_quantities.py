@@ -73,6 +73,8 @@ def test_a_sign_that_may_be_for_thousands_is_never_guessed(load, delimiter, sign
     cells = [f'"1{sign}250"', f'"300{sign}000"', "7"]
     with pytest.raises(ValueError, match="one for thousands.*decimal=.*\n  row 2"):
         load(cells, delimiter)
+    assert load(cells, delimiter, decimal=sign).train.labels.ravel().tolist() == [1.25, 300, 7]
+    assert load(cells, delimiter, decimal=other).train.labels.ravel().tolist() == [1250, 3e5, 7]
 
 
 def test_the_columns_are_named_unless_only_one_fits(load):

@@ -54,6 +54,22 @@ def test_a_table_that_changes_nothing_needs_no_option(pets, tables):
 def test_a_table_that_may_contradict_the_folders_is_refused(pets, tables):
     with pytest.raises(ValueError, match='layout="folders"'):
         load(pets, tables)
+    assert found(pets, layout="folders") == BY_FOLDER
+
+
+def test_either_way_out_keeps_the_tables_splits_and_groups(pets):
+    tables = table("label,is_test,patient", "x,0,1", "y,0,1", "y,0,2", "x,1,3")
+    for layout, classes in {"folders": ["cat", "dog"], "table": ["x", "y"]}.items():
+        dataset = load(pets, tables, layout=layout)
+        assert dataset.class_names == classes
+        assert dataset.train.groups.tolist() == [0, 0, 1] and len(dataset.test) == 1
+
+
+def test_a_label_table_takes_its_splits_from_lists(tmp_path):
+    put(tmp_path, "1.jpg", "2.jpg", "3.jpg")
+    tables = table("label", "a", "b", "a") | {"train.txt": "1.jpg\n2.jpg", "test.txt": "3.jpg"}
+    assert [split for split, _ in found(tmp_path, tables).values()] == ["train", "train", "test"]
+    assert load(tmp_path, split_column="").test is None
 
 
 def test_a_table_is_read_where_the_folders_are_no_classes(tmp_path):
@@ -82,6 +98,7 @@ def test_images_without_classes_are_not_loaded_past_a_table_that_may_have_them(t
 def test_nor_past_one_that_cannot_be_read(tmp_path, tables):
     with pytest.raises(ValueError, match='layout="folders"'):
         load(put(tmp_path, "a 1.png", "a 2.png"), tables)
+    assert len(load(tmp_path, layout="folders").train) == 2
 
 
 @pytest.mark.parametrize(

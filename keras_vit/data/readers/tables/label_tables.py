@@ -11,6 +11,7 @@ from scipy import sparse
 from keras_vit.config import note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
+from keras_vit.data.readers import split_lists
 from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.masks import examples as mask_examples
 from keras_vit.data.readers.masks import legend, places
@@ -138,6 +139,8 @@ def load(
     examples = join.examples
     if options.split_column is None and not tables[1:] and not tables[0].splits:
         examples = _split_by_paths(examples, has_classes=not options.task)
+    if options.split_column is None and not may_leave:
+        examples = _split_by_lists(examples, ledger)
     examples = _without_unlabelled_tests(examples, ledger) if tables[0].labels else examples
     order = list(examples)
     if first.path:  # So that sorting a file's rows changes nothing, not even what is held out.
@@ -181,6 +184,15 @@ def _split_by_paths(examples: Examples, has_classes: bool) -> Examples:
     for path, split in split_columns.of_paths(classes).items():
         examples[path] = examples[path]._replace(split=split)
     return examples
+
+
+def _split_by_lists(examples: Examples, ledger: Ledger) -> Examples:
+    held_out = {path: None if x.split == "train" else x.split for path, x in examples.items()}
+    splits = split_lists.apply(ledger, held_out)
+    for path, split in splits.items():
+        if split != examples[path].split:
+            examples[path] = examples[path]._replace(split=split)
+    return {path: examples[path] for path in splits}
 
 
 def _stated(example: _Example, table: str) -> str:

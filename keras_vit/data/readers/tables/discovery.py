@@ -8,7 +8,7 @@ from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import folders
 from keras_vit.data.readers.ledger import Ledger
-from keras_vit.data.readers.tables import columns, listings, sheets, side_tables, split_columns
+from keras_vit.data.readers.tables import columns, listings, sheets, side_tables
 from keras_vit.data.readers.tables.headings import ColumnError, Options
 from keras_vit.data.readers.tables.image_lookup import Files
 
@@ -65,7 +65,7 @@ def _lists_images(path: Path, files: Files) -> bool:
 
 
 def _split_of(path: Path, ledger: Ledger) -> str | None:
-    return split_columns.split_in(path.stem) or names.split_among(ledger.files[str(path)][:-1])
+    return names.split_in(path.stem) or names.split_among(ledger.files[str(path)][:-1])
 
 
 def _has_labels(path: Path, options: Options, faults: dict[Path, ValueError]) -> bool:

@@ -27,7 +27,6 @@ _LABELS: dict[type[Targets], tuple[str, ...]] = {
         name + ending for name in _OF_MASKS for ending in ("", "s", "path", "file", "filename")
     ),
 }
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Words in the headings of columns that describe a photo, and are not taken for its classes.
 _METADATA = re.compile(
     r"(width|height|size|channel|resolution|format|extension|byte|hash|md|sha|checksum|index"
@@ -108,15 +107,10 @@ def key(heading: str) -> str:
     return re.sub(r"[\s_.:#*-]+", "", names.normal(heading).casefold())
 
 
-def words(name: str) -> list[str]:
-    """Splits "imageWidth" or "image_width" into words in lower case."""
-    return [word.lower() for word in _WORD.findall(name)]
-
-
 def may_be_labels(sheet: Sheet, index: int) -> bool:
     """Whether a column is not known to be something else, and its cells repeat as classes do."""
     heading, cells = sheet.header[index], sheet.frame[index]
-    is_known = key(heading) in FILE or any(map(_METADATA.fullmatch, words(heading)))
+    is_known = key(heading) in FILE or any(map(_METADATA.fullmatch, names.words(heading)))
     return not is_known and 1 < cells.nunique(dropna=False) <= max(20, len(cells) / 2)
 
 

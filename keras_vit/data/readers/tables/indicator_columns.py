@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from keras_vit.config import some
+from keras_vit.data import names
 from keras_vit.data.readers.tables import headings, split_columns
 from keras_vit.data.readers.tables.headings import key
 from keras_vit.data.readers.tables.sheets import Sheet
@@ -104,7 +105,7 @@ def _repeats(sheet: Sheet, column: int, classes: list[int]) -> bool:
 
 def _odd_ones(sheet: Sheet, flags: list[int]) -> list[int]:
     """Returns those that are named unlike the rest, or the one without which they are one-hot."""
-    words = {i: headings.words(sheet.header[i]) or [""] for i in flags}
+    words = {i: names.words(sheet.header[i]) or [""] for i in flags}
     odd = [i for i in flags if words[i][0] in ("is", "has") or words[i][-1] == "weight"]
     is_set = _values(sheet, flags).eq(1)
     surplus = is_set.sum(axis=1) - 1

@@ -72,7 +72,7 @@ def read_requests(path: str, images: str | None, file_column: str | None) -> Req
 def _splits_among(parts: Parts) -> set[str]:
     """Returns the splits that the innermost name with any mentions, as train-jpg and Test1 do."""
     for part in reversed(parts):
-        if splits := set(filter(None, map(names.split_named, [part, *headings.words(part)]))):
+        if splits := set(filter(None, map(names.split_named, names.words(part)))):
             return splits
     return set()
 

@@ -106,7 +106,7 @@ def _read(
         if not (table := _side_table(path, dataset, files, options)):
             continue
         # Unless a table for training stands beside it, blood_test.csv is no split.
-        own = split_columns.split_in(path.stem) if training else names.split_named(path.stem)
+        own = names.split_in(path.stem) if training else names.split_named(path.stem)
         if own is None or own == "train" or options.split_column is not None:
             own = ""
         splits = pd.Series(
@@ -165,7 +165,7 @@ def _refuse_splits_of_groups(sheet: Sheet) -> None:
 
 
 def _is_for_training(path: Path | None) -> bool:
-    return path is not None and split_columns.split_in(path.stem) == "train"
+    return path is not None and names.split_in(path.stem) == "train"
 
 
 def _locate(

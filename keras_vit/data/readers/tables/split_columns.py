@@ -27,7 +27,7 @@ Classes = tuple[str, ...]
 
 def is_about_splits(heading: str) -> bool:
     """Whether a heading such as "is_valid" or "fold" keeps its column from being the labels."""
-    is_fold = not {"fold", "kfold"}.isdisjoint(headings.words(heading))
+    is_fold = not {"fold", "kfold"}.isdisjoint(names.words(heading))
     return is_fold or bool(_FLAG.fullmatch(key(heading)) or _OF_SPLITS.fullmatch(key(heading)))
 
 
@@ -135,7 +135,7 @@ def _of_folders(classes: dict[str, Classes]) -> dict[str, str]:
         if own := [part for part in parts if part in labels]:  # In test/train it is a class.
             parts.remove(own[-1])
         named[folder, labels] = names.split_among(parts)
-        mentioned[folder, labels] = next(filter(None, map(split_in, parts)), None)
+        mentioned[folder, labels] = next(filter(None, map(names.split_in, parts)), None)
     splits = mentioned
     if "train" not in mentioned.values():  # Then "blood_test" is no split.
         splits = named
@@ -150,14 +150,8 @@ def _of_file_names(classes: dict[str, Classes]) -> dict[str, str]:
     """These count only if every name begins with a split that is not its class."""
     splits = {}
     for path, labels in classes.items():
-        word = (headings.words(os.path.basename(path)) or [""])[0]
+        word = (names.words(os.path.basename(path)) or [""])[0]
         if not (split := names.split_named(word)) or word in labels:
             return {}
         splits[path] = split
     return splits if "train" in splits.values() else {}
-
-
-def split_in(name: str) -> str | None:
-    """Returns the split that a name mentions, as train-jpg and Test1 do, if it is just one."""
-    splits = set(map(names.split_named, [name, *headings.words(name)])) - {None}
-    return splits.pop() if len(splits) == 1 else None

@@ -11,6 +11,7 @@ from keras_vit.images import may_be_image
 
 _FULL_PATH = re.compile(r"[/\\~]|[A-Za-z]+:[/\\]")  # An address counts too.
 _UNTIDY = re.compile(r"[^!-~]|\\")  # A path without these is already as `_parts` would make it.
+_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:[.,]0+)?")
 
 
@@ -86,7 +87,8 @@ class Files:
             index = self.indices[spelling, depth] = {}
             for path, parts in self.parts.items():
                 for ending in _endings(parts, depth):
-                    index.setdefault(tuple(map(_SPELLINGS[spelling], ending)), []).append(path)
+                    spelled = tuple(map(_SPELLINGS[spelling], ending)) if spelling else ending
+                    index.setdefault(spelled, []).append(path)
         return self.indices[spelling, depth]
 
     def _best(
@@ -121,6 +123,8 @@ class Files:
 
 
 def _parts(path: str) -> Parts:
+    if _PLAIN_NAME.fullmatch(path):
+        return (path,)
     parts = names.visible(path).replace("\\", "/").split("/")
     return tuple(part.strip() for part in parts if part not in ("", "."))
 

@@ -154,11 +154,11 @@ def _find_header(text: io.StringIO, score: HeaderScore) -> tuple[list[str], int,
 def _split_lines(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     # Not `pandas.read_csv`: it either refuses a row's surplus empty cells or drops filled ones.
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
-        yield [_unescaped(cell.strip()) for cell in cells]
+        yield [_unescaped(x) if x.startswith(("=", "'")) else x for x in map(str.strip, cells)]
 
 
 def _unescaped(cell: str) -> str:
-    match = _ESCAPED.fullmatch(cell) if cell.startswith(("=", "'")) else None
+    match = _ESCAPED.fullmatch(cell)
     return match[match.lastindex or 0] if match else cell
 
 

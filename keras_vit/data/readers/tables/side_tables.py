@@ -37,9 +37,10 @@ Located = tuple[Table, pd.Series]  # With the path of each row's image.
 
 def unexplained(ledger: Ledger) -> list[Path]:
     """Returns the tables that have no entry, once those that cannot hold labels have theirs."""
-    paths = ledger.unexplained(x for x in ledger.files if folders.is_table(x) and os.path.isfile(x))
-    stems = {os.path.splitext(path)[0] for path in ledger.images} if paths else set()
-    ledger.leave_out("tables of one image", [x for x in paths if os.path.splitext(x)[0] in stems])
+    paths = ledger.unexplained(filter(os.path.isfile, filter(folders.is_table, ledger.files)))
+    by_stem = {path.rpartition(".")[0]: path for path in paths}
+    stems = (image.rpartition(".")[0] for image in (ledger.images if paths else ()))
+    ledger.leave_out("tables of one image", [by_stem[stem] for stem in stems if stem in by_stem])
     for path in map(Path, ledger.unexplained(paths)):
         is_ours = "image,label,probability" in listings.start_of(path)[:40]
         if is_ours or "submission" in path.name.lower():

@@ -73,7 +73,7 @@ def test_a_label_table_takes_its_splits_from_lists(tmp_path):
 
 
 def test_a_table_is_read_where_the_folders_are_no_classes(tmp_path):
-    put(tmp_path, "part_1/1.png", "part_2/2.png")
+    put(tmp_path, "part_1/1.png", "part_2/2.png", "a.png")
     assert load(tmp_path, table("label", "ash", "elm")).class_names == ["ash", "elm"]
 
 

@@ -40,7 +40,9 @@ def unexplained(ledger: Ledger) -> list[Path]:
     paths = ledger.unexplained(filter(os.path.isfile, filter(folders.is_table, ledger.files)))
     by_stem = {path.rpartition(".")[0]: path for path in paths}
     stems = (image.rpartition(".")[0] for image in (ledger.images if paths else ()))
-    ledger.leave_out("tables of one image", [by_stem[stem] for stem in stems if stem in by_stem])
+    of_one_image = {by_stem[stem]: None for stem in stems if stem in by_stem}
+    if len(of_one_image) > 10:  # A few are read, since labels.png may be a plot of labels.csv.
+        ledger.leave_out("tables of one image", of_one_image)
     for path in map(Path, ledger.unexplained(paths)):
         is_ours = "image,label,probability" in listings.start_of(path)[:40]
         if is_ours or "submission" in path.name.lower():

@@ -1,15 +1,18 @@
 """Times training pipelines that make 224-pixel crops from a folder of JPEG photos.
 
-python benchmarks/pipeline.py FOLDER [--only crops|randaugment]
+python benchmarks/pipeline.py FOLDER [--only crops|randaugment|large]
 """
 
 import argparse
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import keras
 import tensorflow as tf
 from common import describe_machine, report, take_turns
+from photos import enlarged
 
 from keras_vit import ViTConfig, data
 
@@ -48,11 +51,27 @@ def timer(batches: tf.data.Dataset, count: int) -> Callable[[], float]:
     return rate
 
 
+def large_photos(small: data.Split, rounds: int) -> None:
+    """Compares later passes over 12-megapixel photos with those over their small originals."""
+    with tempfile.TemporaryDirectory() as folder:
+        enlarged(list(map(Path, small.paths)), Path(folder) / "large", (4032, 3024), 1)
+        large = data.load(folder + "/large", validation_fraction=0).train
+        for name, augment in {"the default": None, "crops": [data.RandomCrop(0.7), "flip"]}.items():
+            options = {"model": ViTConfig(), "training": True, "augment": augment}
+            start = time.perf_counter()
+            later = timer(data.prepare(large, **options), len(large))
+            print(f"{name}, first pass: {len(large) / (time.perf_counter() - start):.0f} a second")
+            of_small = timer(data.prepare(small, **options), len(small))
+            report(
+                take_turns({"small files": of_small, "12 megapixels": later}, rounds), "small files"
+            )
+
+
 def main() -> None:
     """Compares crop and flip with the bare loop, and our RandAugment with Keras's."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--only", choices=("crops", "randaugment"))
+    parser.add_argument("--only", choices=("crops", "randaugment", "large"))
     parser.add_argument("--rounds", type=int, help="15 for crops and 3 for RandAugment by default")
     arguments = parser.parse_args()
     split = data.load(arguments.folder, validation_fraction=0).train
@@ -64,14 +83,15 @@ def main() -> None:
         augment = [data.RandomCrop(antialias=antialias), data.Flip(), *steps]
         return timer(data.prepare(of, ViTConfig(), BATCH, training=True, augment=augment), len(of))
 
-    if arguments.only != "randaugment":
+    if arguments.only in (None, "crops"):
         crops = {
             "bare tf.data": timer(bare(split.paths), len(split)),
             "crop and flip": ours(),
             "the same, antialiased": ours(antialias=True),
+            "the default": timer(data.prepare(split, ViTConfig(), training=True), len(split)),
         }
         report(take_turns(crops, arguments.rounds or 15), "bare tf.data")
-    if arguments.only != "crops":
+    if arguments.only in (None, "randaugment"):
         augmented = {
             "keras.layers.RandAugment": ours(
                 keras.layers.RandAugment(), of=split.subset(range(min(96, len(split))))
@@ -79,6 +99,8 @@ def main() -> None:
             "data.RandAugment": ours(data.RandAugment()),
         }
         report(take_turns(augmented, arguments.rounds or 3), "keras.layers.RandAugment")
+    if arguments.only in (None, "large"):
+        large_photos(split.subset(range(min(128, len(split)))), arguments.rounds or 9)
 
 
 if __name__ == "__main__":

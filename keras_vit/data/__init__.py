@@ -18,8 +18,9 @@ from keras_vit.data.holdout import even_spread, hold_out
 from keras_vit.data.load import SAMPLE, is_sample, load
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.readers import cache, tfds
+from keras_vit.data.readers.cache import stamp_of
 from keras_vit.data.readers.in_memory import from_files, image_sources
-from keras_vit.data.readers.scanning import stamp_of, unreadable_files
+from keras_vit.data.readers.scanning import unreadable_files
 from keras_vit.data.readers.tables.prediction_tables import Requests, read_requests, read_sheet
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.readers.tfds import Location

@@ -3,11 +3,20 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_vit.backend import Tensor, tf
 from keras_vit.images import LUMA, Rescale, as_pixels, check_channels, jpeg, ranges, to_uint8
+
+
+class Reduction(NamedTuple):
+    """Shrinks a whole uint8 photo to all that a model can use of it, which may then be kept."""
+
+    version: object  # All that decides the result.
+    side: int  # About that of the result.
+    apply: Callable[[Tensor], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,10 +26,12 @@ class Window:
     Attributes:
         box: Maps its shape to the `(top, left, height, width)` to keep, if that is not all.
         least: The shortest side that is needed, so that a large JPEG can be decoded smaller.
+        reduction: What may be done to a large photo before the box is cut out.
     """
 
     box: Callable[[Tensor], Tensor] | None = None
     least: int | None = None
+    reduction: Reduction | None = None
 
 
 # The default method is up to 13 grey levels away from Pillow, which `classify` uses.

@@ -16,12 +16,10 @@ from keras_vit.config import (
     bounds,
     checks,
     config_of,
-    covered_size,
     for_new_head,
     inner_model,
-    keeps_shape,
 )
-from keras_vit.data import decoding
+from keras_vit.data import decoding, resizing
 from keras_vit.data.augmentation.augmenter import DEFAULT, Augmenter
 from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
@@ -30,7 +28,7 @@ from keras_vit.data.sources.base import Record
 from keras_vit.data.splits import Split, with_range_of
 from keras_vit.data.targets import TARGETS
 from keras_vit.data.targets.base import has_foreign_head
-from keras_vit.images import MOST_ELONGATED, least_side
+from keras_vit.images import least_side
 from keras_vit.optimization import losses
 
 
@@ -243,7 +241,8 @@ def batches(
     def load_example(seed: Tensor, position: Tensor, record: Record) -> dict[str, Tensor]:
         seed, crop = fold(seed, position), augmenter.crop
         box = None if crop is None else functools.partial(window_of, crop, seed=seed)
-        window = decoding.Window(box, least_side(config, least_share(crop)))
+        reduction = resizing.reduction(config, None if crop is None else least_share(crop))
+        window = decoding.Window(box, least_side(config, least_share(crop)), reduction)
         if targets.is_spatial:  # The label is placed in the whole image, so that is decoded.
             example = split.read(record, decoding.Window())
             label, image = encode(example["label"][None])[0], example["image"]
@@ -254,10 +253,10 @@ def batches(
             image = example["image"]
         is_integer = image.dtype == tf.uint8
         stretch = crop is not None or targets.is_spatial
-        image = _resize(image, config, stretch, antialias=not crop or crop.antialias)
+        image = resizing.resize(image, config, stretch, antialias=not crop or crop.antialias)
         image = augmenter.on_image(image, seed)
         if is_integer:  # A quarter of the bytes to batch, and to send to the device.
-            image = tf.saturate_cast(image + 0.5, tf.uint8)
+            image = resizing.rounded(image)
         return example | {"image": image, "seed": seed, "position": position}
 
     def finish(batch: dict[str, Tensor]) -> Any:
@@ -299,37 +298,3 @@ def batches(
     if config.is_classifier and targets.suit_a_classifier:  # As Keras's readers do.
         dataset.class_names = list(config.class_names or split.class_names)
     return dataset
-
-
-def _resize(image: Tensor, config: ModelConfig, stretch: bool, antialias: bool) -> Tensor:
-    """The tf.data twin of `images.resize`. Returns float pixels."""
-    rows, columns = config.image_size
-    size = tf.constant(config.image_size if stretch else covered_size(config), tf.int64)
-    crops = config.crop_fraction is not None and not stretch
-    if crops and keeps_shape(config):
-        old = tf.shape(image, tf.int64)[:2]
-        longest = (
-            MOST_ELONGATED * old[::-1] * max(covered_size(config)) // min(covered_size(config))
-        )
-        ends = tf.maximum(old - longest, 0) // 2
-        image, old = image[ends[0] : old[0] - ends[0], ends[1] : old[1] - ends[1]], old - 2 * ends
-        size = tf.maximum(size, old * size[::-1] // old[::-1])
-    size = tf.cast(size, tf.int32)
-    method = {"lanczos": "lanczos3"}.get(config.interpolation, config.interpolation)
-
-    def resized() -> Tensor:
-        pixels = tf.cast(tf.image.resize(image, size, method, antialias=antialias), tf.float32)
-        overshoots = method in ("bicubic", "lanczos3") and image.dtype == tf.uint8
-        return tf.clip_by_value(pixels, 0, 255) if overshoots else pixels
-
-    fits = tf.reduce_all(size == tf.shape(image)[:2])
-    pixels = tf.cond(fits, lambda: tf.cast(image, tf.float32), resized)
-    if crops:
-        top, left = (size[0] - rows) // 2, (size[1] - columns) // 2
-        if np.less(covered_size(config), config.image_size).any():
-            down, across = tf.maximum(-top, 0), tf.maximum(-left, 0)
-            pixels = tf.pad(pixels, ((down, down), (across, across), (0, 0)))
-            top, left = top + down, left + across
-        pixels = pixels[top : top + rows, left : left + columns]
-    pixels = decoding.with_channels(pixels, config.channels)
-    return tf.ensure_shape(pixels, (rows, columns, config.channels))

@@ -7,7 +7,21 @@ from pathlib import Path
 from platformdirs import user_cache_dir
 
 
+def root() -> Path:
+    """Returns the folder, which may not exist yet."""
+    named = os.environ.get("KERAS_VIT_CACHE")
+    return Path(named or user_cache_dir("keras_vit")).expanduser().absolute()
+
+
 def entry(kind: str, *key: object) -> Path:
     """Returns the place in the cache that belongs to a key. Nothing is created."""
-    root = Path(os.environ.get("KERAS_VIT_CACHE") or user_cache_dir("keras_vit")).expanduser()
-    return root.absolute() / kind / hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
+    return root() / kind / hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
+
+
+def stamp_of(path: str) -> str:
+    """Returns a file's size and times. The change time catches a copy with the same date."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "0 absent"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -68,7 +68,8 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     extras = [bool(importlib.util.find_spec(name)) for name in ("pillow_heif", "imagecodecs")]
     place = cache.entry("scans", str(owner), _VERSION, PIL.__version__, limits.PIXELS.value, extras)
     known = _recall(place)
-    stamps = {path: stamp_of(path) for path in paths}  # Before reading, in case one changes then.
+    # Before reading, in case one changes then.
+    stamps = {path: cache.stamp_of(path) for path in paths}
     new = [
         path for path, stamp in stamps.items() if path not in known or known[path].stamp != stamp
     ]
@@ -117,7 +118,7 @@ def unreadable_files(files: ImageFiles) -> dict[str, str]:
     """Returns why each of a split's files that has changed since its scan cannot be read now."""
     faults = {}
     for path, found in zip(files.paths, files.infos, strict=True):
-        if stamp_of(path) != found.stamp:
+        if cache.stamp_of(path) != found.stamp:
             try:
                 _form(path)
             except Exception as error:
@@ -156,15 +157,6 @@ def _form(path: str) -> tuple[FileForm, Range | None]:
             return FileForm(has_alpha=has_alpha, is_deep=is_deep), extremes
         pixels = reading.decode(file, rescale=measure)
         return FileForm(False, pixels.shape[-1], False, pixels.dtype != "uint8", is_deep), extremes
-
-
-def stamp_of(path: str) -> str:
-    """Returns a file's size and times. The change time catches a copy with the same date."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return "0 absent"
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _recall(place: Path) -> dict[str, FileInfo]:

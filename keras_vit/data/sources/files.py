@@ -10,6 +10,7 @@ from keras_vit.backend import Tensor, tf
 from keras_vit.config import ModelConfig
 from keras_vit.data import decoding, names
 from keras_vit.data.sources.base import ImageSource, Record, captured
+from keras_vit.data.sources.photo_cache import PhotoCache
 from keras_vit.images import Range, as_pixels, ranges
 
 
@@ -44,6 +45,7 @@ class ImageFiles(ImageSource):
     def __init__(self, paths: Sequence[str], infos: Sequence[FileInfo]) -> None:
         self.paths, self.infos = list(paths), list(infos)
         self.forms = [info.form for info in infos]
+        self.cache = PhotoCache()
         bands = {form.bands for form in set(self.forms)} - {1}
         if len(bands) == 1:
             self.channels = bands.pop()
@@ -55,31 +57,44 @@ class ImageFiles(ImageSource):
 
     def at(self, indices: np.ndarray) -> "ImageFiles":
         files = ImageFiles([self.paths[i] for i in indices], [self.infos[i] for i in indices])
-        files.shared_range = self.shared_range
+        files.shared_range, files.cache = self.shared_range, self.cache
         return files
 
     def read(self, record: Record, window: decoding.Window) -> Tensor:
         paths = captured([os.fsencode(path) for path in self.paths])
-        sizes = captured(np.array([int(info.stamp.partition(" ")[0]) for info in self.infos]))
-        is_plain = captured(np.array([form.is_plain for form in self.forms]))
-        index, forms = record["index"], set(self.forms)
-        path = tf.gather(paths, index)
+        sizes = np.array([int(info.stamp.partition(" ")[0]) for info in self.infos])
+        index, forms, reduction = record["index"], set(self.forms), window.reduction
+        path, size = tf.gather(paths, index), tf.gather(captured(sizes), index)
+        is_plain = tf.gather(captured(np.array([form.is_plain for form in self.forms])), index)
         is_float = any(form.is_float for form in forms)
 
-        def in_tensorflow() -> Tensor:
-            image = decoding.decode_jpeg(decoding.read_jpeg(path, tf.gather(sizes, index)), window)
-            return tf.cast(image, tf.float32) if is_float else image
+        def decode(window: decoding.Window) -> Tensor:
+            def in_tensorflow() -> Tensor:
+                image = decoding.decode_jpeg(decoding.read_jpeg(path, size), window)
+                return tf.cast(image, tf.float32) if is_float else image
 
-        def in_python() -> Tensor:
-            return decoding.decode_in_python(
-                path, window, self.rescale, True, self.channels, is_float
-            )
+            def in_python() -> Tensor:
+                return decoding.decode_in_python(
+                    path, window, self.rescale, True, self.channels, is_float
+                )
 
-        if not any(form.is_plain for form in forms):
-            return in_python()
-        if all(form.is_plain for form in forms):
-            return in_tensorflow()
-        return tf.cond(tf.gather(is_plain, index), in_tensorflow, in_python)
+            if not any(form.is_plain for form in forms):
+                return in_python()
+            if all(form.is_plain for form in forms):
+                return in_tensorflow()
+            return tf.cond(is_plain, in_tensorflow, in_python)
+
+        # A file is large if what is kept of it would take no more than about twice its bytes.
+        if reduction is None or is_float or self.rescale or sizes.max() < 2 * reduction.side**2:
+            return decode(window)
+
+        def from_cache() -> Tensor:
+            whole = decoding.Window(least=window.least)
+            version = (reduction.version, self.channels)
+            image = self.cache.kept(path, version, lambda: reduction.apply(decode(whole)))
+            return decoding.crop(tf.ensure_shape(image, (None, None, self.channels)), window)
+
+        return tf.cond(size >= 2 * reduction.side**2, from_cache, lambda: decode(window))
 
     def undecoded(self) -> list[str]:
         return self.paths

@@ -19,6 +19,7 @@ _DISTINCT = (
     "2f8fff ff8c1a ffee33 8a3ffc 19e6d2 22b53a ff66c4 8c5a2b "
     "1a2bb8 f5222d b6f23d 006b5e c9b3ff 8f0f45 ffc9a3 7a8594"
 )
+_BACKGROUNDS = ("background", "bg", "none", "void", "unlabeled", "unlabelled", "other")
 _LARGEST_OVERLAY = 1600  # Pixels of a side.
 
 
@@ -101,15 +102,26 @@ def label_mosaic(ax: Axes, tiles: np.ndarray, rows: str, columns: str, start: in
     ax.set_frame_on(False)
 
 
+def background(class_names: Sequence[str]) -> int | None:
+    """Returns the class that overlays leave unpainted, if any.
+
+    It is the one that is named so. Failing that it is class 0, if there is only one other class or
+    if it has a number for a name. A class such as "sky" is no background for being the first.
+    """
+    names = [name.strip("_ ").lower() for name in class_names]
+    if named := [names.index(name) for name in _BACKGROUNDS if name in names]:
+        return named[0]
+    return 0 if len(names) == 2 or names[:1] == ["0"] else None
+
+
 def palette(class_names: Sequence[str]) -> np.ndarray:
     """Returns the `(256, 3)` colours of a mask's values. Background is black, no class white."""
     colours = [tuple(bytes.fromhex(code)) for code in _DISTINCT.split()]
     for index in range(len(colours), 255):  # By the golden ratio, hues stay far apart.
         shade = colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5 + index % 2 / 2, 1 - index % 3 / 5)
         colours.append(tuple(round(255 * part) for part in shade))
-    for index, name in enumerate(class_names):
-        if name.strip("_").lower() == "background":
-            colours[index] = (0, 0, 0)
+    if (label := background(class_names)) is not None:
+        colours[label] = (0, 0, 0)
     return np.array([*colours, (255, 255, 255)], "uint8")
 
 
@@ -121,8 +133,14 @@ def show_mask(
     step = math.ceil(max(mask.shape) / _LARGEST_OVERLAY)
     frame = (-0.5, mask.shape[1] - 0.5, mask.shape[0] - 0.5, -0.5)
     ax.images[-1].set_extent(frame)
-    colours = palette(class_names)[mask[::step, ::step]]
-    ax.imshow(colours, alpha=0.55, extent=frame, interpolation="nearest")
+    colours = _overlay_colours(class_names, 140)[mask[::step, ::step]]
+    ax.imshow(colours, extent=frame, interpolation="nearest")
+
+
+def _overlay_colours(class_names: Sequence[str], opacity: int) -> np.ndarray:
+    """Returns the `palette` as RGBA, with a transparent background."""
+    alpha = np.where(np.arange(256) == background(class_names), 0, opacity)
+    return np.column_stack([palette(class_names), alpha]).astype("uint8")
 
 
 def add_legend(figure: Figure, class_names: Sequence[str], present: Iterable[int]) -> None:
@@ -130,7 +148,7 @@ def add_legend(figure: Figure, class_names: Sequence[str], present: Iterable[int
     from matplotlib.patches import Patch
 
     names = {**dict(enumerate(class_names)), 255: "no class"}
-    shown, colours = sorted(present), palette(class_names) / 255
+    shown, colours = sorted(present), _overlay_colours(class_names, 255) / 255
     per_column = max(int(4.5 * figure.get_figheight()), 1)  # An inch holds 4.5 entries.
     legend = figure.legend(
         [Patch(facecolor=colours[label], edgecolor="grey") for label in shown],

@@ -33,13 +33,15 @@ class Segmenter:
         source_size: tuple[int, int],
         batch_size: int,
         tiles: bool | None = None,
+        probabilities: bool = False,
     ) -> None:
         self.model, self.config, self.source_size = model, config, source_size
         self.batch_size = checks.integer("batch_size", batch_size)
         self.tiles = None if tiles is None else checks.flag("tiles", tiles)
+        self.probabilities = checks.flag("probabilities", probabilities)
 
     def each(self, images: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields each image at the model's size, and its mask at its own."""
+        """Yields each image at the model's size, and its mask or its probabilities at its own."""
         pending: list[tuple[np.ndarray, tuple[int, ...]]] = []
         for pixels in images:
             small = np.array(resize(pixels, self.config))
@@ -72,10 +74,18 @@ class Segmenter:
     def _untiled(self, pending: list[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         outputs = self._logits(small for small, _ in pending)
         for (small, size), logits in zip(pending, outputs, strict=True):
-            mask = np.empty(size, "uint8")
+            result = self._empty(size)
             for band in self._bands(0, *size):
-                mask[band] = _upsampled(logits, size, band).argmax(axis=-1)
-            yield small, mask
+                scores = _upsampled(logits, size, band)
+                result[band] = (
+                    special.softmax(scores, -1) if self.probabilities else scores.argmax(-1)
+                )
+            yield small, result
+
+    def _empty(self, size: tuple[int, ...]) -> np.ndarray:
+        if self.probabilities:
+            return np.empty((*size, self.config.num_classes), "float32")
+        return np.empty(size, "uint8")
 
     def _bands(self, top: int, bottom: int, width: int) -> Iterator[slice]:
         step = max(_BAND_VALUES // (width * self.config.num_classes), 1)
@@ -91,7 +101,7 @@ class Segmenter:
         whole = next(self._probabilities([small])) if self.tiles is None else None
         weights = np.outer(_blend_weights(height), _blend_weights(width))[..., None]
 
-        mask = np.empty(size, "uint8")
+        result = self._empty(size)
         rows: dict[int, list[np.ndarray]] = {}  # The rows of tiles still needed, by their top.
         for top, next_top in itertools.pairwise([*tops, size[0]]):
             rows = {y: row for y, row in rows.items() if y + height > top}
@@ -105,11 +115,11 @@ class Segmenter:
                     for x, probs in zip(lefts, row, strict=False):
                         part = _upsampled(probs, tile, in_tile) * weights[in_tile]
                         total[: len(part), x : x + width] += part
+                total /= total.sum(axis=-1, keepdims=True)
                 if whole is not None:
-                    total *= (1 - _WHOLE_IMAGE_WEIGHT) / total.sum(axis=-1, keepdims=True)
-                    total += _WHOLE_IMAGE_WEIGHT * _upsampled(whole, size, band)
-                mask[band] = total.argmax(axis=-1)
-        return mask
+                    total += _WHOLE_IMAGE_WEIGHT * (_upsampled(whole, size, band) - total)
+                result[band] = total if self.probabilities else total.argmax(axis=-1)
+        return result
 
 
 def _starts(length: int, tile: int) -> list[int]:

@@ -80,7 +80,13 @@ class PredictionMethods:
         return np.concatenate(batches or [np.empty((0, self.num_classes), "float32")])
 
     def segment(
-        self, images: Any, batch_size: int = 4, *, tiles: bool | None = None, views: int = 1
+        self,
+        images: Any,
+        batch_size: int = 4,
+        *,
+        tiles: bool | None = None,
+        views: int = 1,
+        probabilities: bool = False,
     ) -> list[np.ndarray]:
         """Returns each image's mask: `(height, width)` class indices, at the image's own size.
 
@@ -92,14 +98,17 @@ class PredictionMethods:
                 With `False` it is shrunk, as suits the same view in more pixels. By default an
                 image that is much larger gets the mean of the two.
             views: With 2, the predictions for the image and for its mirror are averaged.
+            probabilities: With `True`, each result is `(height, width, classes)` in float32.
 
         Example:
             >>> model.segment("street.jpg")[0].shape  # doctest: +SKIP
             (720, 960)
+            >>> model.segment("street.jpg", probabilities=True)[0].shape  # doctest: +SKIP
+            (720, 960, 11)
         """
         guards.check_head(self, "segment")
         run = with_views(self, self.config, views, batch_size, alone=True)
-        segmenter = Segmenter(run, self.config, source_size(self), batch_size, tiles)
+        segmenter = Segmenter(run, self.config, source_size(self), batch_size, tiles, probabilities)
         config = with_range_of(images, self.config)
         pixels = whole_images(with_progress(image_sources(images)), config)
         return [mask for _, mask in segmenter.each(pixels)]

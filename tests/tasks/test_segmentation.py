@@ -156,6 +156,19 @@ class TestOnOneBackend:
             [(_, shrunk)] = Segmenter(by_colour, config, size, 4, tiles).each([image])
             assert (shrunk == mask).mean() < 0.6
 
+    def test_probabilities_are_pytorchs_and_decide_the_mask_in_tiles_too(self):
+        model, (images, _) = trained(new_model()), scenes(1)
+        close(
+            model.segment(images, probabilities=True)[0],
+            torch.tensor(model.predict(images, verbose=0)[0]).softmax(-1).numpy(),
+        )
+        large, _ = scenes(1, (45, 70))
+        for options in ({}, {"tiles": True}, {"tiles": False, "views": 2}):
+            [probs] = model.segment(large, probabilities=True, **options)
+            assert (probs.shape, probs.dtype) == ((45, 70, 3), "float32") and probs.min() >= 0
+            close(probs.sum(axis=-1), np.ones((45, 70)))
+            assert np.array_equal(probs.argmax(axis=-1), model.segment(large, **options)[0])
+
     def test_the_report_agrees_with_scikit_learn_at_each_images_size(self, tmp_path):
         model, truths = trained(new_model(class_names=[*NAMES, "unseen"])), []
         model.get_layer("head").cell_scores.bias.assign([0, 0, 0, -1e4])

@@ -4,11 +4,12 @@ from keras_vit.config import ModelConfig, checks
 from keras_vit.tasks.base import Batches, Objectives, Task
 from keras_vit.tasks.classification.report import Report
 from keras_vit.tasks.classification.task import Classification
+from keras_vit.tasks.metrics import calibration_error
 from keras_vit.tasks.multi_label.report import MultiLabelReport
 from keras_vit.tasks.multi_label.task import MultiLabel
 from keras_vit.tasks.regression.report import RegressionReport
 from keras_vit.tasks.regression.task import Regression
-from keras_vit.tasks.report import BaseReport, title_of, write_rows
+from keras_vit.tasks.report import BaseReport, spelled, title_of, write_rows
 from keras_vit.tasks.segmentation.report import SegmentationReport
 from keras_vit.tasks.segmentation.task import Segmentation
 

@@ -37,7 +37,7 @@ class Task:
     class_weight_advice: ClassVar[str | None] = None  # Why `fit(class_weight=)` is refused.
 
     # The report's metrics that a run records, with 1 where more is better and -1 where less is.
-    # The first picks the best epoch by default.
+    # A sweep compares the first.
     monitors: ClassVar[Mapping[str, int]] = {"loss": -1}
     headlines: ClassVar[Mapping[str, str]] = {}  # The metrics that a run prints, with their titles.
 

@@ -1,11 +1,13 @@
-"""The metrics that the reports of classes share."""
+"""The metrics and the intervals that reports share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
 _BINS = 15
+_RESAMPLES, _FEWEST_TO_RESAMPLE = 1000, 10
 
 
 def area_under_roc(truth: np.ndarray, probs: np.ndarray) -> float | None:
@@ -43,4 +45,18 @@ def calibration_error(is_right: np.ndarray, confidence: np.ndarray) -> float:
 def interval(right: int, total: int) -> tuple[float, float]:
     """Wilson's 95% interval around a share."""
     low, high = stats.binomtest(right, total).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def bootstrap_interval(
+    rows: np.ndarray, statistic: Callable[[np.ndarray], float] = float
+) -> tuple[float, float] | None:
+    """The 95% percentile bootstrap interval of a function of the mean of each image's row."""
+    if (count := len(rows)) < _FEWEST_TO_RESAMPLE:
+        return None
+    rng, rows = np.random.default_rng(0), rows.astype("float64")
+    draws = (
+        np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES)
+    )
+    low, high = np.nanpercentile([statistic(draw @ rows / count) for draw in draws], [2.5, 97.5])
     return float(low), float(high)

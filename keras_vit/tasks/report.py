@@ -1,10 +1,11 @@
 """What every task's report has, and its renderers: text, JSON, CSV and HTML."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -68,6 +69,10 @@ class BaseReport:
         """Returns the metrics of each class or target, the worst first."""
         return None
 
+    def highlights(self) -> list[str]:
+        """Returns what the main metric may hide, in a few lines for the end of a run."""
+        return []
+
     def sections(self) -> Iterator[Section]:
         """Yields what a page shows after the breakdown."""
         return iter(())
@@ -79,6 +84,19 @@ class BaseReport:
     def rows(self) -> Iterator[Row]:
         """Yields each image's label and prediction, as the cells of a table's row."""
         raise NotImplementedError
+
+    @classmethod
+    def pooled(cls, reports: Sequence[Any]) -> Self:
+        """Returns one report for the images of several, to take metrics from.
+
+        This suits a dataclass whose arrays have a row for each image.
+        """
+        arrays = {}
+        for field in dataclasses.fields(reports[0]):
+            values = [getattr(report, field.name) for report in reports]
+            if isinstance(values[0], np.ndarray):
+                arrays[field.name] = np.concatenate(values)
+        return dataclasses.replace(reports[0], files=None, **arrays)
 
     def _image_name(self, index: int) -> str:
         """Names an image in a caption, by its folder and its file."""
@@ -160,8 +178,8 @@ def spelled(metric: str) -> str:
 
 
 def title_of(metric: str) -> str:
-    """Likewise, to begin a line. The count of `examples` keeps its name."""
-    title = metric if metric == "examples" else spelled(metric)
+    """Likewise, to begin a line."""
+    title = spelled(metric)
     return title[0].upper() + title[1:]
 
 

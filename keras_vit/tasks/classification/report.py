@@ -5,17 +5,18 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from keras_vit import plotting
 from keras_vit.config import checks
 from keras_vit.plotting import Axes, Figure
-from keras_vit.tasks import metrics
+from keras_vit.tasks import metrics, thresholds
 from keras_vit.tasks.report import BaseReport, Gallery, Plot, Row, Section, Table, table_of
 
 _MOST_IN_A_MATRIX, _COMMONEST = 50, 30
+_UNBALANCED = 1.5  # The ratio of the largest class to the smallest.
 _MOST_COLUMNS = 16_000  # A spreadsheet holds few more.
 
 
@@ -43,12 +44,14 @@ class Report(BaseReport):
         "accuracy",
         "top5_accuracy",
         "balanced_accuracy",
+        "baseline_accuracy",
         "macro_f1",
         "auc",
         "log_loss",
         "calibration_error",
     )
-    DETAILS = ("accuracy_interval", "per_class")
+    DETAILS = ("accuracy_interval", "per_class", "thresholds")
+    TITLES: ClassVar = {"baseline_accuracy": "Accuracy of always guessing"}
 
     class_names: list[str]
     labels: np.ndarray
@@ -85,8 +88,13 @@ class Report(BaseReport):
 
     @property
     def balanced_accuracy(self) -> float:
-        """The mean of the accuracies of the classes that have images."""
-        return float(np.mean([row["accuracy"] for row in self._counted() if row["examples"]]))
+        """The mean of the recalls of the classes that have images."""
+        return float(np.mean([row["recall"] for row in self._counted() if row["examples"]]))
+
+    @property
+    def baseline_accuracy(self) -> float:
+        """The accuracy of always guessing the commonest class of these images."""
+        return float(np.bincount(self.labels).max() / self.examples)
 
     @property
     def macro_f1(self) -> float:
@@ -119,12 +127,32 @@ class Report(BaseReport):
 
     @property
     def per_class(self) -> list[dict[str, Any]]:
-        """The `name`, `examples`, `accuracy`, `precision`, `f1` and `auc` of each class.
+        """The `name`, `examples`, `recall`, `precision`, `f1` and `auc` of each class.
 
         A class without images is left out. A metric that would divide by zero is `None`.
+        `accuracy` is another name for the recall.
         """
-        rows = enumerate(self._counted())
-        return [row | {"auc": self._areas.get(label)} for label, row in rows if row["examples"]]
+        return [
+            row | {"auc": self._areas.get(label), "accuracy": row["recall"]}
+            for label, row in enumerate(self._counted())
+            if row["examples"]
+        ]
+
+    @property
+    def thresholds(self) -> list[dict[str, Any]]:
+        """The probability at or above which each class has a `recall` of 0.9, 0.95 and 0.99.
+
+        A row has the class's `name`, the `recall`, the `threshold`, the `false_alarms` among the
+        other images, their `false_alarm_rate`, and the `expected_recall` on new images.
+        """
+        if self.probabilities is None:
+            return []
+        columns = enumerate(zip(self.class_names, self.probabilities.T, strict=False))
+        return [
+            row
+            for label, (name, probs) in columns
+            for row in thresholds.for_recalls(name, self.labels == label, probs)
+        ]
 
     @functools.cached_property
     def _areas(self) -> dict[int, float | None]:
@@ -145,7 +173,7 @@ class Report(BaseReport):
             {
                 "name": name,
                 "examples": examples,
-                "accuracy": hits / examples if examples else None,
+                "recall": hits / examples if examples else None,
                 "precision": hits / predicted if predicted else None,
                 "f1": 2 * hits / (examples + predicted) if examples + predicted else None,
             }
@@ -218,9 +246,22 @@ class Report(BaseReport):
         return [name for name in self.METRICS if has_top5 or name != "top5_accuracy"]
 
     def breakdown(self) -> Table:
-        return table_of(sorted(self.per_class, key=lambda row: row["f1"]), "class")
+        rows = [{k: v for k, v in row.items() if k != "accuracy"} for row in self.per_class]
+        return table_of(sorted(rows, key=lambda row: row["f1"]), "class")
+
+    def highlights(self) -> list[str]:
+        rows = [row for row in self._counted() if row["examples"]]
+        rarest, commonest = (pick(rows, key=lambda row: row["examples"]) for pick in (min, max))
+        if commonest["examples"] < _UNBALANCED * rarest["examples"]:
+            return []
+        return [
+            f"Balanced accuracy: {self.balanced_accuracy:.3f}",
+            weakest_class(rows),
+            f"Always guessing {commonest['name']} scores {self.baseline_accuracy:.3f}",
+        ]
 
     def sections(self) -> Iterator[Section]:
+        yield from thresholds.section(self.thresholds)
         if not self.mistakes:
             yield Section("The commonest confusions", ["There are no mistakes."])
             return
@@ -254,6 +295,13 @@ class Report(BaseReport):
         counts = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(_COMMONEST)
         names = self.class_names
         return [(names[true], names[predicted], count) for (true, predicted), count in counts]
+
+
+def weakest_class(rows: Sequence[Row]) -> str:
+    """Describes the class with the lowest recall, of those that have images."""
+    row = min((row for row in rows if row["examples"]), key=lambda row: row["recall"])
+    found = f"{round(row['recall'] * row['examples']):,} of {row['examples']:,}"
+    return f"Lowest recall: {row['recall']:.3f} for {row['name']} ({found})"
 
 
 def probability_cells(names: Sequence[str], probabilities: np.ndarray | None, index: int) -> Row:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from keras_vit.tasks import metrics
-from keras_vit.tasks.classification.report import probability_cells
+from keras_vit.tasks import metrics, thresholds
+from keras_vit.tasks.classification.report import probability_cells, weakest_class
 from keras_vit.tasks.report import BaseReport, Gallery, Row, Section, Table, table_of
 
 
@@ -31,9 +31,19 @@ class MultiLabelReport(BaseReport):
         (0.5, 1.0, 0.5)
     """
 
-    METRICS = ("accuracy", "mean_average_precision", "macro_f1", "auc", "log_loss")
-    DETAILS = ("accuracy_interval", "per_class")
-    TITLES: ClassVar = {"accuracy": "Exact-match accuracy"}
+    METRICS = (
+        "accuracy",
+        "baseline_accuracy",
+        "mean_average_precision",
+        "macro_f1",
+        "auc",
+        "log_loss",
+    )
+    DETAILS = ("accuracy_interval", "per_class", "thresholds")
+    TITLES: ClassVar = {
+        "accuracy": "Exact-match accuracy",
+        "baseline_accuracy": "Accuracy of always guessing",
+    }
 
     class_names: list[str]
     labels: np.ndarray
@@ -55,6 +65,11 @@ class MultiLabelReport(BaseReport):
     def accuracy(self) -> float:
         """The share of images for which exactly the true classes are predicted."""
         return float((self.labels == self.predictions).all(axis=1).mean())
+
+    @property
+    def baseline_accuracy(self) -> float:
+        """The accuracy of always guessing the commonest set of labels of these images."""
+        return float(np.unique(self.labels, axis=0, return_counts=True)[1].max() / self.examples)
 
     @property
     def mean_average_precision(self) -> float:
@@ -107,10 +122,24 @@ class MultiLabelReport(BaseReport):
             )
         return rows
 
+    @property
+    def thresholds(self) -> list[dict[str, Any]]:
+        """As `Report.thresholds`."""
+        columns = (self.class_names, self.labels.T.astype(bool), self.probabilities.T)
+        return [row for x in zip(*columns, strict=True) for row in thresholds.for_recalls(*x)]
+
+    def highlights(self) -> list[str]:
+        return [
+            f"Mean average precision: {self.mean_average_precision:.3f}",
+            *([weakest_class(self.per_class)] if self.labels.any() else []),
+            f"Always guessing the commonest set of labels scores {self.baseline_accuracy:.3f}",
+        ]
+
     def breakdown(self) -> Table:
         return table_of(sorted(self.per_class, key=lambda row: row["f1"] or 0), "class")
 
     def sections(self) -> Iterator[Section]:
+        yield from thresholds.section(self.thresholds)
         if not self.mistakes:
             yield Section("The commonest confusions", ["There are no mistakes."])
             return

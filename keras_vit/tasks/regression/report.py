@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_vit import plotting
+from keras_vit.html import cell_text
 from keras_vit.plotting import Figure
+from keras_vit.tasks import metrics
 from keras_vit.tasks.report import BaseReport, Gallery, Plot, Row, Section, Table
 
 _MOST_PLOTTED = 12  # Targets.
@@ -32,7 +34,7 @@ class RegressionReport(BaseReport):
     """
 
     METRICS = ("mae", "rmse", "r2")
-    DETAILS = ("per_target",)
+    DETAILS = ("mae_interval", "per_target")
 
     class_names: list[str]
     labels: np.ndarray
@@ -69,6 +71,11 @@ class RegressionReport(BaseReport):
     def mae(self) -> float:
         """The mean absolute error, averaged over the targets."""
         return float(np.mean([row["mae"] for row in self.per_target]))
+
+    @property
+    def mae_interval(self) -> tuple[float, float] | None:
+        """The bootstrap's 95% interval around `mae`, or `None` for fewer than ten images."""
+        return metrics.bootstrap_interval(np.abs(self.predictions - self.labels).mean(axis=1))
 
     @property
     def rmse(self) -> float:
@@ -117,6 +124,10 @@ class RegressionReport(BaseReport):
         keys = ("name", "mae", "baseline_mae", "rmse", "baseline_rmse", "r2")
         header = ("target", "MAE", "MAE of the mean", "RMSE", "RMSE of the mean", "R²")
         return Table(header, [[row[key] for key in keys] for row in self.per_target])
+
+    def highlights(self) -> list[str]:
+        baseline = metrics.mean_of(self.per_target, "baseline_mae")
+        return [f"Always guessing the mean scores {cell_text(baseline)}"]
 
     def sections(self) -> Iterator[Section]:
         yield Section("The predictions", [Plot(self.plot_predictions(), "Predicted against true")])

@@ -3,13 +3,15 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from keras_vit import plotting
+from keras_vit.config import as_table
 from keras_vit.images import IGNORED
 from keras_vit.plotting import Figure
+from keras_vit.tasks import metrics
 from keras_vit.tasks.report import BaseReport, Plot, Row, Section, Table, table_of
 
 _KEPT = 6  # The worst images,
@@ -31,6 +33,7 @@ class SegmentationReport(BaseReport):
         worst: The images with the lowest mean IoU by their indices, each with its true and its
             predicted mask.
         files: Each image's file, if the images are files.
+        overlaps: `(images, 2, classes)`: each class's intersection and union in each image.
 
     Example:
         >>> confusion = np.array([[6, 2], [0, 2]])
@@ -40,13 +43,14 @@ class SegmentationReport(BaseReport):
     """
 
     METRICS = ("mean_iou", "pixel_accuracy")
-    DETAILS = ("per_class",)
+    DETAILS = ("mean_iou_interval", "per_class")
 
     class_names: list[str]
     confusion: np.ndarray
     per_image: np.ndarray
     worst: dict[int, Shown] = dataclasses.field(default_factory=dict)
     files: list[str] | None = None
+    overlaps: np.ndarray | None = None
 
     @property
     def examples(self) -> int:
@@ -57,6 +61,14 @@ class SegmentationReport(BaseReport):
     def mean_iou(self) -> float:
         """The mean of `iou` over the classes that are in the masks or in the predictions."""
         return _scores(self.confusion)[0]
+
+    @property
+    def mean_iou_interval(self) -> tuple[float, float] | None:
+        """The 95% interval of a bootstrap over images, or `None` for fewer than ten."""
+        if self.overlaps is None:
+            return None
+        rows = self.overlaps.reshape(self.examples, -1)
+        return metrics.bootstrap_interval(rows, lambda mean: _mean_iou(*mean.reshape(2, -1)))
 
     @property
     def pixel_accuracy(self) -> float:
@@ -96,6 +108,15 @@ class SegmentationReport(BaseReport):
     def breakdown(self) -> Table:
         return table_of(sorted(self.per_class, key=lambda row: row["iou"] or 0), "class")
 
+    def highlights(self) -> list[str]:
+        rows = sorted((row["iou"], row["name"]) for row in self.per_class if row["iou"] is not None)
+        return as_table(("class", "IoU"), [(name, f"{iou:.3f}") for iou, name in rows]).split("\n")
+
+    @classmethod
+    def pooled(cls, reports: Sequence[Any]) -> Self:
+        confusion = np.sum([report.confusion for report in reports], axis=0)
+        return dataclasses.replace(super().pooled(reports), confusion=confusion)
+
     def sections(self) -> Iterator[Section]:
         names, rows = self.class_names, []
         wrong = self.confusion - np.diag(self.confusion.diagonal())
@@ -122,11 +143,19 @@ class SegmentationReport(BaseReport):
 
 def _scores(confusion: np.ndarray) -> tuple[float, float]:
     """Returns the mean IoU and the pixel accuracy, which without any pixel are NaN."""
-    both = confusion.diagonal()
-    union = confusion.sum(axis=0) + confusion.sum(axis=1) - both
-    if not union.any():
+    if not confusion.any():
         return np.nan, np.nan
-    return float(np.mean(both[union > 0] / union[union > 0])), float(both.sum() / confusion.sum())
+    return _mean_iou(*_overlap(confusion)), float(confusion.trace() / confusion.sum())
+
+
+def _overlap(confusion: np.ndarray) -> np.ndarray:
+    """Returns each class's intersection and union, as two rows."""
+    both = confusion.diagonal()
+    return np.stack([both, confusion.sum(axis=0) + confusion.sum(axis=1) - both])
+
+
+def _mean_iou(both: np.ndarray, union: np.ndarray) -> float:
+    return float(np.mean(both[union > 0] / union[union > 0])) if union.any() else np.nan
 
 
 class ConfusionCounter:
@@ -136,6 +165,7 @@ class ConfusionCounter:
         self.class_names = class_names
         self.confusion = np.zeros((len(class_names),) * 2, "int64")
         self.per_image: list[tuple[float, float]] = []
+        self.overlaps: list[np.ndarray] = []
         self.worst: dict[int, Shown] = {}
 
     def add(self, image: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> None:
@@ -152,6 +182,7 @@ class ConfusionCounter:
             small = (mask[::step, ::step].astype("uint8") for mask in (truth, predicted))
             self.worst[len(self.per_image)] = (image.copy(), next(small), next(small))
         self.per_image.append(_scores(own))
+        self.overlaps.append(_overlap(own))
         kept = sorted(self.worst, key=lambda index: self.per_image[index][0])[:_KEPT]
         self.worst = {index: self.worst[index] for index in kept}
 
@@ -160,7 +191,7 @@ class ConfusionCounter:
         if not self.confusion.any():
             raise ValueError(f"Every pixel of these masks is {IGNORED}, which is no class.")
         counted = (self.confusion, np.array(self.per_image), self.worst)
-        return SegmentationReport(self.class_names, *counted, files)
+        return SegmentationReport(self.class_names, *counted, files, np.array(self.overlaps))
 
 
 def side_by_side(rows: Sequence[tuple[Any, ...]], class_names: Sequence[str]) -> Figure:

@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     add("--task", choices=TASKS, help=_TASK)
     add("--folds", metavar="K", type=int, help="cross-validate: train a model for each of K folds")
     add("--learning-rate", metavar="X", type=float, help="the peak rate (default: the recipe's)")
-    add("--monitor", metavar="METRIC", help="what picks the best epoch, such as balanced_accuracy")
+    add("--monitor", metavar="METRIC", help="keep the best epoch by this, and not the last")
     add("--teacher", metavar="MODEL", help="a classifier to learn from, in place of the labels")
     add("--unlabelled", metavar="DATA", help="more images for the teacher to answer for")
     add("--classes", metavar="NAME", nargs="+", help="what a SigLIP or a CLIP teacher is to teach")

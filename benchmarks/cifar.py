@@ -57,9 +57,8 @@ def main() -> None:
     cifar = data.load(arguments.data)
     for name in arguments.experiments:
         recipe, changes = EXPERIMENTS[name]
-        run = training.train(
-            None, cifar, recipe, arguments.runs / name, **changes | arguments.recipe
-        )
+        options = {"monitor": "accuracy", "calibrate": False} | changes | arguments.recipe
+        run = training.train(None, cifar, recipe, arguments.runs / name, **options)
         print(name, run.metrics, flush=True)
     draw(arguments.runs)
 

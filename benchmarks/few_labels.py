@@ -26,7 +26,7 @@ def of_each_class(split: data.Split, start: int, stop: int) -> data.Split:
 
 
 def with_labels(cifar: data.Dataset, count: int) -> data.Dataset:
-    """Keeps that many labels in all. A tenth of them choose the epoch."""
+    """Keeps that many labels in all. A tenth of them are for validation."""
     train = of_each_class(cifar.train, 0, count * 9 // 100)
     validation = of_each_class(cifar.validation, 0, count // 100)
     return dataclasses.replace(cifar, train=train, validation=validation, full_train=None)

@@ -75,6 +75,13 @@ def recipe_fields(monitor: str) -> dict[str, Any]:
     return {"monitor": monitor, "calibrate": False}
 
 
+def run_metrics(saved: Record) -> dict[str, Any]:
+    """Returns a run's metrics. In format 1, validation images always chose the epoch."""
+    if "epoch_chosen_by" in saved or "validation_loss" not in saved:
+        return dict(saved)
+    return {**saved, "epoch_chosen_by": "score"}
+
+
 def input_rules(saved: Record, has_floats: bool) -> dict[str, Any] | None:
     """Returns how a run of format 1 read its images, or `None` for a later run.
 

@@ -30,6 +30,10 @@ SHARE, NUMBER = r"(0\.\d+|1\.0+)", r"-?\d+\.\d+"
 CASES = [
     ("auditing CIFAR RUNS --seeds 1 --preset TINY", r"\d+ of 30 labels, \d+ of 10 copies, .*"),
     ("auditing --memory RUNS --count 30", f"Peak memory: {NUMBER} GB"),
+    (
+        "calibration CIFAR RUNS --presets TINY --jobs cifar --recipe SHORT",
+        f"cifar( +{NUMBER}){{4}}",
+    ),
     ("cifar CIFAR RUNS plain --recipe SHORT", f"plain .*'test_accuracy': {SHARE}.*"),
     ("compact CIFAR RUNS mimetic --recipe SHORT", f"mimetic: {SHARE}, .* weights, .*"),
     ("curriculum --rounds 1 --batch-size 2", f"locality with curriculum {NUMBER}"),

@@ -18,7 +18,7 @@ from keras_vit.config import as_table, checks, fields_of, say, warn
 from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, zero_shot
 from keras_vit.tasks import task_of
-from keras_vit.training import folds, results, self_check
+from keras_vit.training import folds, self_check
 from keras_vit.training.distillation import comparison
 
 _ARCHITECTURE_FLAGS = ("lora_rank", "frozen_blocks", "merge_tokens")
@@ -51,20 +51,18 @@ def train(arguments: Namespace) -> None:
         overrides["architecture"] = overrides.get("architecture", {}) | architecture
     _set_up_devices(arguments)
     # Validate the recipe first, because scanning the data can take minutes.
-    monitor = training.get_recipe(arguments.recipe, **overrides).monitor
+    training.get_recipe(arguments.recipe, **overrides)
     dataset = _load(arguments, task=arguments.task)
     job = (arguments.preset, dataset, arguments.recipe, arguments.output)
     overrides |= _distillation_options(arguments, dataset) | {"command": arguments.command_line}
     if arguments.folds is not None:
         fold_metrics = folds.train_each(arguments.folds, *job, seed=arguments.seed, **overrides)
         if not replicas.hosts()[0]:
-            say(folds.summary(fold_metrics, arguments.output, monitor))
+            say(folds.summary(fold_metrics, arguments.output))
         return
     run = training.train(*job, seed=arguments.seed, **overrides)
     if replicas.hosts()[0]:
         return
-    for title, value in results.headlines(run.metrics, monitor):
-        print(f"{title}: {cell_text(value)}")
     if arguments.teacher:
         header, rows = comparison.table(run.metrics)
         print(as_table(header, [list(map(cell_text, row)) for row in rows]))

@@ -143,6 +143,8 @@ def _card(config: ModelConfig, kind: str, settings: dict[str, Any], metrics: dic
         lines += ["\n## Results\n", "| Measure | Value |", "|---|---|"]
         for name, value in scores.items():
             lines.append(f"| {name.replace('_', ' ').capitalize()} | {round(value, 4)} |")
+        if metrics.get("epoch_chosen_by"):
+            lines.append("\nThe validation images chose the epoch, so expect worse on new images.")
     if names := config.class_names:
         more = f", and {len(names) - 100:,} more in `config.json`" if len(names) > 100 else ""
         lines += [f"\n## {outputs_heading}\n", "; ".join(map(_escape, names[:100])) + more]

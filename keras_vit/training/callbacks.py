@@ -36,7 +36,7 @@ class Progress:
     batch: int = 0  # Completed updates of the current epoch.
     partial: Logs = dataclasses.field(default_factory=dict)  # The mean logs of those updates.
     history: list[Logs] = dataclasses.field(default_factory=list)
-    best_epoch: int | None = None
+    best_epoch: int | None = None  # The epoch that is kept: the last, unless one is picked.
     best_score: float | None = None
     seconds: float = 0.0
     stopped: bool = False
@@ -117,6 +117,11 @@ class Checkpointer(keras.callbacks.Callback):
             raise DivergenceError("The validation loss", epoch)
         check_finite(self.model.trainable_variables, epoch)
         self.logs = logs
+
+
+def restores_best_weights(callback: keras.callbacks.Callback) -> bool:
+    """Whether a user's callback picks the epoch to keep."""
+    return isinstance(callback, keras.callbacks.EarlyStopping) and callback.restore_best_weights
 
 
 def check_finite(variables: Sequence[keras.Variable], epoch: int) -> None:

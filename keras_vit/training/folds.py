@@ -3,7 +3,6 @@
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,17 @@ import numpy as np
 from keras_vit import data
 from keras_vit.backend import Placement
 from keras_vit.config import checks, fields_of, say
-from keras_vit.html import cell_text
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel, measure
-from keras_vit.tasks import write_rows
-from keras_vit.training import manifest
+from keras_vit.models import measure
+from keras_vit.tasks import BaseReport, Batches, task_of, write_rows
+from keras_vit.training import calibration, manifest
 from keras_vit.training.build import disambiguate_preset
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import verbosity
 from keras_vit.training.recipe import is_self_supervised
-from keras_vit.training.results import headlines
 from keras_vit.training.run_folder import FOLDS, RunFolder
-from keras_vit.training.train import train
+from keras_vit.training.summary import of_folds
+from keras_vit.training.train import Run, train
 
 _OUT_OF_FOLD = "out_of_fold.csv"
 
@@ -57,7 +55,7 @@ def train_each(
                 # Record every fold now, so that they stay disjoint if an image is lost later.
                 manifest.record(fold_folder, fold)
 
-        metrics, rows = defaultdict(list), []
+        metrics, reports, rows = defaultdict(list), [], []
         for number, (fold_folder, fold) in enumerate(zip(fold_folders, folds, strict=True), 1):
             if verbosity(options.get("verbose", "auto")):
                 say(f"Fold {number} of {count}")
@@ -77,7 +75,8 @@ def train_each(
             split = (manifest.without_unreadable(fold) or fold).validation
             assert split is not None
             images = split.paths or indices
-            for image, row in zip(images, _rows(run.model, split), strict=True):
+            reports.append(_out_of_fold_report(run, split))
+            for image, row in zip(images, reports[-1].rows(), strict=True):
                 rows.append({"image": image, "fold": number, **row})
 
         folder.change(lambda: write_rows(folder.path / _OUT_OF_FOLD, rows))
@@ -87,20 +86,20 @@ def train_each(
                 continue
             spread = {"mean": statistics.fmean(values), "std": statistics.stdev(values)}
             results[name] = spread | {"each": values}
+        results["summary"] = of_folds(results, reports[0].pooled(reports), run.metrics)
         folder.write_json(FOLDS, results)
     return results
 
 
-def _rows(model: ImageModel, split: data.Split) -> Iterable[dict[str, Any]]:
-    outputs = outputs_for_batches(model, data.prepare(split, model), verbose=False)
-    return measure(model, model.config, split, outputs).rows()
+def _out_of_fold_report(run: Run, split: data.Split) -> BaseReport:
+    model, temperature = run.model, run.metrics.get("temperature")
+    outputs: Batches = outputs_for_batches(model, data.prepare(split, model), verbose=False)
+    if temperature and not task_of(model.config).is_dense:
+        outputs = calibration.cross_fitted(model, split, outputs, temperature)
+    return measure(model, model.config, split, outputs)
 
 
-def summary(results: dict[str, Any], output: object, monitor: str | None) -> str:
+def summary(results: dict[str, Any], output: object) -> str:
     """Formats the result of `train_each` for the terminal."""
-    lines = []
-    for title, stats in headlines(results, monitor):
-        mean, std = cell_text(stats["mean"]), cell_text(stats["std"])
-        each = ", ".join(map(cell_text, stats["each"]))
-        lines.append(f"{title}: {mean} ± {std} over {results['folds']} folds ({each})")
-    return "\n".join([*lines, f"The folds' runs, {FOLDS} and {_OUT_OF_FOLD} are in {output}"])
+    files = f"The folds' runs, {FOLDS} and {_OUT_OF_FOLD} are in {output}"
+    return "\n".join([*results["summary"], files])

@@ -23,6 +23,7 @@ from keras_vit.training.callbacks import (
     Progress,
     RunCallbacks,
     check_finite,
+    restores_best_weights,
 )
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
@@ -30,7 +31,7 @@ from keras_vit.training.run_folder import CHECKPOINT, HISTORY, MODEL, RunFolder
 
 
 class Loop:
-    """One run at one learning rate. It leaves the best epoch's model in the folder."""
+    """One run at one learning rate. It leaves the kept epoch's model in the folder."""
 
     def __init__(
         self,
@@ -76,10 +77,9 @@ class Loop:
         self.validation: TFDataset = validation and self._validation_batches(validation)
         self.validation_split = validation
         self.progress = Progress()
+        # It scores each epoch, for a sweep too, but picks the epoch only if the recipe names it.
         self.monitor = recipe.monitor or next(iter(options.procedure.monitors), "loss")
         self.required_metrics = [self.monitor]  # Validation metrics that every epoch must log.
-        if recipe.monitor and validation is None:
-            warn(f"There is no validation split for {recipe.monitor}, so the last epoch is kept.")
 
     def _objectives(self) -> Objectives:
         return self.options.procedure.objectives(self.model.config, self.recipe, self.train)
@@ -181,7 +181,7 @@ class Loop:
         )
 
     def _end_epoch(self, logs: dict[str, Any]) -> None:
-        """Adds an epoch to the history, and saves its model if it is the best so far."""
+        """Adds an epoch to the history, and saves its model if that is the one to keep so far."""
         progress = self.progress
         entry = {
             key: float(value) for key, value in logs.items() if isinstance(value, numbers.Real)
@@ -193,14 +193,11 @@ class Loop:
         progress.epoch, progress.batch, progress.partial = progress.epoch + 1, 0, {}
         progress.stopped = bool(self.training_model.stop_training)
 
-        if self.validation is None:
-            score = None
-            is_best = progress.stopped or progress.epoch == self.epochs
-        else:
+        score = None
+        if self.validation is not None:
             sign = self.options.procedure.monitors.get(self.monitor, -1)  # -1 if lower is better.
             score = sign * entry[f"val_{self.monitor}"]
-            is_best = progress.best_score is None or score >= progress.best_score
-        if is_best:
+        if self._keeps_epoch(score):
             progress.best_epoch, progress.best_score = progress.epoch, score
             # Save a copy without the training-only settings, or the optimiser's large state.
             reset = {key: getattr(self.model.config, key) for key in training_changes(self.recipe)}
@@ -209,6 +206,16 @@ class Loop:
                 self.folder.write(MODEL, copy.save)
             for name, save in self.options.procedure.extra_files(self.training_model).items():
                 self.folder.write(name, save)
+
+    def _keeps_epoch(self, score: float | None) -> bool:
+        """The latest epoch is kept, unless the user has asked for the best."""
+        if self.recipe.monitor and score is not None:
+            return self.progress.best_score is None or score >= self.progress.best_score
+        return all(
+            callback.best_weights is None or callback.best_epoch == self.progress.epoch - 1
+            for callback in self.options.callbacks
+            if restores_best_weights(callback)
+        )
 
     def _measure(self, names: list[str]) -> dict[str, float]:
         """Takes the metrics that `fit` does not log from the task's report."""

@@ -67,9 +67,11 @@ class Recipe(Record):
         layer_decay: Each block's learning rate is this times that of the block above.
         head_rate: The multiple of `learning_rate` that the head and LoRA adapters get.
         averaging: The momentum of the Polyak average that is validated and saved.
-        monitor: The validation metric that picks the best epoch: "loss", or one from the task's
-            report such as "balanced_accuracy", "macro_f1", "auc" or "log_loss". The default is the
-            accuracy, the mean IoU, or for regression the loss.
+        monitor: A validation metric that picks the epoch to keep: "loss", or one from the task's
+            report such as "accuracy", "balanced_accuracy", "auc" or "mean_iou". By default the
+            last epoch is kept, so that the validation score is unbiased.
+        calibrate: Whether a temperature is fitted on the validation images and folded into the
+            head. It changes the probabilities, and no predicted class.
         loss: "softmax", "sigmoid", "masked" for masked patch prediction, or "autoencoder" for a
             masked autoencoder.
         label_smoothing: The share of each label that is spread over all classes.
@@ -121,6 +123,7 @@ class Recipe(Record):
     head_rate: float = 1.0
     averaging: float | None = None
     monitor: str | None = None
+    calibrate: bool = True
     loss: str = "softmax"
     label_smoothing: float = 0.0
     balance_classes: bool = False
@@ -148,7 +151,7 @@ class Recipe(Record):
         for name in (*fractions, "beta_2"):
             check_field(self, name, checks.rate)
         flags = ("load_weights", "rematerialize", "balance_classes", "linear_probe")
-        for name in (*flags, "fixed_targets", "adapt_augment"):
+        for name in (*flags, "fixed_targets", "adapt_augment", "calibrate"):
             check_field(self, name, checks.flag)
         check_field(self, "image_size", bounds.image_size, optional=True)
         check_field(self, "architecture", _mapping)

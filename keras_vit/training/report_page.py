@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keras_vit.data import Dataset
-from keras_vit.html import Document
+from keras_vit.html import Document, cell_text
 from keras_vit.models import ImageModel
 from keras_vit.plotting import Figure
-from keras_vit.tasks import title_of
+from keras_vit.tasks import BaseReport, title_of
 from keras_vit.training.distillation import comparison
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
+from keras_vit.training.summary import selection_note
 
 _SPLITS = ("validation", "test")
 
@@ -59,11 +60,11 @@ def page(
     recipe: Recipe,
     options: Options,
     metrics: dict[str, Any],
-    report: Any,
+    reports: Mapping[str, BaseReport],
     curves: Iterable[Figure],
     predictions: bytes,
 ) -> str:
-    """Returns the HTML. The report is of the test split, or else of the validation split."""
+    """Returns the HTML. Its details are of the test split, or else of the validation split."""
     document = Document(f"{model.config.source or 'A ' + type(model).__name__} on {dataset.name}")
     document.text(
         f"The model has {model.count_params():,} weights, and sees images at "
@@ -73,22 +74,22 @@ def page(
     document.code(options.command)
 
     document.heading("Results")
-    splits = [split for split in _SPLITS if f"{split}_loss" in metrics or getattr(dataset, split)]
-    key_parts = (key.partition("_") for key in metrics)
-    names = dict.fromkeys(name for split, _, name in key_parts if split in _SPLITS)
-    rows = [[title_of(name), *(metrics.get(f"{x}_{name}") for x in splits)] for name in names]
-    if rows:
-        document.table(["", *splits], rows)
+    splits = [split for split in _SPLITS if split in reports or f"{split}_loss" in metrics]
+    if splits:
+        document.table(["", *splits], _result_rows(metrics, reports, splits))
+    if chosen_by := metrics["epoch_chosen_by"]:
+        document.text(f"The validation images {selection_note(chosen_by)}.")
+    if temperature := metrics["temperature"]:
+        document.text(
+            f"The logits are divided by a temperature of {temperature:.3g}, which was fitted "
+            "on the validation images. No image here is scored with a temperature that it fitted."
+        )
     if options.distillation:
         document.table(*comparison.table(metrics))
         document.text(comparison.summary(metrics))
-    if report is not None:
+    if report := reports.get("test", reports.get("validation")):
         images = f"{report.examples:,} {'test' if dataset.test else 'validation'} images"
         document.text(f"The sections after the curves are about the {images}.")
-        if interval := getattr(report, "accuracy_interval", None):
-            document.text(
-                "The 95% interval of their accuracy is {:.3f} to {:.3f}.".format(*interval)
-            )
     for curve in curves:
         document.figure(curve, "A measure of each epoch")
     if report is not None:
@@ -104,3 +105,27 @@ def page(
     document.heading("The recipe")
     document.code(str(recipe))
     return str(document)
+
+
+def _result_rows(
+    metrics: dict[str, Any], reports: Mapping[str, BaseReport], splits: list[str]
+) -> list[list[Any]]:
+    """Returns a row for each metric, and for its interval if it has one."""
+    names: list[str] = []
+    titles: dict[str, str] = {}
+    for report in reports.values():
+        names += report.METRICS
+        titles |= report.TITLES
+    names += [key.partition("_")[2] for key in metrics if key.partition("_")[0] in splits]
+    rows = []
+    for name in dict.fromkeys(names):
+        values = [metrics.get(f"{split}_{name}") for split in splits]
+        is_repeated = name == "loss" and "log_loss" in names  # It is the same cross-entropy.
+        if is_repeated or all(value is None for value in values):
+            continue
+        rows.append([titles.get(name, title_of(name)), *values])
+        intervals = [getattr(reports.get(split), f"{name}_interval", None) for split in splits]
+        if any(intervals):
+            cells = (x and " to ".join(map(cell_text, x)) for x in intervals)
+            rows.append(["Its 95% interval", *cells])
+    return rows

@@ -11,9 +11,10 @@ from keras_vit.html import as_png
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measure, measuring
 from keras_vit.plotting import Figure
-from keras_vit.tasks import TASKS, task_of
-from keras_vit.training import report_page
-from keras_vit.training.callbacks import Progress
+from keras_vit.tasks import BaseReport, task_of
+from keras_vit.training import report_page, summary
+from keras_vit.training.calibration import Calibration
+from keras_vit.training.callbacks import Progress, restores_best_weights
 from keras_vit.training.distillation import comparison
 from keras_vit.training.distillation.teacher_logits import TeacherLogits
 from keras_vit.training.options import Options
@@ -29,30 +30,34 @@ def write_results(
     dataset: Dataset,
     recipe: Recipe,
     progress: Progress,
+    calibration: Calibration | None,
     options: Options,
 ) -> None:
-    """Tests the best epoch's model, and marks the run as complete."""
+    """Measures the model on each held-out split, and marks the run as complete."""
     assert progress.best_epoch is not None
-    best = progress.history[progress.best_epoch - 1]
+    kept = progress.history[progress.best_epoch - 1]
     metrics = {
         "epochs": progress.epoch,
         "best_epoch": progress.best_epoch,
+        "epoch_chosen_by": _epoch_chosen_by(dataset, recipe, progress, options),
+        "temperature": calibration and calibration.temperature,
         "learning_rate": recipe.learning_rate,
         "seconds": round(progress.seconds, 1),
-        **{f"validation_{key[4:]}": value for key, value in best.items() if key.startswith("val_")},
+        **{f"validation_{key[4:]}": value for key, value in kept.items() if key.startswith("val_")},
     }
-    report = None
-    name = "test" if dataset.test is not None else "validation"
-    split = getattr(dataset, name)
+    reports: dict[str, BaseReport] = {}
+    held_out = {name: split for name, split in dataset.splits.items() if name != "train"}
+    split = dataset.test or dataset.validation
     model = options.placement.place(model)
     model.compile()  # This also frees the run's optimiser, twice the model's memory.
     if options.procedure.task:
-        if split is not None:
-            report, split_metrics = _measure(model, split, recipe, options)
-            for key, value in split_metrics.items():
-                metrics.setdefault(f"{name}_{key}", value)
-        if dataset.test is not None:
-            metrics["test_examples"] = len(dataset.test)
+        for name, images in held_out.items():
+            reports[name], values = _measure(model, images, recipe, options)
+            if calibration and name == "validation":
+                values |= {key: x for key, x in calibration.metrics.items() if key in values}
+            if options.distillation:  # A student's loss is against its teacher, not the labels.
+                values.pop("loss", None)
+            metrics |= {f"{name}_{key}": value for key, value in values.items()}
         picture = predictions(model, split or dataset.train)
     else:
         picture = options.procedure.plot(model, recipe, _some_images(model, split or dataset.train))
@@ -60,15 +65,15 @@ def write_results(
     if png:
         folder.write(PREDICTIONS, lambda path: path.write_bytes(png))
     if options.distillation:
-        # The test loss is against the labels, and the validation loss against the teacher.
-        metrics.pop("test_loss", None)
         teacher_logits = TeacherLogits(options.distillation.teacher, folder, options)
         metrics |= comparison.compare(model, teacher_logits, dataset)
+    if reports:
+        metrics["summary"] = summary.of_reports(reports, metrics)
     history = progress.by_key()
     folder.write(CURVES, curves(history).savefig)
     # The page gets a figure for each metric, so that it fits a phone's screen.
     curve_figures = (curves(history, [name]) for name in _metric_names(history))
-    page = report_page.page(model, dataset, recipe, options, metrics, report, curve_figures, png)
+    page = report_page.page(model, dataset, recipe, options, metrics, reports, curve_figures, png)
     folder.write(PAGE, lambda path: path.write_text(page, "utf-8", "backslashreplace"))
     folder.write_json(HISTORY, history)
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
@@ -76,27 +81,25 @@ def write_results(
 
 def _measure(
     model: ImageModel, split: Split, recipe: Recipe, options: Options
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[BaseReport, dict[str, Any]]:
     """Returns the task's report and every metric, from one pass of the model over a split."""
     logs: dict[str, Any] = {}  # `measuring` fills it as the batches pass.
     batches = prepare(split, model, recipe.batch_size // recipe.accumulation)
     outputs = measuring(model, outputs_for_batches(model, batches, options.verbose == 1), logs)
     report = measure(model, model.config, split, outputs)
-    monitored = {name: getattr(report, name, None) for name in task_of(model.config).monitors}
-    return report, logs | {name: value for name, value in monitored.items() if value is not None}
+    names = (*report.printed_metrics(), *task_of(model.config).monitors, "examples")
+    values = {name: getattr(report, name, None) for name in names}
+    return report, logs | {name: value for name, value in values.items() if value is not None}
 
 
-def headlines(metrics: dict[str, Any], monitor: str | None = None) -> list[tuple[str, Any]]:
-    """Returns the main metrics of a run or of its folds, each with its title."""
-    titles = {name: title for task in TASKS.values() for name, title in task.headlines.items()}
-    if monitor and monitor not in titles:
-        titles[monitor] = monitor.replace("_", " ")
-    return [
-        (f"{split.capitalize()} {title}", metrics[f"{split}_{name}"])
-        for split in ("validation", "test")
-        for name, title in titles.items()
-        if f"{split}_{name}" in metrics
-    ]
+def _epoch_chosen_by(
+    dataset: Dataset, recipe: Recipe, progress: Progress, options: Options
+) -> str | None:
+    """Says how the validation images decided the epoch. Any callback can see their scores."""
+    if dataset.validation is None:
+        return None
+    by_callback = progress.stopped or any(map(restores_best_weights, options.callbacks))
+    return recipe.monitor or ("callback" if by_callback else None)
 
 
 def predictions(model: ImageModel, split: Any) -> Figure:

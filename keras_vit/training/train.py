@@ -10,13 +10,13 @@ from typing import Any
 
 import keras
 
-from keras_vit import data
+from keras_vit import data, migrations
 from keras_vit.backend import Placement, replicas, tf
-from keras_vit.config import checks
+from keras_vit.config import checks, warn
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, state_of, weights
 from keras_vit.pretraining import MaskedAutoencoder
-from keras_vit.training import manifest, probe, sweep
+from keras_vit.training import calibration, manifest, probe, summary, sweep
 from keras_vit.training.build import Start, starting_model
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.distillation import teacher_logits
@@ -47,7 +47,7 @@ class Run:
     """What `train` returns.
 
     Attributes:
-        model: The model, with the weights of its best epoch.
+        model: The model, calibrated, with the weights of the epoch that was kept.
         metrics: The content of `metrics.json`.
         history: Each logged value for each epoch.
         output: The run's folder, if it has one.
@@ -80,7 +80,7 @@ def train(
     command: str | None = None,
     **overrides: Any,
 ) -> Run:
-    """Trains by a recipe, keeps the best epoch and tests it. Called again, it resumes.
+    """Trains by a recipe, calibrates the model and tests it. Called again, it resumes.
 
     The run uses all the devices, as `setup_devices` would choose them. It keeps any distribution
     or precision that is already set, and leaves both as they were. It reseeds the global random
@@ -129,6 +129,8 @@ def train(
 
     # Plan.
     plan = plan_run(model, dataset, recipe, overrides, seed, teacher, unlabelled, folder)
+    if plan.recipe.monitor and plan.dataset.validation is None:
+        warn(f"There is no validation split for {plan.recipe.monitor}, so the last epoch is kept.")
     options = Options(
         procedure=plan.procedure,
         distillation=plan.distillation,
@@ -151,11 +153,13 @@ def train(
     with contextlib.ExitStack() as stack:
         run_folder = folder or RunFolder(stack.enter_context(tempfile.TemporaryDirectory()))
         plan = claim_run_folder(stack.enter_context(run_folder), plan, model, options)
+        if plan.is_format_1:
+            plan = _ending_as_format_1(plan)
 
         # Fit and report, unless that has been done.
         if run_folder.has(METRICS):
             options.say(f"The run in {run_folder.path} is already complete.")
-            _load_best(model, run_folder, plan.procedure)
+            _load_kept(model, run_folder, plan.procedure)
         else:
             run_folder.check_free(CHECKPOINT, MODEL, DECODER, HISTORY, CURVES, PREDICTIONS, PAGE)
             options.say(f"{plan.dataset}\n{placement}")
@@ -169,11 +173,21 @@ def train(
         run_folder.remove(CHECKPOINT)
         if plan.distillation:
             run_folder.discard(teacher_logits.PART)
-        metrics, history = run_folder.read_json(METRICS), run_folder.read_json(HISTORY)
+        metrics = migrations.run_metrics(run_folder.read_json(METRICS))
+        history = run_folder.read_json(HISTORY)
+    for line in summary.of_run(metrics):
+        options.say(line)
     if plan.procedure.task and not replicas.hosts()[0]:
         plan.procedure.task.warn_if_near_chance(plan.dataset, metrics, history)
     state_of(model).measured = weights.digest(model), metrics
     return Run(model, metrics, history, folder.path if folder else None)
+
+
+def _ending_as_format_1(plan: RunPlan) -> RunPlan:
+    """Has the run keep its best epoch, uncalibrated. Its stored recipe does not say so."""
+    monitors = () if plan.distillation else plan.procedure.monitors
+    fields = migrations.recipe_fields(plan.recipe.monitor or next(iter(monitors), "loss"))
+    return dataclasses.replace(plan, recipe=plan.recipe.replace(**fields))
 
 
 def _fit_skipping_unreadable(
@@ -188,7 +202,8 @@ def _fit_skipping_unreadable(
             splits = _splits_for_recipe(dataset, plan.recipe)
             recipe, progress = _fit(model, splits, plan.recipe, folder, options)
             recipe = effective_recipe(recipe, plan.start, model)
-            write_results(folder, model, splits, recipe, progress, options)
+            fitted = calibration.calibrate(model, splits.validation, recipe, folder, options)
+            write_results(folder, model, splits, recipe, progress, fitted, options)
             return
         except tf.errors.OpError:
             if replicas.hosts()[1] > 1:  # The other hosts would not restart with this one.
@@ -209,7 +224,7 @@ def _splits_for_recipe(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:
 def _fit(
     model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
 ) -> tuple[Recipe, Progress]:
-    """Trains, and loads the best epoch. The returned recipe has the sweep's learning rate."""
+    """Trains, and loads the kept epoch. The returned recipe has the sweep's learning rate."""
     split, validation = dataset.train, dataset.validation
     assert split is not None
     if isinstance(recipe.learning_rate, tuple):
@@ -228,15 +243,15 @@ def _fit(
         progress = probe.train(model, split, validation, recipe, folder, options)
     else:
         progress = loop_for(options)(model, split, validation, recipe, folder, options).run()
-    _load_best(model, folder, options.procedure)
+    _load_kept(model, folder, options.procedure)
     return recipe, progress
 
 
-def _load_best(model: ImageModel, folder: RunFolder, procedure: Procedure) -> None:
+def _load_kept(model: ImageModel, folder: RunFolder, procedure: Procedure) -> None:
     if not folder.has(MODEL):
         raise FileNotFoundError(f"The run in {folder.path} has lost its {MODEL}. Use a new folder.")
     saved = folder.file(MODEL)
     with replicas.on_host():
-        best = ImageModel.from_preset(saved).get_weights()
-    model.set_weights(best)
+        kept = ImageModel.from_preset(saved).get_weights()
+    model.set_weights(kept)
     procedure.restore(folder.file(DECODER).parent)

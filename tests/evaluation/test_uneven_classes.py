@@ -64,6 +64,7 @@ def test_the_monitor_picks_the_epoch(blank_pictures):
                 tiny(num_classes=2, num_layers=1),
                 dataset,
                 monitor=monitor,
+                calibrate=False,
                 epochs=4,
                 learning_rate=0.01,
                 verbose=0,

@@ -54,7 +54,7 @@ def test_validation_and_the_saved_model_use_the_average(colours, tmp_path):
         def on_train_batch_end(self, batch, logs=None):
             path.append(numpy(self.model.get_layer("head").kernel))
 
-    options = {"epochs": 2, "averaging": 0.8, "callbacks": [Record()]}
+    options = {"epochs": 2, "averaging": 0.8, "callbacks": [Record()], "calibrate": False}
     run = training.train(model, colours, output=tmp_path, **options, **QUICK)
     steps = 3 * run.metrics["best_epoch"]
     average = np.average(path[:steps], axis=0, weights=0.8 ** np.arange(steps)[::-1])
@@ -68,7 +68,8 @@ def test_validation_and_the_saved_model_use_the_average(colours, tmp_path):
 @pytest.mark.any_backend
 def test_a_curriculum_grows_under_one_schedule(colours):
     options = {"architecture": TINY, "image_size": 16, "curriculum": [8, 12], "warmup": 0}
-    run = training.train(None, colours, "cifar_locality", epochs=4, **options, **QUICK)
+    options |= {"epochs": 4, "calibrate": False}
+    run = training.train(None, colours, "cifar_locality", **options, **QUICK)
     assert run.history["image_size"] == [8, 12, 16, 16]
     expected = 1e-3 * (1 + np.cos(np.pi * np.arange(1, 5) / 4))
     close(run.history["learning_rate"], expected, 1e-8)
@@ -99,7 +100,7 @@ def test_masked_pre_training_on_unlabelled_images_gives_a_vit_to_fine_tune(colou
 
 @pytest.mark.any_backend
 class TestRuns:
-    def test_the_best_epoch_is_kept_and_a_callback_may_stop_the_run(self, colours):
+    def test_a_monitor_keeps_the_best_epoch_and_a_callback_may_stop_the_run(self, colours):
         class Spoil(keras.callbacks.Callback):
             def on_test_begin(self, logs=None):
                 if int(self.model.optimizer.iterations) == 12:
@@ -107,7 +108,9 @@ class TestRuns:
                     kernel.assign(-numpy(kernel))
                     self.model.stop_training = True
 
-        run = training.train(tiny(), colours, epochs=9, callbacks=[Spoil()], **QUICK)
+        run = training.train(
+            tiny(), colours, epochs=9, monitor="accuracy", callbacks=[Spoil()], **QUICK
+        )
         assert run.history["val_accuracy"][2:] == [1, 0]
         assert (run.metrics["best_epoch"], run.metrics["test_accuracy"]) == (3, 1)
 

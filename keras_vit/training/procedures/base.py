@@ -63,7 +63,7 @@ class Procedure:
         return {}
 
     def restore(self, folder: Path) -> None:
-        """Reads those files back, as the model gets the weights of its best epoch."""
+        """Reads those files back, as the model gets the weights of the kept epoch."""
 
     def plot(self, model: keras.Model, recipe: Recipe, images: np.ndarray) -> Figure | None:
         """Draws what a procedure without a `task` has to show, for `predictions.png`."""

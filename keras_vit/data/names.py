@@ -40,8 +40,8 @@ _RESULTS = [
     ),
 ]
 _SPLIT = re.compile(
-    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev)"
-    r"|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|split|data|images|labels))?",
+    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev"
+    r"|eval(?:uation)?)|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|split|data|images|labels))?",
     re.IGNORECASE,
 )
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")

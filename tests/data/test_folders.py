@@ -74,11 +74,12 @@ def test_what_is_left_out_is_reported(tmp_path):
         ("images_001/images images_002/images", "parts of a download", 2),
         ("HAM_images_part_1 HAM_images_part_2", "parts of a download", 2),
         ("patient01 patient02", "like subjects", 2),
-        ("TrainSplit EvalSplit", "named like splits", 2),
+        ("TrainSplit HoldoutSplit", "named like splits", 2),
         ("lernen/a lernen/b prüfen/a prüfen/b", "hold the same folders, 'a', 'b'", 2),
         (" ".join(f"x{n}y" for n in range(21)), "21 classes for 21 images", 21),
         ("train/cat train/dog test/Cat test/dog", "'Cat', 'cat' differ only in case", 3),
         ("train/a train/b test/a holdout/a", "in no split: 'holdout/a/1.png'", 2),
+        ("daisy rose flowers/daisy flowers/rose", "may be a copy", 3),
         ("train/a train/b test/c test/d", "none of the training classes", 2),
     ],
 )
@@ -104,6 +105,32 @@ def test_ordinary_classes_need_none(classes, tmp_path):
     put(tmp_path, *(f"{name}/{number}.png" for name in classes.split() for number in (1, 2)))
     dataset = data.load(tmp_path, validation_fraction=0)
     assert dataset.class_names == classes.split() and len(dataset.train) == 2 * dataset.num_classes
+
+
+@pytest.mark.parametrize("line", ["{0}.jpg", "{0} 3", "{0}.png 1 1", "7 {0}.jpg", '"{0}.jpg",a'])
+@pytest.mark.parametrize("lists", [("train", "val"), ("train", "val_ids"), ("Train_list", "eval")])
+def test_split_lists_as_people_write_them(line, lists, tmp_path):
+    expected = {}
+    for name, split, number in zip(lists, ("train", "validation"), "12", strict=True):
+        stems = [f"{label}/{number}" for label in ("pear", "red apple")]
+        expected |= {f"{stem}.jpg": (split, stem[:-2]) for stem in stems}
+        (tmp_path / f"{name}.txt").write_text("\n".join(map(line.format, stems)))
+    assert described(data.load(put(tmp_path, *expected)), tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("test.txt", "name no image"), ("splits.json", "cannot be read")]
+)
+def test_splits_that_are_not_understood_are_not_passed_over(name, message, tmp_path):
+    put(put(tmp_path, "a/x.png", "b/y.png"), name, content=b"17\n18\n")
+    with pytest.raises(ValueError, match=f'{message}.*split_column=""'):
+        data.load(tmp_path)
+    assert len(data.load(tmp_path, split_column="").train) == 2
+
+
+def test_a_folder_of_figures_is_no_class(tmp_path):
+    expected = {f"data/{x}/{y}/1.png": (x, y) for x in ("train", "test") for y in "ab"}
+    assert described(data.load(put(tmp_path, "docs/1.png", *expected)), tmp_path) == expected
 
 
 def test_many_images_beside_the_classes_are_not_dropped_unasked(tmp_path):

@@ -233,3 +233,64 @@ def test_all_masks_turn_with_their_photos_or_none(orientations, is_drawn_upright
         save(tmp_path / f"images/{name}.jpg", np.rot90(photo, turns), exif=exif, quality=95)
         save(tmp_path / f"masks/{name}.png", mask if is_drawn_upright else np.rot90(mask, turns))
     check(tmp_path, examples, names, class_names=names)
+
+
+def write_pairs(root, stored, path="masks/{name}.png", classes=2):
+    examples, names = drawn("pairs", classes=classes)
+    examples = [x._replace(split="train") for x in examples]
+    for name, _, photo, mask in examples:
+        save(root / f"images/{name}.jpg", photo)
+        save(root / path.format(name=name), stored(mask))
+    return examples, names
+
+
+def test_a_gif_that_puts_white_first_is_not_inverted(tmp_path):
+    white_first = np.uint8([[255] * 3, [0] * 3])
+    stored = lambda mask: layouts.with_palette(np.uint8(mask != 4), white_first)  # noqa: E731
+    examples, names = write_pairs(tmp_path, stored, "masks/{name}.gif", classes=5)
+    expected = [x._replace(mask=np.uint8(x.mask == 4)) for x in examples]
+    check(tmp_path, expected, names[:2], class_names=names[:2])
+
+
+def test_white_never_becomes_void_unasked(tmp_path):
+    write_pairs(tmp_path, lambda mask: mask * 255)
+    with pytest.raises(ValueError, match="black and white, but .* 3 classes"):
+        load(tmp_path, class_names=NAMES[:3])
+
+
+def test_tables_of_classes_must_agree_and_may_be_json(tmp_path):
+    examples, names = write_pairs(tmp_path, lambda mask: mask, classes=3)
+    (tmp_path / "id2label.json").write_text(json.dumps(dict(enumerate(names))))
+    check(tmp_path, examples, names)
+    (tmp_path / "masks/classes.txt").write_text("\n".join(names[::-1]))
+    with pytest.raises(ValueError, match="tables of classes that differ"):
+        load(tmp_path)
+
+
+def test_a_folder_of_masks_for_each_class_with_one_for_a_photo(tmp_path):
+    examples, _ = drawn("one each", classes=2)
+    examples = [
+        x._replace(split="train", mask=x.mask * (1 + i % 2)) for i, x in enumerate(examples)
+    ]
+    for name, _, photo, mask in examples:
+        save(tmp_path / f"images/{name}.jpg", photo)
+        save(tmp_path / f"masks/{['car', 'road'][mask.max() - 1]}/{name}.png", mask > 0)
+    check(tmp_path, examples, ["background", "car", "road"])
+
+
+def test_every_column_of_run_lengths_counts_and_so_do_split_lists(tmp_path):
+    examples, _ = drawn("columns", classes=3)
+    wide, long = ["id,rle_liver,rle_spleen"], ["id,organ,rle"]
+    for name, split, photo, mask in examples:
+        save(tmp_path / f"images/{name}.jpg", photo)
+        liver, spleen = (layouts.run_lengths(mask == label) for label in (1, 2))
+        wide.append(f"{name},{liver},{spleen}")
+        long += [f"{name},liver,{liver}", f"{name},spleen,{spleen}"]
+        with (tmp_path / f"{split}.txt").open("a") as file:
+            file.write(f"{name}\n")
+    (tmp_path / "masks.csv").write_text("\n".join(wide))
+    check(tmp_path, examples, ["background", "liver", "spleen"])
+    (tmp_path / "masks.csv").write_text("\n".join(long))
+    with pytest.raises(ValueError, match="'organ' may be the class"):
+        load(tmp_path)
+    check(tmp_path, examples, ["background", "liver", "spleen"], label_column=["rle", "organ"])

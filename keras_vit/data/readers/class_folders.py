@@ -14,7 +14,8 @@ from keras_vit.data.readers.masks.places import PICTURES, folder_named
 AS_THEY_ARE = 'pass `layout="folders"` (--data-layout).'
 _PART = re.compile(rf".*{PICTURES}(?:part)?\d+|(?:.*part|batch|chunk|shard)\d+|images?|imgs?")
 _SUBJECT = re.compile(r"(?:patient|subject|case|study|video|clip|seq|sequence|fold|scan)\d+")
-_OTHER_SPLITS = re.compile(r"trainval|eval(?:uation)?|holdout|unlabell?ed")
+_OTHER_SPLITS = re.compile(r"trainval|holdout|unlabell?ed")
+_FOR_PICTURES = re.compile(r"(?i)docs?|assets?|figures?|figs?|media|static|readme.*")
 _BY_TABLE = "If the labels are in a table, pass that file, with `label_column=` (--label-column)"
 
 
@@ -79,10 +80,14 @@ def _splits_among(
     longer = {x: folder_named(x) for x in every if folder_named(x).split}
     if len({x.rest for x in longer.values()}) == 1 < len({x.split for x in longer.values()}):
         found = {name: folder.split or "" for name, folder in longer.items()}  # As in val2017.
+    for_training = [name for name, folder in longer.items() if folder.split == "train"]
+    if found and "train" not in found.values() and len(for_training) == 1:  # As in train_aug.
+        found[for_training[0]] = "train"
     if of_classes:
         return found if set(found.values()) - {"train"} else {}
     # A lone "train" among other folders is a class, as it is in a set of vehicles.
     is_nested = any(folder[depth + 1 :] and folder[depth] in found for folder in folders)
+    is_nested = is_nested and "train" in found.values()
     if not (is_nested or len(found) == len(every) or len(set(found.values())) > 1):
         return {}
     for split, count in Counter(found.values()).items():
@@ -94,6 +99,14 @@ def _splits_among(
 
 def _squeezed(name: str) -> str:
     return "".join(names.words(name))
+
+
+def pictures(images: Mapping[str, Parts]) -> list[str]:
+    """Returns the images in a folder such as "docs", if they are far fewer than another's."""
+    counts = Counter(parts[0] for parts in images.values() if parts[1:])
+    few = {x for x, count in counts.items() if _FOR_PICTURES.fullmatch(x) and count <= 10}
+    least = min((count for name, count in counts.items() if name not in few), default=0)
+    return [k for k, parts in images.items() if parts[0] in few and 4 * counts[parts[0]] <= least]
 
 
 def are_parts(folders: Iterable[str]) -> bool:
@@ -120,6 +133,8 @@ def check(root: Path, filed: Mapping[str, Filed]) -> None:
         doubt = "they are named like splits. Call splits train, validation and test"
     elif any(map(_PART.fullmatch, plain)) or all(map(_SUBJECT.fullmatch, plain)):
         doubt = f"they are named like parts of a download, or like subjects. {_BY_TABLE}"
+    elif nested := [x for x in labels if len(inner[x].intersection(labels) - {x}) > 1]:
+        doubt = f"{nested[0]!r} holds folders of the other classes, and may be a copy. Move it away"
     elif shared:
         doubt = (
             f"several of them hold the same folders, {some(sorted(shared[0]))}. If those are the "

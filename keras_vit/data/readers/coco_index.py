@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from keras_vit.config import some
 from keras_vit.data import names
-from keras_vit.data.readers.ledger import Ledger
+from keras_vit.data.readers import split_lists
+from keras_vit.data.readers.ledger import Ledger, Parts
 from keras_vit.data.readers.tables import sheets
 from keras_vit.data.readers.tables.image_lookup import Files
 
@@ -58,10 +59,12 @@ def is_index(path: str) -> bool:
 def read(paths: list[str], ledger: Ledger) -> Index:
     """Joins the files to the ledger's images. Each file's name or folder tells its split."""
     files, index = Files(ledger), Index([], {}, {})
-    splits = {
-        path: names.split_in(Path(path).stem) or names.split_among(ledger.files.get(path, ())[:-1])
-        for path in paths
-    }
+    splits = {path: _split_of(ledger.files.get(path) or (Path(path).name,)) for path in paths}
+    if None in splits.values() and "train" in splits.values():
+        unnamed = [path for path in paths if not splits[path]]
+        ledger.refuse(
+            unnamed, "annotations of no known split", "Put train, val or test in the name."
+        )
     for path, split in splits.items():
         try:
             _add(index, path, split, files, is_alone=len(paths) == 1)
@@ -69,7 +72,14 @@ def read(paths: list[str], ledger: Ledger) -> Index:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not in COCO's format: {problem}.") from None
     ledger.use("annotations", paths)
-    return index
+    if any(splits.values()):  # A lone val.json is all the data there is.
+        return index
+    stated = split_lists.of_paths_or_lists(ledger, index.images)
+    return index._replace(images={k: index.images[k]._replace(split=x) for k, x in stated.items()})
+
+
+def _split_of(parts: Parts) -> str | None:
+    return next(filter(None, map(names.split_in, reversed(parts))), None)
 
 
 def _add(index: Index, path: str, split: str | None, files: Files, is_alone: bool) -> None:
@@ -108,12 +118,10 @@ def _add(index: Index, path: str, split: str | None, files: Files, is_alone: boo
         if not found:
             index.missing[os.path.join(files.root or "", name)] = f"it is missing ({path})"
             continue
-        # A lone val.json is all the data there is.
-        own = None if is_alone and split else split or names.split_among(files.parts[found[0]][:-1])
         height, width = image.get("height", 0), image.get("width", 0)
         is_sized = all(isinstance(side, int | float) and side >= 1 for side in (height, width))
         size = (int(height), int(width)) if is_sized else None
-        entry = Entry(path, own or "train", size, annotations[key])
+        entry = Entry(path, split if split and not is_alone else "train", size, annotations[key])
         if (old := index.images.setdefault(found[0], entry)) is not entry:
             raise ValueError(
                 f"{name!r} is listed twice, in {old.source} and in {path}. Pass the one file to "

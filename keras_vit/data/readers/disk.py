@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.readers import archives, coco_index, folders
+from keras_vit.data.readers import archives, coco_index, folders, split_lists
 from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.masks import coco, paired, published, run_lengths
 from keras_vit.data.readers.masks.legend import Legend
@@ -52,19 +52,21 @@ def from_path(path: Path, request: Request) -> Dataset:
     is_coco = not is_folder and coco_index.is_index(str(path))
     if is_coco and not request.options.holds(Masks):
         raise ValueError(f'{path} has COCO\'s annotations. Pass `task="segmentation"` (--task).')
-    # COCO keeps its annotations in a folder beside those of the images.
-    above = path.parents[is_coco and path.parent.name.lower() == "annotations"]
-    elsewhere = None if request.images is None else Ledger(as_folder(request.images))
+    folder = as_folder(path) if is_folder else path.parent
+    if is_coco and folder.name.lower() == "annotations":  # It lies beside the images' folders.
+        folder = folder.parent
+    ledger = Ledger(folder if request.images is None else as_folder(request.images))
+    if request.options.split_column == "":
+        split_lists.ignore(ledger)
     with run_lengths.long_cells(request.options.holds(Masks)):
         if is_folder:
-            own = Ledger(as_folder(path))
-            dataset = _from_folder(own, ledger := elsewhere or own, request)
+            own = ledger if request.images is None else Ledger(folder)
+            dataset = _from_folder(own, ledger, request)
         elif is_coco:
-            ledger = elsewhere or Ledger(above)
             dataset = coco.load([str(path)], ledger, request.named, request.skip_corrupt)
         else:
             table = [(sheets.from_file(path, request.options.score), "train")]
-            dataset = _from_tables(table, ledger := elsewhere or Ledger(above), request, True)
+            dataset = _from_tables(table, ledger, request, is_named=True)
     ledger.close()
     return dataclasses.replace(dataset, name=path.name)
 
@@ -121,7 +123,7 @@ def _from_tables(
 ) -> Dataset:
     """Only a table that the user has named may point outside the images' folder."""
     options, _, _, named, skip_corrupt = request
-    has_runs = options.holds(Masks) and run_lengths.column_in(tables[0][0], options) is not None
+    has_runs = options.holds(Masks) and run_lengths.columns_in(tables[0][0], options)
     reader = run_lengths if has_runs else label_tables
     return reader.load(tables, ledger, options, skip_corrupt, is_named, named)
 

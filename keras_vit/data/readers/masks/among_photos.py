@@ -32,7 +32,7 @@ def _beside_photos(images: Mapping[str, Parts]) -> set[str]:
                 kinds[path[len(stem) :].lower()].append((photo, path))
     found = set[str]()
     for kind, pairs in kinds.items():
-        if re.fullmatch(places.MARKINGS, kind) or (pairs[1:] and appearance.look_like_masks(pairs)):
+        if kind in ("mask", "masks", "gt") or (pairs[1:] and appearance.look_like_masks(pairs)):
             found.update(path for _, path in pairs)
     return found
 
@@ -47,16 +47,21 @@ def _in_folders(images: Mapping[str, Parts]) -> set[str]:
     beside = {x[:-1] for x in tops if re.fullmatch("(?i)(?:jpeg)?(?:images?|imgs?)", x[-1])}
     certain = {x for x in named if x[:-1] in beside and places.folder_named(x[-1]).is_plain}
 
-    def under(wanted: set[Parts]) -> set[str]:
-        own = {x for x in folders if any(x[: depth + 1] in wanted for depth in range(len(x)))}
-        return {path for path, parts in images.items() if parts[:-1] in own}
-
-    found, every = under(certain), places.places_of(images)
-    for name in sorted({top[-1] for top in named - certain}):
-        own = under({top for top in named if top[-1] == name}) - found
-        photos = {path: place for path, place in every.items() if path not in own}
-        matches = pairing.match(photos, {path: every[path] for path in every if path in own})
-        pairs = [(match.photos[-1], path) for path, match in matches.items()]
-        if 2 * len(pairs) > len(own) and appearance.look_like_masks(pairs):
-            found |= own
+    found, doubtful = set(), {}  # The latter with the name of their folder of masks.
+    for path, parts in images.items():
+        above = [parts[: depth + 1] for depth in range(len(parts) - 1)]
+        if certain.intersection(above):
+            found.add(path)
+        elif own := [top for top in above if top in named]:
+            doubtful[path] = own[-1][-1]
+    every = places.places_of(images) if doubtful else {}
+    photos = {path: place for path, place in every.items() if path not in doubtful}
+    matches = pairing.match(photos, {path: every[path] for path in doubtful})
+    by_name = defaultdict(list)
+    for path, name in doubtful.items():
+        by_name[name].append(path)
+    for paths in by_name.values():
+        pairs = [(matches[path].photos[-1], path) for path in paths if path in matches]
+        if 2 * len(pairs) > len(paths) and appearance.look_like_masks(pairs):
+            found.update(paths)
     return found

@@ -1,5 +1,6 @@
 """Makes a data set of photos and their masks, whatever layout has paired them."""
 
+import contextlib
 import hashlib
 import os
 from collections import Counter
@@ -16,6 +17,7 @@ from keras_vit.data.readers.scanning import scan
 from keras_vit.data.splits import Split
 from keras_vit.data.targets import Masks
 from keras_vit.data.targets.mask_stores import MaskFile, MaskFiles
+from keras_vit.data.targets.mask_values import UNNAMED_PAIR
 from keras_vit.images import label_maps, pictures, reading
 from keras_vit.images.label_maps import Drawing
 
@@ -65,7 +67,7 @@ def load(
     scanned.unreadable |= faults | dict.fromkeys(scanned.others, "it is not an image")
     scanned.report(root, skip_corrupt)
     pairs = [(path, mask) for path in scanned.images for mask in examples[path].masks]
-    found, class_names, unfit = read_masks(pairs, None if layer_names else named, skip_corrupt)
+    found, class_names, unfit = read_masks(pairs, named, skip_corrupt, bool(layer_names))
     stacks = {
         path: [found[path, mask] for mask in examples[path].masks]
         for path in scanned.images
@@ -89,7 +91,7 @@ def load(
 
 
 def read_masks(
-    pairs: Sequence[Pair], named: Legend | None, skip_corrupt: bool
+    pairs: Sequence[Pair], named: Legend | None, skip_corrupt: bool, are_layers: bool = False
 ) -> tuple[dict[Pair, MaskFile], list[str], dict[str, str]]:
     """Returns the masks, their class names, and why each photo that is left out is."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
@@ -113,7 +115,7 @@ def read_masks(
         )
 
     marks = {_name(mask): found.marks for (_, mask), found in sound.items()}
-    class_names, tables = values.decide(marks, named)
+    class_names, tables = (are_layers and _as_layers(marks)) or values.decide(marks, named)
     masks = {}
     for pair, found in sound.items():
         table, pixels = tables[_name(pair[1])], Counter[int]()
@@ -122,6 +124,14 @@ def read_masks(
         size = found.shape[::-1] if turns[pair] > 4 else found.shape
         masks[pair] = MaskFile(pair[1], found.digest, size, turns[pair], table, pixels)
     return masks, class_names, unfit
+
+
+def _as_layers(marks: Mapping[str, values.Marks]) -> tuple[list[str], values.Tables] | None:
+    """Reads masks that each show one class, if they do. Their values then say nothing of which."""
+    with contextlib.suppress(ValueError):
+        if (found := values.decide(marks, None))[0] == UNNAMED_PAIR:
+            return found
+    return None
 
 
 def _name(mask: str | Drawing) -> str:

@@ -9,6 +9,7 @@ from keras_vit.data import names
 from keras_vit.data.readers.masks import appearance, legend
 from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.targets.mask_stores import MaskFile
+from keras_vit.data.targets.mask_values import UNNAMED_PAIR
 from keras_vit.images import IGNORED, label_maps
 
 Stacks = dict[str, list[MaskFile]]  # By the photos' paths.
@@ -33,13 +34,13 @@ def as_classes(
 ) -> tuple[Stacks, list[str]]:
     """Makes a class of each kind of mask. `found` are the classes that their values gave."""
     kinds = names.in_order(set(layer_names.values()))
-    if len(found) > 2 or "" in kinds or _show_the_same(stacks, layer_names):
-        example = next(
-            x for x in stacks.values() if len({layer_names[str(y.source)] for y in x}) > 1
-        )
+    mixed = [x for x in stacks.values() if len({layer_names[str(y.source)] for y in x}) > 1]
+    if found != UNNAMED_PAIR or "" in kinds or _show_the_same(stacks, layer_names):
+        if not mixed:
+            return stacks, found
         raise ValueError(
             "An image has masks of several kinds, which are not one for each class: "
-            f"{some([mask.source for mask in example], 3)}. {CHOOSE}"
+            f"{some([mask.source for mask in mixed[0]], 3)}. {CHOOSE}"
         )
     classes, labels = legend.for_objects(kinds, named, "The folder of masks")
 

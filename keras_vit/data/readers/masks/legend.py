@@ -1,5 +1,6 @@
 """The classes of a set of masks, as a file or an argument lists them."""
 
+import json
 import os
 import re
 from collections import Counter
@@ -15,7 +16,7 @@ from keras_vit.images import IGNORED
 
 _FILE = re.compile(
     r"_?(class(es)?([ _-]?(names|dict(_seg)?|colou?rs))?|label[ _-]?(map|colou?rs|names)|labels"
-    r"|colou?r[ _-]?map|colou?rs|palette)\.(txt|csv|tsv)",
+    r"|colou?r[ _-]?map|colou?rs|palette)\.(txt|csv|tsv)|id2label\.json",
     re.IGNORECASE,
 )
 _NO_CLASS = ("void", "ignore", "ignored", "__ignore__")
@@ -97,15 +98,21 @@ def beside(*folders: Path) -> Legend | None:
         found = [e for e in names.entries(folder) if _FILE.fullmatch(e.name) and e.is_file()]
         # A labels.csv more often lists images.
         paths = [Path(entry) for entry in found if not re.match(r"(?i)labels\.[ct]sv", entry.name)]
-        legends = list(map(given, paths))
-        if len({tuple(legend.names) for legend in legends}) > 1:
-            raise ValueError(
-                f"{folder} has tables of classes that differ: {some([p.name for p in paths])}. "
-                "Pass the one to use as `class_names=` (--class-file)."
-            )
-        if legends:
-            return max(legends, key=lambda x: len(x.colours))._replace(files=tuple(paths))
+        if paths:
+            return agreed(folder, list(map(given, paths)))
     return None
+
+
+def agreed(folder: Path, legends: list[Legend]) -> Legend | None:
+    """Returns the fullest of a folder's tables, which must all have the same classes."""
+    paths = tuple(path for legend in legends for path in legend.files)
+    if len({tuple(legend.names) for legend in legends}) > 1:
+        shown = some([os.path.relpath(path, folder) for path in paths])
+        raise ValueError(
+            f"{folder} has tables of classes that differ: {shown}. If one is right for all the "
+            "masks, pass it as `class_names=` (--class-file)."
+        )
+    return max(legends, key=lambda x: len(x.colours))._replace(files=paths) if legends else None
 
 
 def given(classes: Any) -> Legend:
@@ -113,11 +120,19 @@ def given(classes: Any) -> Legend:
     if isinstance(classes, str | os.PathLike):
         if not (path := Path(classes).expanduser()).is_file():
             raise FileNotFoundError(f"There is no table of classes at {path}.")
-        return _legend(path.name, entries_of(path))._replace(files=(path.absolute(),))
+        if path.suffix.lower() == ".json":
+            found = given(json.loads(path.read_bytes()))._replace(source=path.name)
+        else:
+            found = _legend(path.name, entries_of(path))
+        return found._replace(files=(path.absolute(),))
+    if not isinstance(classes, Iterable):
+        raise TypeError(f"`class_names` must be a list, a dict or a path. Received {classes!r}.")
     if not isinstance(classes, Mapping):
         return _legend("`class_names`", [Entry(str(name)) for name in classes])
     entries = []
     for name, mark in classes.items():
+        if str(name).isdecimal() and isinstance(mark, str) and not marked(name, mark):
+            name, mark = mark, name  # As transformers' `id2label` has them.
         entry = marked(name, mark if isinstance(mark, str) else _listed(mark))
         if not isinstance(name, str) or entry is None or entry[1:] == (None, None):
             raise ValueError(

@@ -1,18 +1,21 @@
 """Masks in files of their photos' names: beside them, or in folders of their own."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from keras_vit.config import some
+from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import split_lists
 from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.masks import appearance, examples, layers, legend, pairing, places
 from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.readers.masks.pairing import Match, Places
+from keras_vit.data.readers.tables import split_columns
 
 LAYOUT = (
     "Put the images in a folder called images and masks of the same names in masks, or say which "
@@ -87,23 +90,27 @@ def load(ledger: Ledger, sides: Sides, skip_corrupt: bool) -> Dataset:
     for path, match in matches.items():
         own[match.photos[0]].append(path)
     _leave_out_strangers(ledger, photos, own, is_chosen)
+    twins = (path for match in matches.values() for path in match.photos if path not in own)
+    ledger.leave_out("other pictures of the same images", twins)
 
     has_splits = any(photos[path].split for path in own)
     stated = {x: (photos[x] if has_splits else masks[own[x][0]]).split for x in own}
+    if not any(stated.values()):
+        stated |= split_columns.of_paths(dict.fromkeys(own, ()))
     kept = ledger.unexplained(photos)
     splits = split_lists.apply(ledger, {x: stated.get(x, photos[x].split) for x in kept}, lists)
-    if not any(split == "test" and path in own for path, split in splits.items()):
-        ledger.leave_out("test images without masks", [x for x in splits if splits[x] == "test"])
-        splits = {path: split for path, split in splits.items() if split != "test"}
+    for held in sorted({"validation", "test"} - {splits.get(path) for path in own}):
+        ledger.leave_out(f"{held} images without masks", [x for x in splits if splits[x] == held])
+        splits = {path: split for path, split in splits.items() if split != held}
     faults = {path: "it has no mask" for path in splits if path not in own}
     faults |= {path: "it is the mask of no image" for path in masks if path not in matches}
     found = {x: examples.Example(own[x], split) for x, split in splits.items() if x in own}
     used = [mask for path in found for mask in own[path]]
-    named = named or _legend_above(
-        root, min(used or masks, key=lambda x: masks[x].split != "train")
-    )
+    named = named or _legend_above(root, used)
     ledger.leave_out("masks of images in no split list", set(matches).difference(used))
-    dataset = examples.load(root, found, faults, named, skip_corrupt, _layer_names(matches, own))
+    dataset = examples.load(
+        root, found, faults, named, skip_corrupt, _layer_names(ledger, matches, own, named)
+    )
     ledger.leave_out("unfit images", dataset.skipped)
     ledger.use("images", found)
     ledger.use("masks", used)
@@ -112,18 +119,20 @@ def load(ledger: Ledger, sides: Sides, skip_corrupt: bool) -> Dataset:
 
 
 def _matched(ledger: Ledger, photos: Places, masks: Places) -> dict[str, Match]:
-    """Of photos that share a name, those in a folder of images are meant."""
+    """Of photos that share a name, that in the most plainly named folder of images is meant."""
     matches = pairing.match(photos, masks)
     for path, match in matches.items():
-        if match.photos[1:]:
-            meant = [x for x in match.photos if photos[x].kind == "photos"]
-            if len(meant) != 1:
-                raise ValueError(
-                    f"These files share a name, so it is unclear whose mask {ledger.name(path)} "
-                    f"is: {some(list(map(ledger.name, match.photos)))}. Keep one of them, or pass "
-                    "a table of images and masks."
-                )
-            matches[path] = match._replace(photos=meant)
+        if not match.photos[1:]:
+            continue
+        ranks = {x: (len(photos[x].folders), photos[x].kind != "photos") for x in match.photos}
+        meant, *others = sorted(ranks, key=ranks.__getitem__)
+        if ranks[meant] == ranks[others[0]]:
+            raise ValueError(
+                f"These files share a name, so it is unclear whose mask {ledger.name(path)} is: "
+                f"{some(list(map(ledger.name, match.photos)))}. Keep one of them, or pass a table "
+                "of images and masks."
+            )
+        matches[path] = match._replace(photos=[meant, *others])
     return matches
 
 
@@ -146,18 +155,30 @@ def _leave_out_strangers(
         ledger.leave_out_pictures([x for x in others if len(ledger.images[x]) <= 2], len(own))
 
 
-def _legend_above(root: Path, mask: str) -> Legend | None:
-    above = [folder for folder in Path(mask).parents if folder.is_relative_to(root)]
-    return legend.beside(*reversed(above or [Path(mask).parent, root]))
+def _legend_above(root: Path, masks: list[str]) -> Legend | None:
+    """Reads the table of classes in the masks' folder, or in one above it."""
+    folders = {root}
+    for folder in map(Path, set(map(os.path.dirname, masks))):
+        folders.update([folder], (x for x in folder.parents if x.is_relative_to(root)))
+    return legend.agreed(root, [x for folder in sorted(folders) if (x := legend.beside(folder))])
 
 
-def _layer_names(matches: dict[str, Match], own: dict[str, list[str]]) -> dict[str, str]:
-    """Returns what each mask is called, if some photo has masks that are called differently."""
-    if all(len({matches[path].words for path in paths}) == 1 for paths in own.values()):
-        return {}
-    common = set.intersection(*(set(match.words) for match in matches.values()))
+def _layer_names(
+    ledger: Ledger, matches: dict[str, Match], own: dict[str, list[str]], named: Legend | None
+) -> dict[str, str]:
+    """Returns the kind of each mask, where their names may tell their classes."""
+    for paths in own.values():
+        twins = {(matches[path].words, Path(path).stem.lower()) for path in paths}
+        if len(twins) < len(paths):
+            ledger.refuse(paths, "masks of one name for one image", layers.CHOOSE)
+    common = set.intersection(*(set(match.words) for match in matches.values())) if own else set()
     found = {}
     for path, match in matches.items():
         name = next((word for word in match.words if word not in common), "")
-        found[path] = name.partition(" ")[2] if name[:1].isdecimal() and " " in name else name
-    return found
+        found[path] = re.sub(r"^\d+ ", "", name)
+    if any(len({found[path] for path in paths}) > 1 for paths in own.values()):
+        return found
+    kinds = set(found.values())
+    are_words = all(re.fullmatch(r"[^\W\d]+( [^\W\d]+)*", kind) for kind in kinds)
+    are_listed = not named or kinds <= {" ".join(names.words(name)) for name in named.names}
+    return found if are_words and are_listed and 1 < len(kinds) <= len(own) / 2 else {}

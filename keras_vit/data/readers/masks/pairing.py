@@ -37,31 +37,43 @@ def match(photos: Places, masks: Places) -> dict[str, Match]:
         return (split, *(folder for folder in place.folders if folder in shared))
 
     by_name, by_scope = defaultdict(list), defaultdict(list)
-    common = _common_words(photos)
+    in_all_photos, in_all_masks = _common_words(photos), _common_words(masks)
     for path, place in photos.items():
         by_scope[scope(place)].append(path)
-        for spelling in enumerate(_spellings(place.stem, common[place.split])):
+        for spelling in _spellings(place.stem, in_all_photos[place.split]):
             by_name[scope(place), spelling].append(path)
+    stems = {(scope(place), place.stem) for place in masks.values()}
 
-    common, stems, matches = _common_words(masks), {(scope(x), x.stem) for x in masks.values()}, {}
+    def named_photos(mask: Place) -> list[str]:
+        own = scope(mask)
+        for start in _beginnings(mask.stem):
+            if (own, start) in stems and mask.stem[len(start) + 1 :].isdecimal():
+                continue  # Beside the mask "1", "1_2" is that of a photo which is missing.
+            for spelling in _spellings(start, in_all_masks[mask.split]):
+                if (own, spelling) in by_name:
+                    return by_name[own, spelling]
+        return []
+
+    matches = {}
     for path, place in masks.items():
         own = scope(place)
-        keys = (
-            (own, spelling)
-            for start in _beginnings(place.stem)
-            # Beside the mask "1", "1_2" is that of a photo which is missing.
-            if not ((own, start) in stems and place.stem[len(start) + 1 :].isdecimal())
-            for spelling in enumerate(_spellings(start, common[place.split]))
-        )
-        if found := next((by_name[key] for key in keys if key[1][1] and key in by_name), None):
-            known = names.words(photos[found[0]].stem)
-            words = [x for x in names.words(place.stem) if x not in known and not x.isdecimal()]
+        if found := named_photos(place):
             folders = [folder for folder in place.folders if folder not in shared]
+            words = _extra_words(place.stem, photos[found[0]].stem)
             matches[path] = Match(found, (*folders, *words))
-        elif own[1:] and len(by_scope[own]) == 1:
-            is_taken = (own, photos[by_scope[own][0]].stem) in stems
-            matches |= {} if is_taken else {path: Match(by_scope[own], ())}
+        elif own[1:] and len(alone := by_scope[own]) == 1:
+            has_its_own = (own, photos[alone[0]].stem) in stems
+            if not has_its_own:
+                matches[path] = Match(alone, ())
     return matches
+
+
+def _extra_words(mask: str, photo: str) -> list[str]:
+    """A number counts a photo's objects, unless it is that of a class or of a copy."""
+    known = names.words(photo)
+    words = [word for word in names.words(mask) if word not in known and not word.isdecimal()]
+    numbered = re.findall(r"(?:class|category)[ _-]?\d+|\(\d+\)$", mask.removeprefix(photo))
+    return [*numbered, *words] if mask.startswith(photo) else words
 
 
 def _folders(places: Places) -> set[str]:
@@ -74,11 +86,11 @@ def _beginnings(stem: str) -> list[str]:
     return [stem, *(stem[:end] for end in reversed(ends))]
 
 
-def _spellings(stem: str, common: set[str]) -> tuple[str, str, str]:
-    """Returns a name as it is, without "img_" and the like, and without what all names have."""
-    own = (word for word in _SEPARATOR.split(stem) if word not in common)
-    own = (word for word in own if not names.split_named(word))
-    return stem, _ZEROS.sub("", _AFFIXES.sub("", stem)), " ".join(own)
+def _spellings(stem: str, common: set[str]) -> list[tuple[int, str]]:
+    """Numbers a name as it is, without "img_" and the like, and without what all names have."""
+    words = [x for x in _SEPARATOR.split(stem) if x not in common and not names.split_named(x)]
+    spellings = stem, _ZEROS.sub("", _AFFIXES.sub("", stem)), " ".join(words)
+    return [(number, spelling) for number, spelling in enumerate(spellings) if spelling]
 
 
 def _common_words(places: Places) -> Mapping[str | None, set[str]]:

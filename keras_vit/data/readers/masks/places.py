@@ -15,9 +15,10 @@ MARKINGS = (
     "|gt|groundtruths?)"
 )
 _KIND = re.compile(rf"(?P<photos>{PICTURES})|(?P<masks>{MARKINGS})")
-_SPLIT = r"(?P<split>train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?)?(?:set|split|data)?"
+_SPLIT = r"(?P<split>train(?:ing)?|val(?:id(?:ation)?)?|dev|eval|test(?:ing)?)?(?:set|split|data)?"
 _PLAIN_KIND = rf"(?:{_KIND.pattern})?(?:dir|png)?"
 _PLAIN_NAMES = re.compile(_SPLIT + _PLAIN_KIND), re.compile(_PLAIN_KIND + _SPLIT)
+_SHORT = {"tr": "train", "va": "validation", "te": "test", "ts": "test"}
 _NAMED_AS_MASK = re.compile(rf".*[ _.-]{MARKINGS}(?:[ _.-]?\d+)?|masks?[ _.-]*\d.*|.*[ _.-]mask_.+")
 
 
@@ -52,8 +53,12 @@ def folder_named(name: str) -> Folder:
             kind = "masks" if match["masks"] else "photos" if match["photos"] else None
             return Folder(kind, names.split_named(match["split"] or ""), "")
     kinds = [match.lastgroup for match in map(_KIND.fullmatch, words) if match]
+    short = [_SHORT[word] for word in words if word in _SHORT and kinds]  # As in "imagesTr".
+    if short:
+        words = [word for word in words if word not in _SHORT]
     rest = [word for word in words if not (_KIND.fullmatch(word) or names.split_named(word))]
-    return Folder(kinds[-1] if kinds else None, names.split_in(name), " ".join(rest) or name)
+    split = names.split_in(name) or next(iter(short), None)
+    return Folder(kinds[-1] if kinds else None, split, " ".join(rest) or ("" if short else name))
 
 
 def is_named_as_mask(stem: str) -> bool:

@@ -1,5 +1,6 @@
 """The layouts of Pascal VOC, Cityscapes and ADE20K. Each reader returns `None` for any other."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -78,8 +79,7 @@ def cityscapes(ledger: Ledger, named: Legend | None) -> Sides | None:
         scored = scored._replace(values=values, is_numbered=True)
     # The published masks of the test split are there, but show only void.
     tests = [path for path, place in masks.items() if place.split == "test"]
-    shown = (label_maps.count_values(label_maps.read(x).values) for x in appearance.sample(tests))
-    if not any(values.keys() & scored.values.keys() for values in shown):
+    if not any(_values_in(path) & scored.values.keys() for path in appearance.sample(tests)):
         ledger.leave_out("test masks that show no class", tests)
         masks = {path: place for path, place in masks.items() if place.split != "test"}
     others = [path for path in ledger.images if path not in photos and path not in masks]
@@ -88,6 +88,12 @@ def cityscapes(ledger: Ledger, named: Legend | None) -> Sides | None:
     if by_ids and named.is_numbered:
         named = named._replace(values=dict.fromkeys(range(34), IGNORED) | named.values)
     return Sides(photos, masks, named)
+
+
+def _values_in(path: str) -> set[int]:
+    with contextlib.suppress(Exception):  # If the split is kept, its check will name the damage.
+        return set(label_maps.count_values(label_maps.read(path).values))
+    return set()
 
 
 def ade20k(ledger: Ledger, named: Legend | None) -> Sides | None:

@@ -14,8 +14,9 @@ import pandas as pd
 from keras_vit.config import note
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
+from keras_vit.data.readers import split_lists
 from keras_vit.data.readers.ledger import Ledger
-from keras_vit.data.readers.masks import appearance, examples, legend
+from keras_vit.data.readers.masks import appearance, examples, legend, places
 from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.readers.tables import columns, headings, sheets, side_tables, split_columns
 from keras_vit.data.readers.tables.headings import Options, key
@@ -24,6 +25,7 @@ from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.images import label_maps
 
 _RUNS = re.compile(r"\[?\d+(?:,? +\d+)+\]?")
+_HEADING = re.compile("rle|encod|pixels|mask|segmentation|annotation")
 _EMPTY = ("", "-1", "-", "nan", "na", "none", "[]")
 _CLASS = ("classid", "categoryid", "class", "category", "label", "classname")
 _FILE_AND_CLASS = ("imageidclassid", "imagelabel")  # Whose cells are such as "1.jpg_3".
@@ -37,6 +39,7 @@ class _Runs:
     photo: str
     cells: list[tuple[int, str]] = dataclasses.field(repr=False)
     first: int  # The number of the first pixel.
+    size: tuple[int, int] | None  # As the table states it.
     by_rows: bool = False
 
     def content(self) -> bytes:
@@ -45,6 +48,8 @@ class _Runs:
     def draw(self) -> np.ndarray:
         """Smaller objects lie on larger ones, so that none is hidden."""
         height, width = label_maps.upright_size(self.photo)
+        if self.size not in (None, (height, width)):
+            raise ValueError(f"its table states another size than its image's {width}x{height}")
         classes = np.zeros(height * width, "uint8")
         objects = [(label, list(map(int, re.findall(r"\d+", cell)))) for label, cell in self.cells]
         for label, numbers in sorted(objects, key=lambda item: -sum(item[1][1::2])):
@@ -78,21 +83,20 @@ def tables_in(ledger: Ledger, options: Options) -> list[tuple[Sheet, str]]:
     for path in side_tables.unexplained(ledger):
         with contextlib.suppress(ValueError):  # Another reader will account for it.
             sheet = sheets.from_file(path, options.lenient_score)
-            if column_in(sheet, options) is not None:
+            if columns_in(sheet, options):
                 found.append((sheet, names.split_in(path.stem) or "train"))
     return found if found[1:] else [(sheet, "train") for sheet, _ in found]
 
 
-def column_in(sheet: Sheet, options: Options) -> int | None:
-    """Returns the column of run lengths, if there is one. A box has four numbers too."""
-    given = [key(heading) for heading in options.label_columns]
+def columns_in(sheet: Sheet, options: Options) -> list[int]:
+    """Returns the columns of run lengths. A box has four numbers too, so the heading counts."""
+    given, found = [key(heading) for heading in options.label_columns], []
     for index, heading in enumerate(map(key, sheet.header)):
-        is_usual = re.search("rle|encod|pixels|mask|segmentation|annotation", heading)
-        if heading in given if given else is_usual:
+        if heading in given if given else _HEADING.search(heading):
             cells = [x for x in sheet.column(index) if x.lower() not in _EMPTY][:100]
             if cells and 2 * sum(bool(_RUNS.match(cell)) for cell in cells) > len(cells):
-                return index
-    return None
+                found.append(index)
+    return found
 
 
 class _Rows:
@@ -101,30 +105,41 @@ class _Rows:
     def __init__(self) -> None:
         self.objects = defaultdict[str, list[tuple[str, str]]](list)  # Each a class and a cell.
         self.splits: dict[str, str] = {}
+        self.sizes: dict[str, tuple[int, int]] = {}
         self.faults: dict[str, str] = {}
 
     def add(
         self, sheet: Sheet, split: str, files: Files, options: Options, may_leave: bool
     ) -> side_tables.Located:
         """Returns the table with each row's image. `split` is the table's own."""
-        file, runs, rows = _cells(sheet, options)
-        table = columns.roles(sheet, file, [runs], options)
+        runs = columns_in(sheet, options)
+        file, image_names, kinds = _names_and_kinds(sheet, runs, options)
+        table = columns.roles(sheet, file, runs, options)
         splits = split_columns.read(sheet, table.splits, bool(options.split_column), split)
         base = sheet.path.parent if sheet.path else files.root or Path.cwd()
         paths, unclear = {}, []
-        for (number, name, kind, cell), split in zip(rows, splits, strict=True):
+        for number, name, split in zip(sheet.frame.index, image_names, splits, strict=True):
             found = files.outside(name, base) if may_leave else []
             found = found or files.find(name, (split,)) or files.moved(name, ())
-            cell = "" if cell.lower() in _EMPTY else cell
+            found = [x for x in found if not places.is_mask(files.parts.get(x, (x,)))] or found
             if not found:
                 self.faults[name] = f"it is missing (row {number} of {sheet.name})"
             elif found[1:] or self.splits.setdefault(found[0], split) != split:
                 unclear.append(f"row {number}: {name!r}")
-            elif cell and not _RUNS.fullmatch(cell):
-                self.faults[found[0]] = f"row {number} of {sheet.name} is not run lengths"
             else:
                 paths[number] = found[0]
-                self.objects[found[0]].append((kind, cell))
+        for index, own in zip(runs, kinds, strict=True):
+            for (number, cell), kind in zip(sheet.column(index).items(), own, strict=True):
+                cell = "" if cell.lower() in _EMPTY else cell
+                if number in paths:
+                    self.objects[paths[number]].append((kind, cell))
+                    if cell and not _RUNS.fullmatch(cell):
+                        self.faults[paths[number]] = f"row {number} is not run lengths"
+        if len(sides := headings.among(sheet, ("height", "width"))) == 2:
+            sizes = sheet.frame[sides].apply(pd.to_numeric, errors="coerce").dropna()
+            self.sizes |= {
+                paths[k]: (int(h), int(w)) for k, h, w in sizes.itertuples() if k in paths
+            }
         advice = ". Write more of each path, or pass the right folder as `images=` (--images)"
         headings.refuse(sheet.name, "rows that fit several images or splits", unclear, advice)
         return table, pd.Series(paths, dtype=object)
@@ -142,13 +157,16 @@ def load(
     files, rows = Files(ledger), _Rows()
     used = [rows.add(sheet, split, files, options, may_leave) for sheet, split in tables]
     objects, faults, splits = rows.objects, rows.faults, rows.splits
+    if not may_leave and options.split_column is None and set(splits.values()) == {"train"}:
+        splits = split_lists.of_paths_or_lists(ledger, splits)
     kinds = names.in_order({kind for own in objects.values() for kind, cell in own if kind or cell})
     classes, labels = legend.for_objects(kinds, named, tables[0][0].name)
     first = int(not any(re.match(r"\[?0\b", x) for own in objects.values() for _, x in own))
     masks = []
     for path, own in objects.items():
         cells = [(labels[kind], cell) for kind, cell in own if cell]
-        masks += [] if path in faults else [_Runs(f"the mask of {path}", path, cells, first)]
+        if path in splits and path not in faults:
+            masks.append(_Runs(f"the mask of {path}", path, cells, first, rows.sizes.get(path)))
     by_rows = _run_along_rows([mask for mask in masks if mask.cells])
     note(f"The masks are run lengths {'along rows' if by_rows else 'down columns'}, from {first}.")
     found_examples = {
@@ -165,18 +183,31 @@ def load(
     return side_tables.reconcile(dataset, files, options, used)
 
 
-def _cells(sheet: Sheet, options: Options) -> tuple[int, int, list[tuple[int, str, str, str]]]:
-    """Returns the columns of files and of runs, and each row's number, file, class and runs."""
-    if (runs := column_in(sheet, options)) is None:
+def _names_and_kinds(
+    sheet: Sheet, runs: list[int], options: Options
+) -> tuple[int, list[str], list[list[str]]]:
+    """Returns the column of files, each row's file, and the class of each cell of run lengths."""
+    if not runs:
         raise ValueError(f"{sheet.name} has no run lengths, though another table has.")
-    both = [] if options.file_column else headings.among(sheet, _FILE_AND_CLASS)
-    file = both[0] if both else headings.file_column(sheet, options.file_column)
-    files, kinds = sheet.column(file).tolist(), [""] * len(sheet.frame)
-    if both:
-        files, _, kinds = map(list, zip(*(cell.rpartition("_") for cell in files), strict=True))
-    elif found := [index for index in headings.among(sheet, _CLASS) if index != runs]:
-        kinds = [cell.removesuffix(".0") for cell in sheet.column(found[0])]
-    return file, runs, list(zip(sheet.frame.index, files, kinds, sheet.column(runs), strict=True))
+    if both := [] if options.file_column else headings.among(sheet, _FILE_AND_CLASS):
+        parts = [cell.rpartition("_") for cell in sheet.column(both[0])]
+        return both[0], [part[0] for part in parts], [[part[2] for part in parts]] * len(runs)
+    file, count = headings.file_column(sheet, options.file_column), len(sheet.frame)
+    files = sheet.column(file).tolist()
+    if runs[1:]:  # As in "rle_liver" and "rle_tumour".
+        words = ([x for x in names.words(y) if not _HEADING.match(x)] for y in sheet.headings(runs))
+        return file, files, [[" ".join(own)] * count for own in words]
+    wanted = [*map(key, options.label_columns), *_CLASS]
+    if found := [index for index in headings.among(sheet, wanted) if index not in runs]:
+        return file, files, [[cell.removesuffix(".0") for cell in sheet.column(found[0])]]
+    for index in sheet.frame:
+        is_rival = index not in (file, *runs) and headings.may_be_labels(sheet, index)
+        if is_rival and sheet.column(index).groupby(sheet.column(file)).nunique().max() > 1:
+            raise ValueError(
+                f"In {sheet.name}, {sheet.header[index]!r} may be the class of each mask. If so, "
+                f"pass `label_column={sheet.headings([*runs, index])}`. If not, drop that column."
+            )
+    return file, files, [[""] * count]
 
 
 def _run_along_rows(masks: list[_Runs]) -> bool:

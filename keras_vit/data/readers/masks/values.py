@@ -60,7 +60,11 @@ def marks_of(mask: LabelMap) -> Marks:
 
 
 def decide(masks: Mapping[str, Marks], legend: Legend | None) -> tuple[list[str], Tables]:
-    """Returns the class names, and for each mask by its name the class of each stored value."""
+    """Returns the class names, and for each mask by its name the class of each stored value.
+
+    The first reading that fits is taken: the colours of a table, black and white, numbers or a
+    palette's indices, and one colour on black.
+    """
     shown = {colour for marks in masks.values() for colour in marks.colours.values()}
     is_painted = any(x.kind == "colours" and not _is_grey(x) for x in masks.values())
     has_indices = _share_a_palette(masks) or bool(legend and legend.is_numbered)
@@ -71,7 +75,8 @@ def decide(masks: Mapping[str, Marks], legend: Legend | None) -> tuple[list[str]
         note(f"The masks are read by their colours, as {legend.source} lists them.")
         legend = legend.with_background(0 in shown, of_colours=True)
         meanings = {name: marks.colours for name, marks in masks.items()}
-        return legend.names, _tables(meanings, legend.colours, legend, _as_colour)
+        classes = dict.fromkeys(_stray_colours(masks, legend), IGNORED) | legend.colours
+        return legend.names, _tables(meanings, classes, legend, _as_colour)
 
     is_pair = legend is None or len(legend.names) == 2
     stated = legend.values if legend and legend.is_numbered else None
@@ -88,10 +93,25 @@ def decide(masks: Mapping[str, Marks], legend: Legend | None) -> tuple[list[str]
             f"{some([_as_colour(colour) for colour in sorted(shown)], 6)}. {_WAY_OUT}."
         )
     pixels = _pixels(masks, meanings)
-    if is_pair and IGNORED not in (stated or ()):
-        _check_that_white_is_void(meanings, pixels)
+    if IGNORED not in (stated or ()):
+        _check_that_white_is_void(meanings, pixels, legend)
     legend = legend.fitted_to(pixels.keys()) if legend else _guessed(masks, meanings, pixels)
     return legend.names, _tables(meanings, {IGNORED: IGNORED} | legend.values, legend, str)
+
+
+def _stray_colours(masks: Mapping[str, Marks], legend: Legend) -> set[int]:
+    """Returns the unlisted colours, if they are only specks in very few masks, as in CamVid."""
+    strays, spoiled = set[int](), []
+    for name, marks in masks.items():
+        own = [value for value, colour in marks.colours.items() if colour not in legend.colours]
+        if 2000 * sum(marks.pixels[value] for value in own) > sum(marks.pixels.values()):
+            return set()
+        strays.update(marks.colours[value] for value in own)
+        spoiled += [name] if own else []
+    if not spoiled or len(spoiled) > max(len(masks) // 50, len(masks) > 9):
+        return set()
+    note(f"A few pixels of {some(spoiled, 2)} have no class's colour, and are left out.")
+    return strays
 
 
 def _is_grey(marks: Marks) -> bool:
@@ -113,7 +133,7 @@ def _pixels(masks: Mapping[str, Marks], meanings: Tables) -> Counter[int]:
 
 def _solid(masks: Mapping[str, Marks]) -> set[int]:
     """Returns the greys that the set paints with. In one mask, a soft line may seem such."""
-    solid, total, large = Counter[int](), Counter[int](), set()
+    solid, total, recurring, large = Counter[int](), Counter[int](), Counter[int](), set()
     for marks in masks.values():
         for value, count in marks.pixels.items():
             level = marks.levels[value]
@@ -121,6 +141,9 @@ def _solid(masks: Mapping[str, Marks]) -> set[int]:
             solid[level] += count * (level in marks.solid)
             if level in marks.solid and count > _AREA:
                 large.add(level)
+            recurring[level] += count > 3 and level == 1 and len(marks.pixels) <= 3
+    if recurring[1] > max(len(masks) / 2, 2):  # Tiny objects, and 255 is void.
+        large.add(1)
     return large | {level for level in total if 2 * solid[level] > total[level]}
 
 
@@ -164,7 +187,9 @@ def _two_sides(
     is_sharp = len(pixels) <= 2 or not all(map(_is_grey, masks.values()))
     if has_indices and is_sharp and all(marks.kind == "palette" for marks in masks.values()):
         indices = {index for marks in masks.values() for index in marks.pixels}
-        if _share_a_palette(masks) and indices <= (stated or {0: 0, 1: 1}).keys():
+        are_classes = _share_a_palette(masks) and indices <= (stated or {0: 0, 1: 1}).keys()
+        # Saving black and white as a GIF puts white first, though it is far rarer.
+        if are_classes and (stated or 2 * pixels[WHITE] > pixels[0]):
             return None
     if stated and 0 not in stated and len(stated) == 1:
         stated = {0: 0} | stated
@@ -194,8 +219,17 @@ def _numbers(masks: Mapping[str, Marks], legend: Legend | None) -> Tables:
     return greys | {name: {v: v for v in marks.pixels} for name, marks in palettes.items()}
 
 
-def _check_that_white_is_void(meanings: Tables, pixels: Counter[int]) -> None:
+def _check_that_white_is_void(
+    meanings: Tables, pixels: Counter[int], legend: Legend | None
+) -> None:
     """Refuses masks in which 255 may be the object, which would then be erased."""
+    if legend and len(legend.names) > 2:
+        if pixels.keys() == {0, WHITE}:
+            raise ValueError(
+                f"The masks are black and white, but {legend.source} has {len(legend.names)} "
+                'classes. Say which is white, as in `class_names={"background": 0, "road": 255}`.'
+            )
+        return
     ones, whites = ({k for k, table in meanings.items() if v in table.values()} for v in (1, WHITE))
     others = pixels.total() - pixels[0] - pixels[WHITE]
     is_apart = pixels.keys() <= {0, 1, WHITE} and not ones & whites

@@ -149,6 +149,15 @@ def test_a_label_table_takes_splits_and_groups_from_others_unless_it_is_named(tm
     assert named.test is None and "other tables (2, such as people.csv)" in str(named)
 
 
+def test_a_named_split_column_may_be_in_another_table_than_the_labels(tmp_path):
+    put(tmp_path, "1.jpg", "2.jpg", "3.jpg")
+    parts = {"parts.csv": "id,partition\n1,0\n2,1\n3,2"}
+    with pytest.raises(ValueError, match='parts.csv.*split_column="partition"'):
+        load(tmp_path, table("label", "a", "b", "a") | parts)
+    splits = [split for split, _ in found(tmp_path, split_column="partition").values()]
+    assert splits == ["train", "validation", "test"]
+
+
 def test_a_competitions_test_table_takes_no_training_images_of_the_same_names(tmp_path):
     put(tmp_path, "train/1.jpg", "train/2.jpg", "test/1.jpg")
     tables = {"train.csv": "id,label\n1,a\n2,b", "test.csv": "id\n1\n2"}

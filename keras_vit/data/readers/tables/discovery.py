@@ -74,7 +74,8 @@ def _has_labels(path: Path, options: Options, faults: dict[Path, ValueError]) ->
     try:
         with noting():  # It is read again if it is used.
             sheet = sheets.from_file(path, options.score)
-            return bool(columns.read(sheet, options, bool).labels) or options.label_columns == [""]
+            table = columns.read(sheet, options.present_in(sheet), bool)
+            return bool(table.labels) or options.label_columns == [""]
     except ValueError as error:
         faults[path] = error
         return sheet is not None and not sheet.frame.empty and not isinstance(error, ColumnError)

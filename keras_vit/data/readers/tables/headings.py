@@ -86,6 +86,15 @@ class Options:
         """Whether an option is given that needs a table of any kind."""
         return self.is_for_labels or bool(self.split_column or self.group_column)
 
+    def present_in(self, sheet: Sheet) -> "Options":
+        """Turns off a split or group column that a table lacks, as another table may have it."""
+        options = self
+        if self.split_column and not among(sheet, [key(self.split_column)]):
+            options = dataclasses.replace(options, split_column="")
+        if self.group_column and not among(sheet, [key(self.group_column)]):
+            options = dataclasses.replace(options, group_column="")
+        return options
+
     def score(self, cells: list[str]) -> int:
         """Rates a line as the header. A title has one cell, or lacks the columns."""
         keys = {key(cell) for cell in cells} - {""}

@@ -126,7 +126,10 @@ def load(
     name files outside the ledger's folder. `named` gives the classes of masks.
     """
     files, first = image_lookup.Files(ledger), sheets[0][0]
-    tables = [columns.read(sheet, options, lambda x: files.find(x, ())) for sheet, _ in sheets]
+    tables = []
+    for sheet, _ in sheets:
+        own = options if may_leave else options.present_in(sheet)
+        tables.append(columns.read(sheet, own, lambda name: files.find(name, ())))
     row_labels = [columns.labels_of(table, options) for table in tables]
     by_cell, multi_label = dict[str, Labels](), False
     if not options.task:

@@ -25,7 +25,7 @@ from keras_vit.data.readers.tables import (
 )
 from keras_vit.data.readers.tables.columns import Table
 from keras_vit.data.readers.tables.contradictions import WAYS_OUT, Known
-from keras_vit.data.readers.tables.headings import Options, key
+from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.readers.tables.image_lookup import Files
 from keras_vit.data.readers.tables.sheets import Sheet
 
@@ -147,15 +147,8 @@ def _side_table(path: Path, dataset: Dataset, files: Files, options: Options) ->
         files.ledger.leave_out("tables that list no images", [path])
         return None
     sheet = columns.without_totals(sheet, file, lambda name: files.find(name, ()))
-
-    def if_present(heading: str | None) -> str | None:
-        return "" if heading and not headings.among(sheet, [key(heading)]) else heading
-
     labels = headings.among(sheet, Options(task=dataset.task).usual_headings)[:1]
-    own = Options(
-        split_column=if_present(options.split_column), group_column=if_present(options.group_column)
-    )
-    return columns.roles(sheet, file, labels, own)
+    return columns.roles(sheet, file, labels, options.present_in(sheet))
 
 
 def _refuse_splits_of_groups(sheet: Sheet) -> None:

@@ -145,6 +145,7 @@ def test_a_label_table_takes_splits_and_groups_from_others_unless_it_is_named(tm
     others = {"people.csv": "id,subject\n1,x\n2,x\n3,y", "test.csv": "id\n3"}
     dataset = load(tmp_path, table("label", "a", "b", "a") | others)
     assert dataset.train.groups.tolist() == [0, 0] and len(dataset.test) == 1
+    assert "test.csv lists the test split." in str(dataset)
     named = load(tmp_path, source="a.csv")
     assert named.test is None and "other tables (2, such as people.csv)" in str(named)
 
@@ -162,4 +163,5 @@ def test_a_competitions_test_table_takes_no_training_images_of_the_same_names(tm
     put(tmp_path, "train/1.jpg", "train/2.jpg", "test/1.jpg")
     tables = {"train.csv": "id,label\n1,a\n2,b", "test.csv": "id\n1\n2"}
     assert found(tmp_path, tables) == {"train/1.jpg": ("train", "a"), "train/2.jpg": ("train", "b")}
-    assert "images with no row (test/1.jpg)" in str(data.load(tmp_path))
+    summary = str(data.load(tmp_path))
+    assert "images with no row (test/1.jpg), tables that change nothing (test.csv)" in summary

@@ -37,7 +37,7 @@ class Table:
         """Those of the label columns."""
         return self.sheet.headings(self.labels)
 
-    def summary(self, used_groups: Collection[str]) -> str:
+    def summary(self, name: str, used_groups: Collection[str]) -> str:
         """Says what became of each column. `used_groups` are the keys of those that gave groups."""
         sheet = self.sheet
         groups = [index for index in self.groups if key(sheet.header[index]) in used_groups]
@@ -46,7 +46,7 @@ class Table:
         for role, columns in roles.items():
             if columns:
                 parts.append(f"its {role} in {some(sheet.headings(columns), 8)}")
-        text = f"{sheet.path.name if sheet.path else sheet.name} has {', '.join(parts)}."
+        text = f"{name} has {', '.join(parts)}."
         used = {self.file, *self.labels, *self.splits, *groups}
         if unused := [index for index in _filled(sheet) if index not in used]:
             text += f" Not used: {some(sheet.headings(unused), 8)}."

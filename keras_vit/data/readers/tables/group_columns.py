@@ -96,8 +96,6 @@ def assign(dataset: Dataset, cells: pd.DataFrame, is_named: bool) -> list[str]:
         'validation split drawn by group, or `group_column=""` (--group-column) to keep the splits'
     )
     headings.refuse(dataset.name, "groups that are in two splits", [*crossing.values()], advice)
-    if not is_named:
-        note('Each group stays in one split, unless you pass `group_column=""` (--group-column).')
     if alone:
         note(f"{alone:,} images have no group, so each counts as its own.")
     return used

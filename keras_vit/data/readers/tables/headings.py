@@ -31,9 +31,10 @@ _LABELS: dict[type[Targets], tuple[str, ...]] = {
 _METADATA = re.compile(
     r"(width|height|size|channel|resolution|format|extension|byte|hash|md|sha|checksum|index"
     r"|unnamed|age|sex|gender|source|url|link|note|comment|remark|caption|text|description|title"
-    r"|prompt|date|time|timestamp|year|author|photographer|annotator|licen[cs]e|copyright|camera"
-    r"|device|scanner|exposure|hospital|site|lat|latitude|lon|longitude|weight|k?fold|frame|bbox"
-    r"|roi|[xy]m(in|ax))s?"
+    r"|prompt|date|time|timestamp|year|month|day|hour|author|photographer|annotator|uploader|owner"
+    r"|verified|reviewed|licen[cs]e|copyright|camera|lens|iso|device|scanner|exposure|brightness"
+    r"|blurred|blurry|hospital|site|location|lat|latitude|lon|longitude|weight|k?fold|batch|frame"
+    r"|bbox|roi|[xy]m(in|ax))s?"
 )
 
 

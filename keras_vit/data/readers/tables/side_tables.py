@@ -71,7 +71,7 @@ def reconcile(dataset: Dataset, files: Files, options: Options, used: list[Locat
         for image, split in zip(paths, splits, strict=True):
             if split and stated.setdefault(image, (split, table.sheet.name))[0] != split:
                 raise _conflict(image, stated[image], (split, table.sheet.name))
-        if table.groups or table.splits or splits.any():
+        if not paths.empty and (table.groups or table.splits or splits.any()):
             tables.append((dataclasses.replace(table, labels=[]), paths))
     _check_named(dataset.name, [table for table, _ in tables], options)
     dataset = _divided(dataset, stated)
@@ -79,7 +79,9 @@ def reconcile(dataset: Dataset, files: Files, options: Options, used: list[Locat
     is_named = bool(options.group_column)
     groups = group_columns.assign(dataset, pd.concat(cells), is_named) if cells else []
     for table, _ in tables:
-        note(table.summary(groups))
+        note(table.summary(ledger.name(table.sheet.name), groups))
+    if groups and not is_named:
+        note('Each group stays in one split, unless you pass `group_column=""` (--group-column).')
     ledger.use("splits or groups", [table.sheet.path for table, _ in tables if table.sheet.path])
     ledger.leave_out("tables that change nothing", unexplained(ledger))
     return dataset
@@ -126,6 +128,9 @@ def _read(
             contradictions.check_masks(table, paths, known, files)
         elif may_contradict and dataset.task in (None, "classification"):
             contradictions.check_classes(table, paths, known, dataset.class_names)
+        paths = paths[[image in known for image in paths]]  # A competition's test images are not.
+        if own and not table.splits and not paths.empty:
+            note(f"{files.ledger.name(str(path))} lists the {own} split.")
         yield table, paths, splits[paths.index]
 
 

@@ -140,6 +140,16 @@ def test_class_folders_take_their_groups_from_a_table(pets):
         load(pets, group_column="owner")
 
 
+def test_groups_are_decided_for_all_tables_at_once(pets):
+    assert load(pets, table("subject_id", 1, 1, 2, 2)).train.groups is None  # They are the classes.
+    tables = {
+        "train.csv": "id,label,slide\n1,a,S1\n2,b,S2\n3,a,S3",
+        "val.csv": "id,label,slide\n4,a,S1",
+    }
+    with pytest.raises(ValueError, match="groups that are in two splits"):
+        load(put(pets / "flat", "1.jpg", "2.jpg", "3.jpg", "4.jpg"), tables)
+
+
 def test_a_label_table_takes_splits_and_groups_from_others_unless_it_is_named(tmp_path):
     put(tmp_path, "1.jpg", "2.jpg", "3.jpg")
     others = {"people.csv": "id,subject\n1,x\n2,x\n3,y", "test.csv": "id\n3"}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_vit.config import note, some
@@ -37,10 +37,10 @@ class Table:
         """Those of the label columns."""
         return self.sheet.headings(self.labels)
 
-    def summary(self, name: str, used_groups: Collection[str]) -> str:
+    def summary(self, name: str, used_groups: Sequence[str]) -> str:
         """Says what became of each column. `used_groups` are the keys of those that gave groups."""
         sheet = self.sheet
-        groups = [index for index in self.groups if key(sheet.header[index]) in used_groups]
+        groups = sorted(headings.among(sheet, used_groups))
         roles = {"labels": self.labels, "splits": self.splits, "groups": groups}
         parts = [f"its files in {sheet.header[self.file]!r}"]
         for role, columns in roles.items():
@@ -56,7 +56,7 @@ class Table:
 def roles(sheet: Sheet, file: int, labels: list[int], options: Options) -> Table:
     """Finds the splits and the groups among the columns that are not the file or the labels."""
     free = [index for index in _filled(sheet) if index != file and index not in labels]
-    groups = group_columns.find(sheet, free, labels)
+    groups = group_columns.find(sheet, free)
     splits = split_columns.find(sheet, [index for index in free if index not in groups])
     taken = {*groups, *splits}  # These are no labels, even if the user turns them off.
     if options.group_column is not None:

@@ -28,9 +28,9 @@ _HEADING = re.compile(
 _UNKNOWN = ("", "-", "-1", "-1.0", "?", "na", "n/a", "nan", "none", "null", "unknown")
 
 
-def find(sheet: Sheet, free: list[int], labels: list[int]) -> list[int]:
+def find(sheet: Sheet, free: list[int]) -> list[int]:
     """Returns the columns that plainly name groups."""
-    return [index for index in free if _names_groups(sheet, index, labels)]
+    return [index for index in free if _names_groups(sheet, index)]
 
 
 def named(sheet: Sheet, heading: str) -> list[int]:
@@ -43,9 +43,9 @@ def named(sheet: Sheet, heading: str) -> list[int]:
     return [index]
 
 
-def _names_groups(sheet: Sheet, index: int, labels: list[int]) -> bool:
+def _names_groups(sheet: Sheet, index: int) -> bool:
     match = _HEADING.fullmatch(key(sheet.header[index]))
-    if not match or (len(labels) == 1 and _is_label_again(sheet, index, labels[0])):
+    if not match:
         return False
     noun, has_id = match.groups()
     if has_id:
@@ -57,12 +57,6 @@ def _names_groups(sheet: Sheet, index: int, labels: list[int]) -> bool:
     # A "lesion" may be L17, or a nevus.
     cells = [cell for cell in set(sheet.column(index)) if cell.lower() not in _UNKNOWN]
     return len(cells) > 2 and all(re.search(r"\d", cell) for cell in cells)
-
-
-def _is_label_again(sheet: Sheet, index: int, label: int) -> bool:
-    """Whether each group is one whole class, as it is where the task is to tell who is shown."""
-    pairs = sheet.frame[[index, label]].drop_duplicates()
-    return bool(pairs[index].is_unique and pairs[label].is_unique)
 
 
 def read(sheet: Sheet, columns: list[int], paths: pd.Series) -> pd.DataFrame:
@@ -77,7 +71,7 @@ def assign(dataset: Dataset, cells: pd.DataFrame, is_named: bool) -> list[str]:
     for name, column in cells.items():
         ids = {x: None if x.lower() in unknown else as_number(x) for x in column.dropna().unique()}
         cells[name] = column.map(ids)
-    if not (used := list(cells) if is_named else _deciding(dataset.name, cells)):
+    if not (used := list(cells) if is_named else _deciding(dataset, cells)):
         return []
     groups = _joined(cells[used])
     firsts: dict[str, tuple[str, str]] = {}  # The split and the path of each group's first image.
@@ -101,12 +95,16 @@ def assign(dataset: Dataset, cells: pd.DataFrame, is_named: bool) -> list[str]:
     return used
 
 
-def _deciding(source: str, cells: pd.DataFrame) -> list[str]:
+def _deciding(dataset: Dataset, cells: pd.DataFrame) -> list[str]:
     """Returns the columns that join some images but not all, and fit the leading one."""
     ranks = {}
     for name, column in cells.items():
         is_telling = column.nunique(dropna=False) > 1 and column.nunique() < column.count()
-        if is_telling and (match := _HEADING.fullmatch(str(name))):
+        if (
+            is_telling
+            and not _is_class_again(dataset, column)
+            and (match := _HEADING.fullmatch(str(name)))
+        ):
             ranks[str(name)] = _NOUNS.index(match[1])
     used = sorted(ranks, key=ranks.__getitem__)
     for other in used[1:]:
@@ -117,10 +115,22 @@ def _deciding(source: str, cells: pd.DataFrame) -> list[str]:
             used.remove(other)
         elif not pairs[used[0]].is_unique:
             raise ValueError(
-                f"{source} has columns whose groups cut across each other: "
+                f"{dataset.name} has columns whose groups cut across each other: "
                 f'{some([used[0], other])}. Choose one with {headings.option("group")}, or "".'
             )
     return used
+
+
+def _is_class_again(dataset: Dataset, column: pd.Series) -> bool:
+    """Whether each group is one whole class, as it is where the task is to tell who is shown."""
+    if dataset.task != "classification" or not 1 < column.nunique() == dataset.num_classes:
+        return False
+    classes: dict[str, int] = {}
+    for split in dataset.splits.values():
+        if split.labels is not None:
+            classes.update(zip(split.paths or (), split.labels.tolist(), strict=True))
+    pairs = {(cell, classes[path]) for path, cell in column.dropna().items() if path in classes}
+    return len(pairs) == len({label for _, label in pairs}) == dataset.num_classes
 
 
 def _joined(cells: pd.DataFrame) -> dict[str, str]:

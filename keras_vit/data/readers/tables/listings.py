@@ -50,7 +50,7 @@ def _share_found(sheet: Sheet, index: int, files: Files, classes: int, count: in
     cells, heading = sheet.column(index).unique(), key(sheet.header[index])
     # A count, or the number of a class or a patient, would fit 7.jpg too.
     is_id = heading in headings.FILE or heading.endswith("id")
-    are_images = is_id and len(cells) > classes and not group_columns.find(sheet, [index], [])
+    are_images = is_id and len(cells) > classes and not group_columns.find(sheet, [index])
     sample = cells[:: 1 + len(cells) // count]
     found = [x for x in sample if x and (are_images or not x.isdecimal()) and files.find(x, ())]
     return len(found) / max(len(sample), 1)

@@ -25,7 +25,7 @@ from keras_vit.data.readers.tables import (
 )
 from keras_vit.data.readers.tables.columns import Table
 from keras_vit.data.readers.tables.contradictions import WAYS_OUT, Known
-from keras_vit.data.readers.tables.headings import Options
+from keras_vit.data.readers.tables.headings import Options, key
 from keras_vit.data.readers.tables.image_lookup import Files
 from keras_vit.data.readers.tables.sheets import Sheet
 
@@ -75,16 +75,24 @@ def reconcile(dataset: Dataset, files: Files, options: Options, used: list[Locat
             tables.append((dataclasses.replace(table, labels=[]), paths))
     _check_named(dataset.name, [table for table, _ in tables], options)
     dataset = _divided(dataset, stated)
-    cells = [group_columns.read(x.sheet, x.groups, paths) for x, paths in tables if x.groups]
-    is_named = bool(options.group_column)
-    groups = group_columns.assign(dataset, pd.concat(cells), is_named) if cells else []
+    groups = group_columns.assign(dataset, _group_cells(tables), bool(options.group_column))
     for table, _ in tables:
         note(table.summary(ledger.name(table.sheet.name), groups))
-    if groups and not is_named:
+    if groups and not options.group_column:
         note('Each group stays in one split, unless you pass `group_column=""` (--group-column).')
     ledger.use("splits or groups", [table.sheet.path for table, _ in tables if table.sheet.path])
     ledger.leave_out("tables that change nothing", unexplained(ledger))
     return dataset
+
+
+def _group_cells(tables: list[Located]) -> pd.DataFrame:
+    """A heading that names groups in one table does so in all. A small one may not show it."""
+    keys = sorted({key(name) for table, _ in tables for name in table.sheet.headings(table.groups)})
+    cells = []
+    for table, paths in tables:
+        if found := headings.among(table.sheet, keys):
+            cells.append(group_columns.read(table.sheet, found, paths))
+    return pd.concat(cells) if cells else pd.DataFrame()
 
 
 def _check_named(source: str, tables: list[Table], options: Options) -> None:
@@ -158,7 +166,7 @@ def _side_table(path: Path, dataset: Dataset, files: Files, options: Options) ->
 
 def _refuse_splits_of_groups(sheet: Sheet) -> None:
     every = list(sheet.frame)
-    if (groups := group_columns.find(sheet, every, [])) and split_columns.find(sheet, every):
+    if (groups := group_columns.find(sheet, every)) and split_columns.find(sheet, every):
         raise ValueError(
             f"{sheet.name} has a split for each {sheet.header[groups[0]]!r}, but names no images. "
             'Join it to them in a DataFrame, or pass `split_column=""` (--split-column).'

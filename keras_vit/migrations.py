@@ -102,11 +102,6 @@ def default_rates(saved: Record, usual_rates: Record) -> dict[str, Any]:
     return {name: recipe[name] for name in saved.get("default_rates", assumed)}
 
 
-def held_out_ignoring_copies(saved: Record) -> bool:
-    """Release 0.1.0 drew the validation split with no regard to duplicate images."""
-    return bool(saved) and "pictures" not in saved
-
-
 def class_order(saved: Record, names: list[str]) -> list[str]:
     """Returns the order of a run's classes. Release 0.1.0 sorted numbered folders as text."""
     saved_names = saved.get("model", {}).get("class_names")

@@ -54,7 +54,9 @@ def test_train_predict_and_evaluate(tmp_path, capsys):
     assert [line["predictions"][0]["label"] for line in lines] == ["red", "blue"]
     assert [list(entry) for entry in lines[0]["predictions"]] == [["label", "probability"]] * 2
     _, out, _ = call(capsys, "evaluate", run, photos, "--json")
-    assert json.loads(out).items() >= {"accuracy": 1, "examples": 24, "auc": 1}.items()
+    assert (
+        json.loads(out).items() >= {"accuracy": 1, "examples": 3, "left_out": 21, "auc": 1}.items()
+    )
 
 
 @pytest.mark.any_backend
@@ -252,10 +254,10 @@ class TestCommands:
         _, out, _ = call(capsys, "evaluate", tmp_path / "run", *source, "--json")
         assert (
             json.loads(out).items()
-            >= {"accuracy": 1, "examples": 23, "mean_average_precision": 1}.items()
+            >= {"accuracy": 1, "examples": 3, "mean_average_precision": 1}.items()
         )
         _, out, _ = call(capsys, "evaluate", tmp_path / "run", *source)
-        assert out.splitlines()[-1].split() == ["warm", "7", *["1.0000"] * 4]
+        assert out.splitlines()[-1].split() == ["warm", "1", *["1.0000"] * 4]
         _, out, _ = call(capsys, "predict", tmp_path / "run", photos / "green/0.jpg", "--json")
         likely = {x["label"] for x in json.loads(out)["predictions"] if x["probability"] > 0.5}
         assert likely == {"cold", "leafy"}

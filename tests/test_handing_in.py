@@ -64,8 +64,10 @@ def test_a_run_of_folds_answers_as_an_ensemble(tmp_path, capsys, blank_pictures)
     lines = call(capsys, "predict", run, photos, "--json")[1].splitlines()
     said = [[tuple(x.values()) for x in json.loads(line)["predictions"]] for line in lines]
     close(chances(said), np.mean(each, axis=0))
-    split = data.load(photos, validation_fraction=0).train
-    close(evaluation.evaluate(Ensemble.from_folds(run), split).probabilities, np.mean(each, axis=0))
+    new = pixels(3), np.arange(3)
+    ensemble = Ensemble.from_folds(run)
+    each = [evaluation.evaluate(model, new).probabilities for model in ensemble.models]
+    close(evaluation.evaluate(ensemble, new).probabilities, np.mean(each, axis=0))
     with pytest.raises(ValueError, match="Ensemble.from_folds"):
         ViT.from_preset(run)
     with pytest.raises(ValueError, match="must not differ in `image_size`"):

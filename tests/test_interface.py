@@ -22,7 +22,9 @@ RECORD = ROOT / "tests" / "interface.txt"
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").iterdir()]
 MANUAL = "".join(x.read_text() for x in PAGES if x.is_file() and x.name != "development.md")
 # Only `data.load` makes a split. The manual has these words, but as members of other classes.
-INTERNAL = re.compile(r"keras_vit\.data\.Split(\(|\.(examples|groups|images|read)\b)")
+INTERNAL = re.compile(
+    r"keras_vit\.data\.(Split(\(|\.(examples|groups|images|read)\b)|Dataset(\.splits|\(_division))"
+)
 
 
 def public(module=keras_vit):

@@ -30,5 +30,6 @@ def test_no_module_uses_anothers_private_names():
                 is_inherited = ast.unparse(node.value) in ("self", "cls", "super()")
                 if not is_inherited and node.attr not in defined:
                     uses.append((path.name, node.attr))
-    # These are not ours: a named tuple's method, and PyTorch's oneDNN kernels.
-    assert [use for use in uses if use[1] != "_replace" and use[0] != "torch_cpu.py"] == []
+    # These are not ours: a named tuple's methods, and PyTorch's oneDNN kernels.
+    uses = [use for use in uses if use[1] not in ("_asdict", "_replace")]
+    assert [use for use in uses if use[0] != "torch_cpu.py"] == []

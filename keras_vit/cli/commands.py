@@ -8,17 +8,17 @@ from argparse import Namespace
 from typing import Any
 
 from keras_vit import data as datasets
-from keras_vit import evaluation, inspection, training
+from keras_vit import evaluation, inspection, migrations, training
 from keras_vit import export as exporting
 from keras_vit.backend import replicas
-from keras_vit.checkpoints import PRESETS
+from keras_vit.checkpoints import PRESETS, keras_file
 from keras_vit.cli.predict import open_named
 from keras_vit.cli.predict import predict as predict
 from keras_vit.config import as_table, checks, fields_of, say, warn
 from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, zero_shot
 from keras_vit.tasks import task_of
-from keras_vit.training import folds, self_check
+from keras_vit.training import folds, self_check, summary
 from keras_vit.training.distillation import comparison
 
 _ARCHITECTURE_FLAGS = ("lora_rank", "frozen_blocks", "merge_tokens")
@@ -91,22 +91,37 @@ def evaluate(arguments: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         model = None if arguments.zero_shot else open_named(arguments.model, None)
         dataset = _load(arguments, validation_fraction=0, **_label_options(model, arguments))
-        name = next(name for name in ("test", "validation", "train") if getattr(dataset, name))
-        split = getattr(dataset, name)
+        given = dataset.division.given
+        name = next(name for name in ("test", "validation", "train") if name in given)
+        split = given[name]
         if model is None:
             model = open_named(arguments.model, dataset.class_names, split.multi_label)
         report = evaluation.evaluate(
             model, split, verbose=sys.stderr.isatty(), views=arguments.views
         )
-    if name == "train":
+    provenance = training.provenance_of([model], [split])
+    if name == "train" and not provenance:
         warn(
             f"{dataset.name} has no test or validation split, so all its images were measured. "
             "If the model trained on them, this overstates its accuracy."
         )
     images = f"{report.examples:,} " + ("images" if name == "train" else f"{name} images")
+    chosen_by = None if name == "test" else _epoch_chosen_by(arguments.model)
+    if chosen_by and provenance.kept_apart(split.images.hashes()).any():
+        images += f", which {summary.selection_note(chosen_by)}"
+    if report.left_out:
+        images += f", without {report.left_out:,} that the model trained on"
     say(json.dumps(report.as_json()) if arguments.json else report.as_text(images))
     if arguments.output:
         report.save(arguments.output)
+
+
+def _epoch_chosen_by(name: str) -> str | None:
+    """Returns the metric by which a run's validation images chose its epoch, if they did."""
+    file = keras_file(name)
+    if file is None or not (run := training.RunFolder(file.parent)).has("metrics.json"):
+        return None
+    return migrations.run_metrics(run.read_json("metrics.json")).get("epoch_chosen_by")
 
 
 def _label_options(model: Any, arguments: Namespace) -> dict[str, Any]:
@@ -128,11 +143,12 @@ def _few_shot(arguments: Namespace) -> None:
     if arguments.output:
         raise ValueError("--output does not go with --shots, which has no per-class results.")
     with contextlib.redirect_stdout(sys.stderr):
-        dataset = _load(arguments)
+        dataset, model = _load(arguments), ImageModel.from_preset(arguments.model)
+        earlier = training.provenance_of([model], dataset.division.given.values())
+        dataset = dataset.divided(dataset.division.after(earlier))
         # With a test split to measure on, no training image needs to be held out.
         train = (dataset.test and dataset.full_train) or dataset.train
         test = dataset.test or dataset.validation
-        model = ImageModel.from_preset(arguments.model)
         table = evaluation.few_shot_table(
             model, train, test, arguments.shots, verbose=sys.stderr.isatty()
         )

@@ -1,6 +1,6 @@
 """Data sets, augmentation and the tf.data pipeline. TensorFlow is imported on first use."""
 
-from keras_vit.data import batched, names, pipeline
+from keras_vit.data import batched, duplicates, holdout, names, pipeline
 from keras_vit.data.augmentation import augmenter
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.randaugment import RandAugment
@@ -13,10 +13,12 @@ from keras_vit.data.augmentation.steps import (
     RandomCrop,
     RandomErasing,
 )
-from keras_vit.data.dataset import SPLITS, Dataset
+from keras_vit.data.dataset import Dataset
+from keras_vit.data.division import DRAWN, SPLITS, Division
 from keras_vit.data.holdout import even_spread, hold_out
 from keras_vit.data.load import SAMPLE, is_sample, load
 from keras_vit.data.pipeline import prepare
+from keras_vit.data.provenance import PROVENANCE_FILE, Provenance, hashes_of
 from keras_vit.data.readers import cache, tfds
 from keras_vit.data.readers.cache import stamp_of
 from keras_vit.data.readers.in_memory import from_files, image_sources
@@ -28,7 +30,7 @@ from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.sources.concatenation import ConcatenatedImages
 from keras_vit.data.sources.files import ImageFiles
 from keras_vit.data.sources.streams import ImageStream
-from keras_vit.data.splits import Draw, Split, with_range_of
+from keras_vit.data.splits import Split, with_range_of
 from keras_vit.data.targets import (
     TARGETS,
     Classes,

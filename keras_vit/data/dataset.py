@@ -3,13 +3,12 @@
 import dataclasses
 
 from keras_vit.config import as_table, checks
-from keras_vit.data.holdout import fold_numbers
+from keras_vit.data.division import SPLITS, Division
 from keras_vit.data.sources.files import ImageFiles
-from keras_vit.data.splits import Draw, Split
+from keras_vit.data.splits import Split
 from keras_vit.data.targets import Tags, Targets
 from keras_vit.images import ranges
 
-SPLITS = ("train", "validation", "test")
 _SHOWN = 20  # Classes, and files that were left out.
 
 
@@ -40,6 +39,7 @@ class Dataset:
     full_train: Split | None = dataclasses.field(default=None, repr=False)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     notes: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    _division: Division | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         # Files have been scanned, so all the splits can share one range at no cost.
@@ -65,10 +65,17 @@ class Dataset:
         return (multi_label or labelled or [Targets()])[0]
 
     @property
-    def draw(self) -> Draw | None:
-        """How `validation` was held out of the training images, unless either has been replaced."""
-        draw = None if self.validation is None else self.validation.draw
-        return draw if draw is not None and draw.rest is self.train else None
+    def division(self) -> Division:
+        """How the splits came from the source's. One that the user has replaced is as given."""
+        made = self._division
+        if made is None or any(made.splits[x] is not getattr(self, x) for x in SPLITS[:2]):
+            return Division.of(self.splits)
+        return made if made.splits["test"] is self.test else made.with_test(self.test)
+
+    def divided(self, division: Division) -> "Dataset":
+        """Returns the data set with the splits of this division."""
+        splits: dict = division.splits
+        return dataclasses.replace(self, **splits, _division=division)
 
     @property
     def num_classes(self) -> int:
@@ -89,24 +96,20 @@ class Dataset:
         """Returns a data set for each fold of a cross-validation.
 
         Each training image is in the `validation` of just one of them. Every fold has its share
-        of each class, and no group of a `group_column` is on both sides. Images that `load` held
-        out take part, a validation split of the source's own does not, and `test` stays.
+        of each class, and no duplicate or group is on both sides. Images that `load` held out
+        take part, a validation split of the source's own does not, and `test` stays.
 
         Example:
-            >>> [len(fold.validation) for fold in keras_vit.data.load("sample").folds(4)]
-            [250, 250, 250, 250]
+            >>> sum(len(fold.validation) for fold in keras_vit.data.load("sample").folds(4))
+            1000
         """
-        if (images := self.full_train or self.train) is None:
+        if self.train is None:
             raise ValueError(f"{self.name} has no training split to divide into folds.")
         count, seed = checks.integer("count", count, 2), checks.integer("seed", seed, 0)
-        numbers = fold_numbers(images, count, seed)
-        folds = []
-        for number in range(count):
-            train, validation = images.divide(numbers == number, seed, fold=(number, count))
-            folds.append(
-                dataclasses.replace(self, train=train, validation=validation, full_train=None)
-            )
-        return folds
+        division = self.division
+        if division.fold or division.splits["full_train"] is not self.full_train:
+            division = Division.of(self.splits | {"train": self.full_train or self.train})
+        return [self.divided(fold) for fold in division.folds(count, seed)]
 
     def __str__(self) -> str:
         lines = [f"{self.name}: {self.targets}", self._counts()]
@@ -116,6 +119,7 @@ class Dataset:
             lines.append(
                 "In images of over 8 bits, {:g} is black and {:g} white.".format(*pixel_range)
             )
+        lines += self.division.left_out()
         lines += [note.splitlines()[0] for note in self.notes]
         lines += [f"Left out {path}: {why}" for path, why in list(self.skipped.items())[:_SHOWN]]
         return "\n".join(lines).encode(errors="backslashreplace").decode()  # Names are any bytes.

@@ -1,18 +1,18 @@
-"""Divides a split so that each part has its share of every class, and no group is in two."""
+"""Draws images so that each part has its share of every class, and no group is in two.
+
+A `unit` is what must stay on one side: a group, such as a patient, or a set of similar images.
+"""
 
 from collections import Counter, defaultdict
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from keras_vit.config import note, warn
-from keras_vit.data.sources.files import ImageFiles
+from keras_vit.data import duplicates
 from keras_vit.data.splits import Split
 
-_ALL_COPIES = (
-    "The images are copies of so few others that the validation split shares some with training."
-)
+_NEVER_CUT = 12  # So many similar images stay together even in a small data set.
 
 
 def even_spread(count: int, most: int) -> np.ndarray:
@@ -20,103 +20,109 @@ def even_spread(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).astype(int)
 
 
-def hold_out(
-    split: Split, fraction: float, seed: int, by_content: bool = False
-) -> tuple[Split, Split | None]:
-    """Returns the rest and a seeded share of each class. No class loses its last image.
+def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
+    """Returns the rest and a seeded share of each class, with no regard to duplicates."""
+    held = draw(split, split.groups, fraction, seed)
+    return (split.subset(~held), split.subset(held)) if held.any() else (split, None)
 
-    With `by_content`, files that are copies of each other stay on one side.
-    """
-    if not fraction:
-        return split, None
-    held = _held(split, fraction, seed, by_content)
-    if not held.any() and by_content and (held := _held(split, fraction, seed, False)).any():
-        note(_ALL_COPIES)
-    if held.any():
-        return split.divide(held, seed, fraction=fraction)
-    if split.groups is not None:
+
+def units_of(split: Split, folds: int | None = None) -> np.ndarray | None:
+    """Returns each image's unit for a validation split or for folds, or `None` if all are alone."""
+    if not split.images.is_quick_to_hash:
+        return split.groups
+    hashes, groups = split.images.hashes(), split.groups
+    if (hashes["digest"] == hashes["digest"][0]).all():
+        return groups
+    largest = max(len(split) // (folds or 5), _NEVER_CUT)
+    if groups is not None:
+        largest = max(largest, 2 * np.unique(groups, return_counts=True)[1].max())
+    else:  # Any number of exact copies can stay in training, but each fold takes its share.
+        groups = np.arange(len(split)) if folds else hashes["digest"]
+    units, is_cut = duplicates.merge_similar(groups, hashes, largest)
+    if is_cut:
         warn(
-            "There are too few groups to hold one out, so there is no validation split. If they "
-            'need not stay together, pass `group_column=""` (--group-column).'
+            "Too many images are duplicates of each other for all to stay on one side of a split, "
+            "as a video's frames or a placeholder are. They are divided where they differ most."
         )
-    return split, None
+    if split.groups is not None:
+        return units if units.max() + 1 < len(np.unique(split.groups)) else split.groups
+    sizes = np.bincount(units)
+    if not (together := sizes[sizes > 1]).size:
+        return None
+    note(
+        f"{together.sum():,} images are duplicates or nearly so, in {len(together):,} sets. Each "
+        "set stays on one side of the validation split."
+    )
+    return units
 
 
-def _held(split: Split, fraction: float, seed: int, by_content: bool) -> np.ndarray:
-    """Returns whether each image is held out, which is never true of all."""
-    groups, held = _groups(split, by_content), np.zeros(len(split), bool)
-    copies = copy_numbers(split) if by_content else None
-    if groups is None:
+def draw(split: Split, units: np.ndarray | None, fraction: float, seed: int) -> np.ndarray:
+    """Returns whether each image is held out. No class loses its last image."""
+    held = np.zeros(len(split), bool)
+    if not fraction or not len(split):
+        return held
+    if units is not None and split.groups is not None:
+        held = _deal_groups(split, units, np.array([1 - fraction, fraction]), seed) == 1
+    else:
         strata = _strata(split)
         order = _shuffled_by_class(strata, seed)
         for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
             held[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
-        if copies is not None:
-            held = _with_copies_together(held, copies, strata, order)
-    else:
-        held = _deal_groups(split, groups, np.array([1 - fraction, fraction]), seed) == 1
-
+        if units is not None:
+            held = _with_units_together(held, units, strata, order)
     # Strata alone do not keep every class in training, where images or groups have several.
-    present = split.targets.classes_present() if split.multi_label or groups is not None else None
-    if present is not None:
-        present, units = present.tocsc(), copies if groups is None else groups
-        for label in np.flatnonzero((present.sum(axis=0) > 0) & (~held @ present == 0)):
-            first = present.indices[present.indptr[label]]
-            held[first if units is None else units == units[first]] = False
+    if split.multi_label or split.groups is not None:
+        held = sparing_each_class(split, held, units)
     return held & (not held.all())
 
 
-def copy_numbers(split: Split) -> np.ndarray | None:
-    """Returns a number for each file that only its exact copies share, if any file has one."""
-    if not isinstance(split.images, ImageFiles):
-        return None
-    digests = np.array(split.images.digests(), "uint64")
-    distinct, numbers = np.unique(digests, return_inverse=True)
-    return numbers if len(distinct) < len(split) else None
+def sparing_each_class(split: Split, taken: np.ndarray, units: np.ndarray | None) -> np.ndarray:
+    """Returns `taken` without the first unit of each class that it would take whole."""
+    taken = taken.copy()
+    if (present := split.targets.classes_present()) is not None:
+        present = present.tocsc()
+        for label in np.flatnonzero((present.sum(axis=0) > 0) & (~taken @ present == 0)):
+            first = present.indices[present.indptr[label]]
+            taken[first if units is None else units == units[first]] = False
+    return taken
 
 
-def _groups(split: Split, by_content: bool) -> np.ndarray | None:
-    """Returns the split's groups, of which any two that share a file's content count as one."""
-    groups = split.groups
-    if groups is None or not by_content or (copies := copy_numbers(split)) is None:
-        return groups
-    size = groups.max() + copies.max() + 2
-    links = sparse.coo_array(
-        (np.ones(len(split)), (groups, groups.max() + 1 + copies)), (size, size)
-    )
-    return csgraph.connected_components(links, directed=False)[1][groups]
-
-
-def _with_copies_together(
-    held: np.ndarray, copies: np.ndarray, strata: np.ndarray, order: np.ndarray
+def _with_units_together(
+    held: np.ndarray, units: np.ndarray, strata: np.ndarray, order: np.ndarray
 ) -> np.ndarray:
-    """Draws as many of each class again, in the same order, but each image with its copies."""
+    """Draws as many of each class again, in the same order, but each image with its unit."""
     wanted, left = Counter(strata[held].tolist()), Counter(strata.tolist())
-    members = defaultdict(list)
-    for index in order.tolist():
-        members[copies[index]].append(index)
-    held = np.zeros(len(held), bool)
-    for indices in members.values():
-        counts = Counter(strata[indices].tolist())
-        if wanted[strata[indices[0]]] > 0 and all(left[c] > count for c, count in counts.items()):
+    members, stratum = defaultdict(list), strata.tolist()
+    for index, unit in zip(order.tolist(), units[order].tolist(), strict=True):
+        members[unit].append(index)
+
+    def excess(indices: list[int]) -> int:
+        return max(len(indices) - 2 * wanted[stratum[indices[0]]], 0)
+
+    held, begun = np.zeros(len(held), bool), set[int]()
+    for indices, is_large in [(x, excess(x) > 0) for x in sorted(members.values(), key=excess)]:
+        # A unit that would swamp its class's share is the last resort.
+        if wanted[stratum[indices[0]]] <= 0 or (is_large and stratum[indices[0]] in begun):
+            continue
+        counts = Counter(stratum[index] for index in indices)
+        if all(left[c] > count for c, count in counts.items()):
             held[indices] = True
             wanted.subtract(counts)
             left.subtract(counts)
+            begun.update(counts)
     return held
 
 
-def fold_numbers(split: Split, count: int, seed: int) -> np.ndarray:
+def fold_numbers(split: Split, units: np.ndarray | None, count: int, seed: int) -> np.ndarray:
     """Returns the fold, from 0, in which each image is for validation."""
-    groups = _groups(split, by_content=True)
-    groups = copy_numbers(split) if groups is None else groups
-    if groups is not None and len(np.unique(groups)) < count:
-        groups = _groups(split, by_content=False)  # Copies leave too few to deal out.
-    units = len(split) if groups is None else len(np.unique(groups))
-    if units < count:
-        kind = "images" if groups is None else "groups"
-        raise ValueError(f"{count} folds need at least {count} {kind}, but there are {units}.")
-    if groups is not None:
-        return _deal_groups(split, groups, np.full(count, 1 / count), seed)
+    if units is not None and len(np.unique(units)) < count:
+        units = split.groups  # Duplicates leave too few to deal out.
+    available = len(split) if units is None else len(np.unique(units))
+    if available < count:
+        kind = "images" if units is None else "groups"
+        raise ValueError(f"{count} folds need at least {count} {kind}, but there are {available}.")
+    if units is not None:
+        return _deal_groups(split, units, np.full(count, 1 / count), seed)
     numbers = np.empty(len(split), int)
     numbers[_shuffled_by_class(_strata(split), seed)] = np.arange(len(split)) % count
     return numbers

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +15,6 @@ from keras_vit.data.targets import Tags, Targets
 
 # A decoded record: its "image", and its "label" and its sample "weight" if it has them.
 Example = dict[str, Tensor]
-
-
-class Draw(NamedTuple):
-    """How a validation split was drawn. A run stores it, and so resumes on the same images."""
-
-    whole: "Split"
-    held: np.ndarray  # Whether each of the whole's images is for validation.
-    rest: "Split"
-    seed: int
-    fraction: float | None = None  # That `data.load` was asked to hold out, or else
-    fold: tuple[int, int] | None = None  # the fold's number, and the count of folds.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -42,7 +31,6 @@ class Split:
     targets: Targets = dataclasses.field(default_factory=Targets)
     weights: np.ndarray | None = None  # Sample weights. A stream has its own in its records.
     groups: np.ndarray | None = None  # A number for each image's patient, video or such.
-    draw: Draw | None = None  # Set on a validation split that was held out of another.
 
     def __len__(self) -> int:
         return len(self.images)
@@ -115,12 +103,6 @@ class Split:
                 "`balance_classes=True`."
             )
         return self.at(indices)
-
-    def divide(self, held: np.ndarray, seed: int, **how: Any) -> tuple["Split", "Split"]:
-        """Returns the images that are not `held`, and those that are. `how` is for their `Draw`."""
-        rest, validation = self.subset(~held), self.subset(held)
-        validation.draw = Draw(self, held, rest, seed, **how)
-        return rest, validation
 
     def at(self, indices: np.ndarray) -> "Split":
         """As `subset`, but files and arrays may be taken in any order, and more than once."""

@@ -1,16 +1,12 @@
 """Gives a data set that has just been read its validation split."""
 
-import dataclasses
-
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.holdout import hold_out
+from keras_vit.data.division import Division
 
 
 def with_validation(dataset: Dataset, fraction: float, seed: int) -> Dataset:
-    """Holds out a share of the training images, unless the source has its own validation split."""
-    if dataset.train is None or dataset.validation is not None:
-        return dataset
-    train, validation = hold_out(dataset.train, fraction, seed, by_content=True)
-    return dataclasses.replace(
-        dataset, train=train, validation=validation, full_train=dataset.train
-    )
+    """Drops training images that are held out too, and draws a validation split if need be."""
+    division = Division.of(dataset.splits, seed, fraction)
+    if dataset.train is not None and dataset.train.paths:  # A stream is read only for a run.
+        division = division.without_duplicates()
+    return dataset.divided(division.with_validation())

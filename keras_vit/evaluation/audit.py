@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from keras_vit import data, outputs
 from keras_vit.checkpoints import PresetName
 from keras_vit.config import listed
-from keras_vit.data import ImageFiles, image_sources
-from keras_vit.evaluation import audit_files, duplicates, embedding_cache, label_errors
+from keras_vit.data import duplicates, hashes_of, image_sources
+from keras_vit.evaluation import audit_files, embedding_cache, label_errors
 from keras_vit.evaluation.search import encoder_of
 from keras_vit.models import ImageModel
 
@@ -74,10 +72,12 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
     """
     if not isinstance(dataset, data.Dataset):
         dataset = data.load(dataset, validation_fraction=0)
+    if dataset.division.left_out():  # Duplicates across splits are what it is to show.
+        dataset = dataset.divided(dataset.division.as_given())
     if output is not None:
         outputs.check(Path(output) / name for name in audit_files.NAMES)
     splits = dataset.splits
-    vectors, sketches = _features(preset, list(splits.values()))
+    vectors = _features(preset, list(splits.values()))
 
     split_names = [name for name, split in splits.items() for _ in range(len(split))]
     images = [
@@ -86,18 +86,14 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
         for x in split.paths or (f"{name}/{i}" for i in range(len(split)))
     ]
     labels = label_errors.labels_of(dataset, list(splits.values()))
-    files = [x.images for x in splits.values() if isinstance(x.images, ImageFiles)]
-    digests = (
-        np.array([x for images in files for x in images.digests()], "uint64") if files else None
-    )
-
-    groups = duplicates.copy_groups(sketches, digests)
+    hashes = hashes_of(split.images for split in splits.values())
+    groups = duplicates.duplicate_sets(hashes)
     described = [
         {
             "images": [images[i] for i in group],
             "splits": [split_names[i] for i in group],
             "labels": [labels.of(i) for i in group],
-            "exact": len(np.unique((sketches if digests is None else digests)[group], axis=0)) == 1,
+            "exact": len(set(hashes["digest"][group])) == 1,
             "crosses_splits": len({split_names[i] for i in group}) > 1,
             "labels_differ": len({labels.of(i) for i in group}) > 1,
         }
@@ -120,32 +116,28 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
     return found
 
 
-def _features(preset: Any, splits: list[data.Split]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each image's features and its sketch. Only one model is open at a time."""
+def _features(preset: Any, splits: list[data.Split]) -> np.ndarray:
+    """Returns each image's features. Only one model is open at a time."""
     if preset is not None:
         return _embed(encoder_of(preset), splits)
     parts = []
     for name, pooling in _DEFAULTS.items():
         options = {"num_classes": 0, "pooling": pooling, "crop_fraction": None}
-        vectors, sketches = _embed(
-            ImageModel.from_preset(PresetName(name), True, **options), splits
-        )
+        vectors = _embed(ImageModel.from_preset(PresetName(name), True, **options), splits)
         vectors -= vectors.mean(axis=0)
         vectors /= max(float(np.linalg.norm(vectors)), 1e-12) / len(vectors) ** 0.5
         parts.append(vectors.astype("float16"))
-    return np.concatenate(parts, axis=1), sketches
+    return np.concatenate(parts, axis=1)
 
 
-def _embed(model: ImageModel, splits: list[data.Split]) -> tuple[np.ndarray, np.ndarray]:
+def _embed(model: ImageModel, splits: list[data.Split]) -> np.ndarray:
     sources = [image_sources(split) for split in splits]
     if all(split.paths for split in splits):  # In one piece, so that no copy need be joined.
         sources = [[path for paths in sources for path in paths]]
     parts = [embedding_cache.embed(model, images) for images in sources]
     if faults := [str(error) for part in parts for error in part.faults.values()]:
         raise ValueError(f"{len(faults):,} images cannot be read:{listed(faults)}")
-    if len(parts) == 1:
-        return parts[0].vectors, parts[0].sketches
-    return np.concatenate([x.vectors for x in parts]), np.concatenate([x.sketches for x in parts])
+    return parts[0].vectors if len(parts) == 1 else np.concatenate([x.vectors for x in parts])
 
 
 def _units(splits: list[data.Split], groups: list[list[int]]) -> np.ndarray:
@@ -156,6 +148,4 @@ def _units(splits: list[data.Split], groups: list[list[int]]) -> np.ndarray:
             _, firsts, which = np.unique(numbers, True, True)
             pairs += zip(start + firsts[which], range(start, start + len(split)), strict=True)
         start += len(split)
-    ends = tuple(np.array(pairs, int).reshape(-1, 2).T)
-    graph = sparse.coo_array((np.ones(len(pairs)), ends), (start, start))
-    return csgraph.connected_components(graph, directed=False)[1]
+    return duplicates.components(start, *np.array(pairs, int).reshape(-1, 2).T)

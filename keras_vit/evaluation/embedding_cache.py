@@ -9,35 +9,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from keras_vit.backend import replicas
 from keras_vit.config import warn
 from keras_vit.data import cache, stamp_of
-from keras_vit.images import to_uint8
 from keras_vit.inference import forward, prefetched, readable_batches, with_progress
 from keras_vit.models import ImageModel, feature_model
 
-SKETCH = (16, 16, 3)
-_VERSION = 1  # Raise it when an embedding or a sketch would come out differently.
+_VERSION = 2  # Raise it when an embedding would come out differently.
 _BATCH = 16
-_TABLE = "CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, vector, sketch)"
+_TABLE = "CREATE TABLE IF NOT EXISTS images (path PRIMARY KEY, stamp, vector)"
 
 
 class Embedded(NamedTuple):
-    """Each image's features and a tiny copy of it, or else why it cannot be read, by its index."""
+    """Each image's features, or else why it cannot be read, by its index."""
 
     vectors: np.ndarray
-    sketches: np.ndarray
     faults: dict[int, Exception]
 
 
 def embed(model: ImageModel, images: Any) -> Embedded:
     """Embeds a list of paths, with the cache, or any other images that have a length."""
     count, body = len(images), feature_model(model)
-    found = Embedded(
-        np.zeros((count, body.output_shape[-1]), "float32"), np.zeros((count, *SKETCH), "uint8"), {}
-    )
+    found = Embedded(np.zeros((count, body.output_shape[-1]), "float32"), {})
     if not isinstance(images, list):
         for _ in _fill(found, model, range(count), images):
             pass
@@ -50,14 +44,10 @@ def embed(model: ImageModel, images: Any) -> Embedded:
         for index, (key, stamp) in enumerate(zip(keys, stamps, strict=True)):
             if row := store.get(key, stamp):
                 found.vectors[index] = np.frombuffer(row[0], "float32")
-                found.sketches[index] = np.frombuffer(row[1], "uint8").reshape(SKETCH)
             else:
                 new.append(index)
         for batch in _fill(found, model, new, [images[index] for index in new]):
-            store.put(
-                (keys[i], stamps[i], found.vectors[i].tobytes(), found.sketches[i].tobytes())
-                for i in batch
-            )
+            store.put((keys[i], stamps[i], found.vectors[i].tobytes()) for i in batch)
     return found
 
 
@@ -69,14 +59,7 @@ def _fill(
     numbered = zip(indices, coming, strict=True)
     for rows, pixels in readable_batches(numbered, _BATCH, found.faults.__setitem__):
         found.vectors[rows] = forward(feature_model(model), pixels, _BATCH, alone=True)
-        found.sketches[rows] = list(map(_sketch, pixels))
         yield rows
-
-
-def _sketch(pixels: np.ndarray) -> np.ndarray:
-    visible = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
-    picture = Image.fromarray(to_uint8(visible)).convert("RGB")
-    return np.asarray(picture.resize(SKETCH[:2], Image.Resampling.LANCZOS))
 
 
 class _Store:
@@ -90,16 +73,16 @@ class _Store:
             self.database = sqlite3.connect(self.path, timeout=30)
             self.database.execute(_TABLE)
 
-    def get(self, key: bytes, stamp: str) -> tuple[bytes, bytes] | None:
+    def get(self, key: bytes, stamp: str) -> tuple[bytes] | None:
         with self._giving_up():
-            query = "SELECT vector, sketch FROM images WHERE path = ? AND stamp = ?"
+            query = "SELECT vector FROM images WHERE path = ? AND stamp = ?"
             return self.database.execute(query, (key, stamp)).fetchone() if self.database else None
         return None
 
     def put(self, rows: Iterable[tuple[Any, ...]]) -> None:
         if self.database:
             with self._giving_up(), self.database:
-                self.database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
+                self.database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?)", rows)
 
     def close(self) -> None:
         if self.database:

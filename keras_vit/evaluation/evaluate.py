@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_vit.config import CLASSIFIERS, ModelConfig, checks, config_of
 from keras_vit.data import TARGETS, Classes, ImageArray, Split, batched, class_labels, pipeline
+from keras_vit.evaluation.untrained import Untrained
 from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
 from keras_vit.models import PredictionMethods, guards, measure
 from keras_vit.tasks import (
@@ -15,7 +16,6 @@ from keras_vit.tasks import (
     RegressionReport,
     Report,
     SegmentationReport,
-    Task,
     choose_task,
 )
 
@@ -29,7 +29,10 @@ def evaluate(
     verbose: bool = False,
     views: int = 1,
 ) -> Report | MultiLabelReport | RegressionReport | SegmentationReport:
-    """Measures a model on every image of a split. The model need not be compiled.
+    """Measures a model on a split. The model need not be compiled.
+
+    Images that a run has trained the model on are left out, and so are their duplicates. The
+    report's `left_out` counts them.
 
     Classes are matched by name, and one that the model lacks is an error. A model without
     names must have as many outputs as the split has classes, in the same order. Each image counts
@@ -54,37 +57,57 @@ def evaluate(
         >>> evaluate(model, keras_vit.data.load("sample").test).examples
         500
     """
-    source, config, is_batched = split, config_of(model), batched.is_batched(split)
+    config, untrained = config_of(model), Untrained(model)
     if class_names is not None:
         config = config.replace(class_names=class_names)
-    if is_batched:
-        names = batched.class_names(source)
+    source = getattr(split, "prepared_from", None)
+    if source is not None and untrained.knows_any(source):  # A split is matched more surely.
+        split = source
+    if batched.is_batched(split):
+        names = batched.class_names(split)
         kind = Classes if names else TARGETS[config.task]
-        split = Split(ImageArray(np.empty(0)), kind(None, names))  # The batches' names alone.
+        empty = Split(ImageArray(np.empty(0)), kind(None, names))  # The batches' names alone.
+        _check_measurable(model, config, empty)
+        batches = untrained.batches(
+            batched.each_batch(split, config, empty.targets.encoder(config))
+        )
+        report = _report(model, config, empty, batches, batch_size, verbose, views)
     else:
         guards.check_takes_pixels(model)
-        split = pipeline.as_split(source, config)
-    task = choose_task(config, split.task)
-    _check_measurable(model, config, split, task)
-    if is_batched:
-        batches = batched.each_batch(source, config, split.targets.encoder(config))
-    else:
-        batches = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
-        if task.gives_masks and len(keras.tree.flatten(batches.element_spec)) == 3:
-            # The report reads whole images from the split, and not these batches.
-            check_equal_weights(np.concatenate([weights for *_, weights in batches]))
+        with untrained.opened(split, config) as split:
+            _check_measurable(model, config, split)
+            prepared = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
+            is_weighted = len(keras.tree.flatten(prepared.element_spec)) == 3
+            if is_weighted and choose_task(config, split.task).gives_masks:
+                # The report reads whole images from the split, and not these batches.
+                check_equal_weights(np.concatenate([weights for *_, weights in prepared]))
+            report = _report(model, config, split, prepared, batch_size, verbose, views)
+    untrained.tell()
+    object.__setattr__(report, "left_out", untrained.left_out)  # Reports are frozen.
+    return report
+
+
+def _report(
+    model: Any,
+    config: ModelConfig,
+    split: Split,
+    batches: Any,
+    batch_size: int,
+    verbose: bool,
+    views: int,
+) -> Any:
     if views != 1 and not isinstance(model, PredictionMethods):  # The data says what its task is.
+        task = choose_task(config, split.task)
         if task.name not in CLASSIFIERS:
             raise ValueError("`views` needs one of this package's models, or else a classifier.")
         config = config.replace(task=task.name)
     run = with_views(model, config, views, batch_size, alone=False)
-    report: Any = measure(model, config, split, outputs_for_batches(run, batches, verbose), run)
-    return report
+    return measure(model, config, split, outputs_for_batches(run, batches, verbose), run)
 
 
-def _check_measurable(model: Any, config: ModelConfig, split: Split, task: Task) -> None:
+def _check_measurable(model: Any, config: ModelConfig, split: Split) -> None:
     """Refuses a model whose outputs cannot be matched to the split's labels."""
-    is_ours = isinstance(model, PredictionMethods)
+    is_ours, task = isinstance(model, PredictionMethods), choose_task(config, split.task)
     split.targets.check_task(config.task if is_ours else task.name)
     if is_ours:
         guards.check_head(model)

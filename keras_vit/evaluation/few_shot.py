@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_vit.config import ModelConfig, checks, config_of, headless
 from keras_vit.data import Split, pipeline, with_range_of
+from keras_vit.evaluation.untrained import Untrained
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import guards, without_head
 
@@ -63,7 +64,9 @@ def few_shot_table(
     if not shots or not isinstance(seeds, Sequence) or not seeds:
         raise ValueError(f"`shots` and `seeds` must be lists. Received {shots} and {seeds!r}.")
     guards.check_takes_pixels(model)
-    train, test = pipeline.as_split(train), pipeline.as_split(test)
+    untrained = Untrained(model)
+    train, test = pipeline.as_split(train), untrained.split(pipeline.as_split(test))
+    untrained.tell()
     labels, test_labels = _labels(train), _labels(test)
     if train.class_names and test.class_names:
         index = {name: label for label, name in enumerate(train.class_names)}

@@ -60,7 +60,7 @@ def search(
     else:
         [wanted] = text_embeddings(preset or BY_WORDS, [text])
         model = encoder_of(preset or BY_WORDS)
-    vectors, _, faults = embedding_cache.embed(model, paths)
+    vectors, faults = embedding_cache.embed(model, paths)
     if len(faults) == len(paths):
         raise ValueError(f"No image in {folder} can be read:{listed(map(str, faults.values()))}")
     if faults:

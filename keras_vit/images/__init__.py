@@ -1,6 +1,15 @@
 """Decoding and resizing one image, without TensorFlow."""
 
-from keras_vit.images import jpeg, label_maps, limits, pictures, ranges, reading, signatures
+from keras_vit.images import (
+    hashing,
+    jpeg,
+    label_maps,
+    limits,
+    pictures,
+    ranges,
+    reading,
+    signatures,
+)
 from keras_vit.images.label_maps import IGNORED
 from keras_vit.images.pixels import (
     LUMA,

@@ -4,6 +4,7 @@ import enum
 import io
 import re
 
+import numpy as np
 from PIL import Image
 
 from keras_vit.images import pictures
@@ -43,6 +44,16 @@ def check(content: bytes) -> State:
             return State.SPARE_BYTES
         raise ValueError(f"its data is damaged ({error})") from None
     return State.SOUND
+
+
+def preview(content: bytes, least: int) -> np.ndarray | None:
+    """Returns the stored pixels as small as sides of `least` allow, if the data is `SOUND`."""
+    import simplejpeg
+
+    try:
+        return simplejpeg.decode_jpeg(content, min_height=least, min_width=least, strict=True)
+    except ValueError:
+        return None
 
 
 def reduced(image: Image.Image, content: bytes, least: int) -> Image.Image | None:

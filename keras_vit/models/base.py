@@ -20,6 +20,7 @@ from keras_vit.config import (
     place_of,
     versions,
 )
+from keras_vit.data import Provenance
 from keras_vit.layers import without_memory, without_random_weights
 from keras_vit.models import guards, outer_model_checks, quantization, weights
 from keras_vit.models.fit import FitMethods
@@ -101,6 +102,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
                 )
             cls._class_for(saved.config, preset)  # Raises for another family.
             state_of(saved).origin = weights.digest(saved)
+            state_of(saved).provenance = Provenance.of_model_file(file)
             if load_weights and not overrides:
                 return saved
             return saved._derive(overrides, load_weights)
@@ -131,7 +133,9 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         options |= {key: overrides.pop(key) for key in _KERAS_ARGUMENTS if key in overrides}
         checkpoint = checkpoints.adapt(weights.snapshot(self, load_weights), overrides)
         model = self._from_checkpoint(checkpoint, options)
-        state_of(model).origin = state_of(self).origin if load_weights else None
+        if load_weights:
+            state_of(model).origin = state_of(self).origin
+            state_of(model).provenance = state_of(self).provenance
         old, new = self.config, model.config
         freezing_changed = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
         if load_weights and "trainable" not in options and not freezing_changed:

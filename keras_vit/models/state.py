@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from keras_vit.data import Provenance
+
 
 @dataclasses.dataclass
 class ModelState:
@@ -12,12 +14,14 @@ class ModelState:
 
     Attributes:
         origin: The `weights.digest` of the checkpoint that the weights started from, if any.
+        provenance: The images that runs have trained it on, and those that they held out.
         measured: The digest of the weights that a run measured, with the run's metrics.
         quantizations: Each call of `quantize`, as `quantization.record` returns it.
         feature_model: The model without its head, once it has been built.
     """
 
     origin: str | None = None
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
     measured: tuple[str, dict[str, Any]] | None = None
     quantizations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     feature_model: keras.Model | None = None

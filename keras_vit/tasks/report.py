@@ -55,6 +55,7 @@ class BaseReport:
     DETAILS: ClassVar[tuple[str, ...]] = ()  # Further attributes for the JSON.
     TITLES: ClassVar[Mapping[str, str]] = {}  # Of the metrics whose names say too little.
     files: list[str] | None
+    left_out: int = 0  # Images that were not scored, since the model trained on them.
 
     @property
     def examples(self) -> int:
@@ -111,7 +112,8 @@ class BaseReport:
 
     def as_json(self) -> dict[str, Any]:
         """Returns the metrics and the details as JSON values."""
-        return {name: getattr(self, name) for name in (*self.METRICS, "examples", *self.DETAILS)}
+        names = (*self.METRICS, "examples", "left_out", *self.DETAILS)
+        return {name: getattr(self, name) for name in names}
 
     def as_text(self, images: str) -> str:
         """Returns the metrics and the breakdown. `images` says what they were measured on."""

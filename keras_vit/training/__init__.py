@@ -5,6 +5,7 @@ from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, Muon, Warmu
 from keras_vit.training import self_check
 from keras_vit.training.build import adapted_copy, open_model
 from keras_vit.training.named_recipes import get_recipe, list_recipes
+from keras_vit.training.provenance import provenance_of
 from keras_vit.training.recipe import Recipe, deciding_fields, is_self_supervised
 from keras_vit.training.run_folder import RunFolder
 from keras_vit.training.train import Run, train

@@ -3,9 +3,8 @@
 import os
 import statistics
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from keras_vit import data
 from keras_vit.backend import Placement
@@ -14,11 +13,13 @@ from keras_vit.inference import outputs_for_batches
 from keras_vit.models import measure
 from keras_vit.tasks import BaseReport, Batches, task_of, write_rows
 from keras_vit.training import calibration, manifest
-from keras_vit.training.build import disambiguate_preset
+from keras_vit.training.build import disambiguate_preset, is_random
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.options import verbosity
+from keras_vit.training.provenance import provenance_of
 from keras_vit.training.recipe import is_self_supervised
 from keras_vit.training.run_folder import FOLDS, RunFolder
+from keras_vit.training.stored_split import split_for_run
 from keras_vit.training.summary import of_folds
 from keras_vit.training.train import Run, train
 
@@ -40,16 +41,25 @@ def train_each(
     if not dataset.class_names:
         raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
-    if is_self_supervised(get_recipe(recipe, **fields)):
+    resolved = get_recipe(recipe, **fields)
+    if is_self_supervised(resolved):
         raise ValueError("Folds measure a model against labels, and this recipe learns without.")
     start = disambiguate_preset(start, output)
     if "preset" in options:
         options["preset"] = disambiguate_preset(options["preset"], output)
     folds = dataset.folds(count, seed)
+    checkpoint = None if is_random(start, resolved) else start or options.get("preset")
+    earlier = provenance_of([checkpoint, options.get("teacher")], dataset.division.given.values())
+    fold_folders = [RunFolder(Path(output, f"fold_{n}")) for n in range(1, count + 1)]
+    folds = [split_for_run(x, earlier, place) for x, place in zip(folds, fold_folders, strict=True)]
+    if any(fold.validation is None for fold in folds):
+        raise ValueError(
+            f"The starting model or the teacher has trained on so many images of {dataset.name} "
+            f"that too few are left to score {count} folds. Start from the preset that it did."
+        )
     with RunFolder(output) as folder:
         folder.claim({"recipe": {}, "folds": count, "seed": seed}, lambda saved: saved)
         folder.check_free(_OUT_OF_FOLD)
-        fold_folders = [RunFolder(folder.path / f"fold_{n}") for n in range(1, count + 1)]
         if not any(fold_folder.has_work() for fold_folder in fold_folders):
             for fold_folder, fold in zip(fold_folders, folds, strict=True):
                 # Record every fold now, so that they stay disjoint if an image is lost later.
@@ -59,9 +69,7 @@ def train_each(
         for number, (fold_folder, fold) in enumerate(zip(fold_folders, folds, strict=True), 1):
             if verbosity(options.get("verbose", "auto")):
                 say(f"Fold {number} of {count}")
-            fold = manifest.with_stored_split(fold_folder, fold)
-            assert fold.draw is not None
-            indices = np.flatnonzero(fold.draw.held).tolist()  # Name images without paths.
+            indices = fold.division.drawn.tolist()  # Name images without paths.
             is_pending = not fold_folder.has_work() and manifest.lists_files(fold_folder)
             if is_pending and not manifest.stored_dataset(fold_folder, fold):
                 raise ValueError(f"{folder.path} holds folds of other data. Choose another folder.")

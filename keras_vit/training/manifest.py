@@ -3,7 +3,8 @@
 Reloading the data without them would draw another validation split, with images already trained on.
 
 For each split NAME the file has `NAME` (see `_keys`), `NAME_targets` and `NAME_groups`. Release
-0.2.0 wrote only the first. Where the validation split was drawn, `held` marks its images.
+0.2.0 wrote only the first. For each of the source's own splits, `NAME_roles` is from the run's
+`Division`, and `NAME_left_out` has the keys of the images that it does not use.
 """
 
 import dataclasses
@@ -11,15 +12,25 @@ import hashlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_vit import outputs
 from keras_vit.config import listed, warn
-from keras_vit.data import SPLITS, Dataset, Draw, ImageFiles, Split, names, unreadable_files
-from keras_vit.training.run_folder import SKIPPED, RunFolder
+from keras_vit.data import (
+    SPLITS,
+    Dataset,
+    Division,
+    ImageFiles,
+    Provenance,
+    Split,
+    hashes_of,
+    names,
+    unreadable_files,
+)
+from keras_vit.training.run_folder import SETTINGS, SKIPPED, SWEEP, RunFolder
 
 _FILE = f"{outputs.OWN}/roster.npz"
 # More unreadable images than both limits suggest a missing disk, so the run stops.
@@ -29,39 +40,77 @@ Arrays = dict[str, np.ndarray]
 
 
 def record(folder: RunFolder, dataset: Dataset) -> None:
-    """Records each split's images, targets and groups, and how the validation split was drawn."""
+    """Records each split's images, targets and groups, and how the source was divided."""
     arrays: dict = {
         f"{name}_targets": _target_hashes(split) for name, split in _splits(dataset).items()
     }
     for name, split in _file_splits(dataset).items():
         arrays |= {name: _keys(split), f"{name}_groups": _groups(split)}
-    arrays["is_validation_drawn"] = dataset.draw is not None or dataset.full_train is not None
-    if dataset.draw is not None:
-        arrays |= {"draw": _draw_key(dataset.draw), "held": dataset.draw.held}
+    division = dataset.division
+    arrays["division"] = _division_key(division)
+    arrays["is_validation_drawn"] = len(division.drawn) > 0 or dataset.full_train is not None
+    for name, split in division.given.items():
+        arrays[f"{name}_roles"] = division.roles[name]
+        if isinstance(split.images, ImageFiles) and (indices := division.unused(name)).size:
+            arrays[f"{name}_left_out"] = _keys(split.at(indices))[:, 1]
     if _splits(dataset):
         folder.write(_FILE, lambda path: np.savez(path, **arrays))
 
 
-def with_stored_split(folder: RunFolder, dataset: Dataset) -> Dataset:
-    """Returns the data with the run's own validation split, if that was drawn in the same way.
-
-    The same images, fraction and seed may give another split in a later release.
-    """
-    stored, draw = _read(folder), dataset.draw
-    if draw is None or "held" not in stored or np.array_equal(stored["held"], draw.held):
-        return dataset
-    if stored["draw"] != _draw_key(draw):
-        return dataset
-    options = {"fraction": draw.fraction, "fold": draw.fold}
-    train, validation = draw.whole.divide(stored["held"], draw.seed, **options)
-    return dataclasses.replace(dataset, train=train, validation=validation)
+def stored_division(folder: RunFolder, division: Division) -> Division | None:
+    """Returns the run's own division, if that was of the same images with the same options."""
+    stored = _read(folder)
+    if stored.get("division") != _division_key(division):
+        return None
+    roles = {name: stored[f"{name}_roles"] for name in division.given}
+    return dataclasses.replace(division, roles=roles)
 
 
-def _draw_key(draw: Draw) -> str:
-    """Identifies the images and the options from which a validation split was drawn."""
-    groups = None if draw.whole.groups is None else _hash(draw.whole.groups.tolist())
-    images = draw.whole.fingerprint(), draw.whole.content_digest(), groups
-    return ascii((images, draw.seed, draw.fraction, draw.fold))
+def _division_key(division: Division) -> str:
+    images = {}
+    for name, split in sorted(division.given.items()):
+        groups = None if split.groups is None else _hash(split.groups.tolist())
+        images[name] = split.fingerprint(), split.content_digest(), groups
+    return ascii((images, division.seed, division.fraction, division.fold))
+
+
+def is_validation(folder: RunFolder, split: Split) -> np.ndarray:
+    """Returns whether each of these files is in the run's validation split."""
+    return np.isin(_keys(split)[:, 1], _stored_keys(_read(folder), "validation"))
+
+
+def has_validation(folder: RunFolder, split: Split) -> bool:
+    """Whether these are the files of the run's validation split."""
+    is_files = isinstance(split.images, ImageFiles)
+    return is_files and np.array_equal(_keys(split), _read(folder).get("validation", ()))
+
+
+def provenance(folder: RunFolder, splits: Iterable[Split]) -> Provenance:
+    """Finds the images of a run that recorded no hashes among these files, by their keys."""
+    stored = _read(folder)
+    splits = [split for split in splits if isinstance(split.images, ImageFiles)]
+    if "train" not in stored or not splits or not folder.has(SETTINGS):
+        return Provenance()
+    class_names = folder.settings()["model"]["class_names"] or []
+    label_of = {name: label for label, name in enumerate(class_names)}
+    keys = []
+    for split in splits:
+        labels = split.targets.keys() or [None] * len(split)
+        # A class that was added since then has renumbered the others.
+        former = [
+            label_of.get(split.class_names[x], x) if isinstance(x, int) else x for x in labels
+        ]
+        keys.append(np.stack([_keys(split)[:, 1], _keys(split, former)[:, 1]], axis=1))
+    hashes, all_keys = hashes_of(split.images for split in splits), np.concatenate(keys)
+    # After a sweep, a run trains on its drawn validation split too.
+    trained = "full_train" if folder.has(SWEEP) and "full_train" in stored else "train"
+    is_trained = np.isin(all_keys, _stored_keys(stored, trained)).any(axis=1)
+    is_held = np.isin(all_keys, _stored_keys(stored, "validation", "test")).any(axis=1)
+    return Provenance(hashes[is_trained], hashes[is_held & ~is_trained])
+
+
+def _stored_keys(stored: Arrays, *names: str) -> np.ndarray:
+    return np.concatenate([np.zeros(0, "<u8"), *(stored[x][:, 1] for x in names if x in stored)])
 
 
 def lists_files(folder: RunFolder) -> bool:
@@ -85,11 +134,11 @@ def stored_dataset(folder: RunFolder, dataset: Dataset) -> Dataset | None:
     if "train" not in stored:
         return None
 
-    parts = {name: splits[name] for name in SPLITS if name in splits}
-    whole, starts = _concatenate(parts)
     is_same = splits.keys() == stored.keys() & {*SPLITS, "full_train"} and all(
         np.array_equal(_keys(split), stored[name]) for name, split in splits.items()
     )
+    parts = dataset.splits if is_same else _used_by_run(stored, dataset)
+    whole, starts = _concatenate(parts)
     if is_same and "train_targets" not in stored:  # Release 0.2.0 stored no more to compare.
         return None if folder.has_work() else dataset
     bad = dataset.skipped | (folder.read_json(SKIPPED) if folder.has(SKIPPED) else {})
@@ -103,6 +152,17 @@ def stored_dataset(folder: RunFolder, dataset: Dataset) -> Dataset | None:
         _refuse_if_started(folder, change)
         return None
     return dataset if is_same else _restore_splits(dataset, stored, indices, whole, bad)
+
+
+def _used_by_run(stored: Arrays, dataset: Dataset) -> dict[str, Split]:
+    """Returns the source's splits without the images that the run left out when it began."""
+    if not dataset.division.left_out() and not any(x.endswith("_left_out") for x in stored):
+        return dataset.splits
+    parts = dict(dataset.division.given)
+    for name, split in parts.items():
+        if f"{name}_left_out" in stored:
+            parts[name] = split.subset(~np.isin(_keys(split)[:, 1], stored[f"{name}_left_out"]))
+    return {name: split for name, split in parts.items() if len(split)} or dataset.splits
 
 
 def _refuse_if_started(folder: RunFolder, change: str) -> None:
@@ -288,10 +348,10 @@ def _target_hashes(split: Split) -> np.ndarray:
     return np.array([_hash(signature) for signature in signatures], "<u8")
 
 
-def _keys(split: Split) -> np.ndarray:
+def _keys(split: Split, labels: list[Any] | None = None) -> np.ndarray:
     """Returns `(images, 3)` hashes: of the name; of the name, content and label; of the label."""
     files = _files(split)
-    labels = split.targets.keys() or [None] * len(split)
+    labels = labels or split.targets.keys() or [None] * len(split)
     rows = []
     for path, info, label in zip(files.paths, files.infos, labels, strict=True):
         stem = _stem(path)

@@ -7,7 +7,6 @@ to a default, so the run ends as it would have under its own release.
 
 import dataclasses
 import json
-import re
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,17 @@ import numpy as np
 from keras_vit import data, migrations
 from keras_vit.checkpoints import PRESETS, PresetName
 from keras_vit.config import checks
-from keras_vit.data import SPLITS, TARGETS, Classes, Dataset, ImageFiles, Split, hold_out, is_sample
+from keras_vit.data import (
+    SPLITS,
+    TARGETS,
+    Classes,
+    Dataset,
+    ImageFiles,
+    Provenance,
+    Split,
+    is_sample,
+)
 from keras_vit.models import ImageModel
-from keras_vit.training import manifest
 from keras_vit.training.build import (
     Start,
     check_built_as_asked,
@@ -33,8 +40,10 @@ from keras_vit.training.distillation.inputs import (
 from keras_vit.training.named_recipes import get_recipe
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.procedures.pretraining import unwrap_autoencoder
+from keras_vit.training.provenance import provenance_of
 from keras_vit.training.recipe import MEMORY_FIELDS, Recipe, for_preset, is_self_supervised
-from keras_vit.training.run_folder import FOLDS, RunFolder
+from keras_vit.training.run_folder import RunFolder
+from keras_vit.training.stored_split import leading_settings, own_settings, split_for_run
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
 _SAMPLE_OVERRIDES = {"image_size": 64, "epochs": 2}
@@ -51,6 +60,7 @@ class RunPlan:
     Attributes:
         start: The user's model, or the name to build one from, or `None` for the recipe's.
         request: What the user asked for, as JSON values. All else was left to defaults.
+        earlier: What the starting model and the teacher have trained on.
         is_format_1: Whether it, or its first fold, began under a release that stored no plan.
     """
 
@@ -61,6 +71,7 @@ class RunPlan:
     procedure: Procedure
     distillation: DistillationInputs | None
     request: dict[str, Any]
+    earlier: Provenance
     is_format_1: bool = False
 
     def record(self) -> dict[str, Any]:
@@ -99,7 +110,14 @@ def plan_run(
         dataset = data.load(dataset, task=start.config.task if has_own_task else None)
     distillation = distillation_inputs(dataset, teacher, unlabelled)
     recipe, procedure = resolve_recipe(start, dataset, recipe, overrides, distillation)
-    plan = RunPlan(start, dataset, recipe, seed, procedure, distillation, request)
+    checkpoint = start or disambiguate_preset(recipe.preset, output)
+    learns_from = [
+        None if is_random(start, recipe) else checkpoint,
+        distillation and distillation.teacher.model,
+    ]
+    earlier = provenance_of(learns_from, dataset.division.given.values())
+    dataset = split_for_run(dataset, earlier, folder)
+    plan = RunPlan(start, dataset, recipe, seed, procedure, distillation, request, earlier)
     if folder is not None:
         plan = _with_stored_plan(plan, folder, overrides)
 
@@ -150,20 +168,21 @@ def resolve_recipe(
     return recipe, procedure
 
 
+def splits_for_recipe(dataset: Dataset, recipe: Recipe) -> Dataset:
+    """After a sweep the paper trains on the held-out images too, which leaves no validation."""
+    if not isinstance(recipe.learning_rate, tuple) or dataset.full_train is None:
+        return dataset
+    return dataclasses.replace(dataset, train=dataset.full_train, validation=None, full_train=None)
+
+
 def _with_stored_plan(plan: RunPlan, folder: RunFolder, overrides: dict[str, Any]) -> RunPlan:
-    """Returns the plan with the defaults and the split that the folder's run began with."""
-    saved = folder.settings() if folder.has_work() else {}
-    dataset = manifest.with_stored_split(folder, plan.dataset) if saved else plan.dataset
-    if migrations.held_out_ignoring_copies(saved):
-        dataset = _held_out_ignoring_copies(dataset)
-    names = migrations.class_order(saved, dataset.class_names)
+    """Returns the plan with the defaults that the folder's run began with."""
+    dataset = plan.dataset
+    names = migrations.class_order(own_settings(folder), dataset.class_names)
     if names != dataset.class_names:
         dataset = _with_class_order(plan.start, dataset, names)
 
-    is_fold = re.fullmatch(r"fold_\d+", folder.path.name) and (folder.path.parent / FOLDS).is_file()
-    if is_fold:  # Folds form an ensemble, so all follow the first.
-        first = RunFolder(folder.path.parent / "fold_1")
-        saved = first.settings() if first.has_work() else {}
+    saved = leading_settings(folder)
     recipe = plan.recipe
     has_floats = bool(dataset.train and dataset.train.images.extremes(True))
     if saved.get("plan", {}).get("request") == plan.request and plan.request["recipe"]:
@@ -204,14 +223,6 @@ def _format_1_recipe(plan: RunPlan, saved: dict[str, Any], rules: dict[str, Any]
         rules = rules | {name: saved["model"][name] for name in ("image_size", "mean", "std")}
         recipe = recipe.replace(architecture=rules | dict(recipe.architecture))
     return recipe.replace(augment=saved["recipe"]["augment"]) if recipe.adapt_augment else recipe
-
-
-def _held_out_ignoring_copies(dataset: Dataset) -> Dataset:
-    draw = dataset.draw
-    if draw is None or draw.fraction is None:
-        return dataset
-    train, validation = hold_out(draw.whole, draw.fraction, draw.seed)
-    return dataclasses.replace(dataset, train=train, validation=validation)
 
 
 def _with_class_order(start: Start, dataset: Dataset, names: list[str]) -> Dataset:

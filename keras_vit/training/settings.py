@@ -10,9 +10,9 @@ from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, create, fields_of
 from keras_vit.data import SPLITS, pipeline
 from keras_vit.models import ImageModel, saved_precision, state_of, weights
-from keras_vit.training import manifest
+from keras_vit.training import manifest, provenance
 from keras_vit.training.options import Options
-from keras_vit.training.plan import MODEL_FIELDS, RunPlan
+from keras_vit.training.plan import MODEL_FIELDS, RunPlan, splits_for_recipe
 from keras_vit.training.recipe import Recipe, checkpoint_rate_fields, deciding_fields
 from keras_vit.training.run_folder import RunFolder
 
@@ -68,8 +68,13 @@ def claim_run_folder(
     folder.claim(settings, migrate, notes=notes)
     if original is None:
         manifest.record(folder, dataset)
+    splits = splits_for_recipe(dataset, recipe)
+    pool = splits.train
+    assert pool is not None
     if distillation:
-        distillation.begin(folder, dataset, options.say)
+        distillation.begin(folder, dataset, plan.earlier, plan.is_format_1, options.say)
+        pool = distillation.pool(pool)
+    state_of(model).provenance = provenance.record(folder, plan.earlier, splits, pool)
     return dataclasses.replace(plan, recipe=recipe, dataset=dataset)
 
 

@@ -22,7 +22,7 @@ from keras_vit.training.callbacks import Progress
 from keras_vit.training.distillation import teacher_logits
 from keras_vit.training.distillation.loop import loop_for
 from keras_vit.training.options import Options, verbosity
-from keras_vit.training.plan import RunPlan, plan_run
+from keras_vit.training.plan import RunPlan, plan_run, splits_for_recipe
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.report_page import effective_recipe, format_call
@@ -199,7 +199,7 @@ def _fit_skipping_unreadable(
         if dataset.skipped:
             folder.write_json(SKIPPED, dataset.skipped)
         try:
-            splits = _splits_for_recipe(dataset, plan.recipe)
+            splits = splits_for_recipe(dataset, plan.recipe)
             recipe, progress = _fit(model, splits, plan.recipe, folder, options)
             recipe = effective_recipe(recipe, plan.start, model)
             fitted = calibration.calibrate(model, splits.validation, recipe, folder, options)
@@ -212,13 +212,6 @@ def _fit_skipping_unreadable(
                 dataset = readable
             elif not (plan.distillation and plan.distillation.drop_unreadable(folder)):
                 raise
-
-
-def _splits_for_recipe(dataset: data.Dataset, recipe: Recipe) -> data.Dataset:
-    """After a sweep the paper trains on the held-out images too, which leaves no validation."""
-    if not isinstance(recipe.learning_rate, tuple) or dataset.full_train is None:
-        return dataset
-    return dataclasses.replace(dataset, train=dataset.full_train, validation=None, full_train=None)
 
 
 def _fit(

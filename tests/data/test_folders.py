@@ -202,8 +202,8 @@ def test_a_missing_extra_is_not_taken_for_damage(tmp_path, monkeypatch):
 
 def test_a_second_scan_reads_only_what_has_changed(tmp_path, cache, monkeypatch):
     put(tmp_path, "a/1.png", "a/2.png", "b/1.png")
-    first, read, examine = data.load(tmp_path), [], scanning._form
-    monkeypatch.setattr(scanning, "_form", lambda path: read.append(path) or examine(path))
+    first, read, examine = data.load(tmp_path), [], scanning._examine
+    monkeypatch.setattr(scanning, "_examine", lambda path: read.append(path) or examine(path))
     assert (
         Split.fingerprint(data.load(tmp_path).train) == Split.fingerprint(first.train) and not read
     )

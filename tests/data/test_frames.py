@@ -73,6 +73,7 @@ def test_no_patient_is_on_both_sides_and_each_image_is_held_out_once(frame, phot
 def test_any_groups_divide_without_an_empty_fold_or_a_lost_class(rows, count):
     labels, groups = np.array(rows).T
     split = array_split(groups.reshape(-1, 1, 1, 1), labels, list("abcd"))
+    split.images.is_quick_to_hash = False  # Its pixels only name each image's group.
     for fold in data.Dataset("any", list("abcd"), split).folds(count):
         counts = np.bincount(fold.validation.labels, minlength=4)
         assert np.abs(counts - np.bincount(labels, minlength=4) / count).max() < 1
@@ -81,9 +82,7 @@ def test_any_groups_divide_without_an_empty_fold_or_a_lost_class(rows, count):
         for fold in data.Dataset("any", list("abcd"), split).folds(count):
             sides = [set(side.images.pixels.ravel()) for side in (fold.train, fold.validation)]
             assert all(sides) and not sides[0] & sides[1]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_vit.data.holdout.warn", str)
-        assert set(hold_out(split, 0.3, 0)[0].labels) == set(labels)
+    assert set(hold_out(split, 0.3, 0)[0].labels) == set(labels)
 
 
 def test_groups_that_cannot_be_kept_apart_are_an_error(frame, photos):

@@ -67,7 +67,9 @@ class TestLoading:
         images, masks = next(iter(data.prepare(pets.train, model, training=True)))
         assert np.array_equal(images, PAINTS[masks]) and len(masks) == 11
         run = training.train(model, pets, epochs=4, learning_rate=3e-3, verbose=0)
-        assert evaluation.evaluate(run.model, pets.test).pixel_accuracy > 0.5
+        report = evaluation.evaluate(run.model, pets.test)
+        # The test images are in the training split too, so the run has left those copies out.
+        assert report.pixel_accuracy > 0.5 and (report.examples, report.left_out) == (3, 0)
 
     def test_numbers(self, data_dir):
         with pytest.raises(ValueError, match=r"suit regression are \['label', 'weight', 'pose'\]"):

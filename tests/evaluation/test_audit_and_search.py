@@ -14,7 +14,8 @@ from sklearn.linear_model import Ridge
 
 import keras_vit
 from keras_vit import data, evaluation, training
-from keras_vit.evaluation import duplicates, embedding_cache, label_errors, out_of_fold
+from keras_vit.data import duplicates
+from keras_vit.evaluation import embedding_cache, label_errors, out_of_fold
 from tests.evaluation.test_uneven_classes import Page
 from tests.helpers import COLOURS, close, photo, tiny, trained
 from tests.models.test_zero_shot import with_words
@@ -123,7 +124,7 @@ def test_memory_does_not_grow_with_the_pairs():
     labels = sparse.csr_array(np.eye(3)[rng.integers(0, 3, 20_000)])
     vectors = rng.random((20_000, 64), "float32")
     tracemalloc.start()
-    groups = duplicates.copy_groups(sketches)
+    groups = duplicates.duplicate_sets(data.ImageArray(sketches).hashes())
     label_errors._OneClass(list("abc"), labels).suspects(vectors, np.arange(20_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -211,7 +212,7 @@ def test_a_run_of_the_first_release_keeps_the_split_that_it_drew(tmp_path, blank
     with warnings.catch_warnings(action="ignore"):
         training.train(start, data.Dataset("photos", ["a", "b"], train, validation), **options)
         settings = json.loads((tmp_path / "run/settings.json").read_text())
-        del settings["pictures"], settings["recipe"]["monitor"]
+        del settings["pictures"], settings["plan"], settings["recipe"]["monitor"]
         (tmp_path / "run/settings.json").write_text(json.dumps(settings))
         shutil.rmtree(tmp_path / "run/.keras_vit")
         training.train(start, today, **options)

@@ -139,8 +139,9 @@ class TestOnOneBackend:
         call(capsys, "predict", run, table.parent, "--csv", tmp_path / "a.csv")
         said = pd.read_csv(tmp_path / "a.csv").price
         result = json.loads(call(capsys, "evaluate", run, table, "--json")[1])
-        assert result["examples"] == 24
-        close(result["r2"], metrics.r2_score(truth[:, 0], said), 1e-3)
+        assert (result["examples"], result["left_out"]) == (12, 12)
+        is_held = held.fold.to_numpy() == 1
+        close(result["r2"], metrics.r2_score(truth[is_held, 0], said[is_held]), 1e-3)
         status, _, err = call(capsys, "predict", run, table.parent, "--output", tmp_path / "x")
         assert status and "use --csv" in err
 

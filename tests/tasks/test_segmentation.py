@@ -257,9 +257,10 @@ class TestOnOneBackend:
         assert status and "Nothing was replaced" in err
 
         result = json.loads(call(capsys, "evaluate", run, tmp_path / "scenes", "--json")[1])
-        expected = scores(masks, model.segment(sorted(photos.glob("*.png"))))
+        held = data.load(tmp_path / "scenes", task="segmentation").validation.paths
+        expected = scores(masks[[int(path[-6:-4]) for path in held]], model.segment(held))
         close([result["mean_iou"], result["pixel_accuracy"]], expected)
-        assert result["examples"] == 16 and expected[0] > 0.6
+        assert (result["examples"], result["left_out"]) == (2, 14) and expected[0] > 0.6
 
     def test_the_wrong_method_or_settings_name_the_right_ones(self):
         model = trained(new_model())

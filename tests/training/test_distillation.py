@@ -270,7 +270,7 @@ class TestOnOneBackend:
         own, held = (pipeline.as_split(form(part)) for part in (images[:2], images[2:5]))
         dataset = data.Dataset("noise", [], own, held)
         course = distillation_inputs(dataset, by_colour(), form(images))
-        course.begin(training.RunFolder(tmp_path), dataset, print)
+        course.begin(training.RunFolder(tmp_path), dataset, data.Provenance(), False, print)
         [found] = data.prepare(course.pool(own).relabelled(np.zeros((6, 3))), student())
         close(found[0].numpy(), images[[0, 1, 5, 6, 7, 8]])
 

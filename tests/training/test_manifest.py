@@ -115,12 +115,13 @@ def test_a_run_of_the_first_release_keeps_its_order_of_numbered_folders(tmp_path
         )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(data.names, "in_order", sorted)
+        patch.setattr(data.holdout, "units_of", lambda _: None)
         unbroken = train(tmp_path / "photos", None)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "photos", tmp_path / "run", callbacks=before_epoch(1, interrupt))
     shutil.rmtree(tmp_path / "run/.keras_vit")
     saved = json.loads((tmp_path / "run/settings.json").read_text())
-    del saved["pictures"]
+    del saved["pictures"], saved["plan"]
     (tmp_path / "run/settings.json").write_text(json.dumps(saved, indent=2))
 
     assert data.load(tmp_path / "photos").class_names == ["2", "9", "10"]

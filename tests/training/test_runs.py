@@ -122,7 +122,8 @@ class TestRuns:
         run = training.train(start, colours, "paper_finetune_small", output, **options)
         assert json.loads((output / "sweep.json").read_text()) == {"1e+38": None, "0.05": 1}
         assert (run.metrics["learning_rate"], run.metrics["test_accuracy"]) == (0.05, 1)
-        assert "on 27 images" in capsys.readouterr().out and not list(output.rglob("sweep_*"))
+        # Of the 27 training images, two are in the test split too.
+        assert "on 25 images" in capsys.readouterr().out and not list(output.rglob("sweep_*"))
 
     @pytest.mark.any_backend
     def test_a_sweep_reports_nothing_of_images_that_it_trained_on(self, tmp_path, blank_pictures):

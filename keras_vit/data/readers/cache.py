@@ -1,7 +1,10 @@
 """The folder for unpacked archives, the results of scans, and embeddings. It is safe to delete."""
 
+import contextlib
 import hashlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from platformdirs import user_cache_dir
@@ -25,3 +28,12 @@ def stamp_of(path: str) -> str:
     except OSError:
         return "0 absent"
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@contextlib.contextmanager
+def writing(place: Path) -> Iterator[Path]:
+    """Yields a path to write to. The file takes its place in the cache only once it is whole."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=place.parent) as folder:
+        yield (draft := Path(folder, "draft"))
+        draft.replace(place)

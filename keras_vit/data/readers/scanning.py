@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import importlib.util
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,10 +16,11 @@ from tqdm import tqdm
 
 from keras_vit.config import listed, some, warn
 from keras_vit.data.readers import cache
+from keras_vit.data.sources.base import digest_of
 from keras_vit.data.sources.files import FileForm, FileInfo, ImageFiles
-from keras_vit.images import Range, jpeg, limits, pictures, ranges, reading, signatures
+from keras_vit.images import Range, hashing, jpeg, limits, pictures, ranges, reading, signatures
 
-_VERSION = 3  # Raise it when a file's form would come out differently.
+_VERSION = 4  # Raise it when a file's form or its hash would come out differently.
 _TOLD_APART = (ImportError, signatures.NotAnImageError)
 _CHUNK = 64  # Files that a thread takes at a time.
 _THREADS = 8  # Each may hold a decoded image.
@@ -78,8 +77,9 @@ def scan(paths: Sequence[str], owner: Path) -> Scan:
     def examine(chunk: list[str]) -> None:
         for path in chunk:
             try:
-                form, extremes = _form(path)
-                known[path] = FileInfo(form, stamps[path], _digest(path), extremes)
+                form, extremes, pixels = _examine(path)
+                perceptual = hashing.perceptual_hash(pixels).hex()
+                known[path] = FileInfo(form, stamps[path], _digest(path), perceptual, extremes)
             except Exception as error:  # Each decoder has its own exceptions for damage.
                 known.pop(path, None)
                 kind = next(k for k in (*_TOLD_APART, Exception) if isinstance(error, k))
@@ -120,7 +120,7 @@ def unreadable_files(files: ImageFiles) -> dict[str, str]:
     for path, found in zip(files.paths, files.infos, strict=True):
         if cache.stamp_of(path) != found.stamp:
             try:
-                _form(path)
+                _examine(path)
             except Exception as error:
                 faults[path] = reading.why_unreadable(error)
     return faults
@@ -128,35 +128,40 @@ def unreadable_files(files: ImageFiles) -> dict[str, str]:
 
 def _digest(path: str) -> int:
     with open(path, "rb", buffering=0) as file:
-        return int.from_bytes(hashlib.sha256(file.read()).digest()[:8])
+        return digest_of(file.read())
 
 
-def _form(path: str) -> tuple[FileForm, Range | None]:
+def _examine(path: str) -> tuple[FileForm, Range | None, np.ndarray]:
+    """Returns a file's form, its extremes if it needs them, and pixels that are fit to hash."""
     with open(path, "rb") as file:
         format = signatures.format_of(file)
         if format == "JPEG":
             with pictures.opened(file, format) as image:
                 file.seek(0)
                 content = file.read()
-                state = jpeg.check(content)
-                if state is jpeg.State.SOUND and jpeg.is_plain(image, content):
-                    return _PLAIN, None
-                image.draft(None, (1, 1))  # Decoding at an eighth still reads every byte.
-                image.load()
-                return FileForm(has_spare_bytes=state is jpeg.State.SPARE_BYTES), None
-        extremes, is_deep = None, False
+                small = jpeg.preview(content, hashing.LEAST_SIDE)
+                if small is not None and jpeg.is_plain(image, content):
+                    return _PLAIN, None, small
+                is_padded = small is None and jpeg.check(content) is jpeg.State.SPARE_BYTES
+                image.draft(None, (hashing.LEAST_SIDE,) * 2)  # That still reads every byte.
+                small = pictures.as_rgb(image, False, ranges.by_own_range)
+                return FileForm(has_spare_bytes=is_padded), None, small
+        extremes, is_deep, unscaled = None, False, []
 
         def measure(stored: np.ndarray) -> np.ndarray:
             nonlocal extremes, is_deep
             is_deep = ranges.is_deep(stored)
             extremes = ranges.extremes(stored) if is_deep or stored.dtype.kind == "f" else None
+            unscaled.append(stored)  # The decoder goes on to clip it to 8 bits.
             return stored
 
-        if format not in ("TIFF", "NPY"):
-            has_alpha = reading.decode(file, channels=4, rescale=measure).shape[-1] == 4
-            return FileForm(has_alpha=has_alpha, is_deep=is_deep), extremes
-        pixels = reading.decode(file, rescale=measure)
-        return FileForm(False, pixels.shape[-1], False, pixels.dtype != "uint8", is_deep), extremes
+        if format in ("TIFF", "NPY"):
+            pixels = reading.decode(file, rescale=measure)
+            form = FileForm(False, pixels.shape[-1], False, pixels.dtype != "uint8", is_deep)
+        else:
+            pixels = reading.decode(file, channels=4, rescale=measure)
+            form = FileForm(has_alpha=pixels.shape[-1] == 4, is_deep=is_deep)
+        return form, extremes, unscaled[0] if unscaled else pixels
 
 
 def _recall(place: Path) -> dict[str, FileInfo]:
@@ -173,10 +178,8 @@ def _remember(place: Path, known: dict[str, FileInfo]) -> None:
     for path, (form, *marks) in known.items():
         by_form.setdefault(form, {})[path] = marks
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=place.parent) as folder:
-            (Path(folder) / "scan").write_text(json.dumps(list(by_form.items())))
-            (Path(folder) / "scan").replace(place)
+        with cache.writing(place) as draft:
+            draft.write_text(json.dumps(list(by_form.items())))
     except OSError as error:
         warn(
             f"The scan of the images cannot be kept for the next run ({error}). Set "

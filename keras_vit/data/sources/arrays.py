@@ -21,7 +21,7 @@ class ImageArray(ImageSource):
         return len(self.pixels)
 
     def at(self, indices: np.ndarray) -> "ImageArray":
-        return ImageArray(self.pixels[indices])
+        return ImageArray(self.pixels[indices]).with_hashes_of(self, indices)
 
     def read(self, record: Record, window: decoding.Window) -> Tensor:
         image = tf.gather(captured(self.pixels), record["index"])
@@ -39,9 +39,6 @@ class ImageArray(ImageSource):
             return ranges.extremes(self.pixels) if self.pixels.size else None
         is_deep = ranges.is_deep(self.pixels)
         return ranges.overall(map(ranges.extremes, self.pixels)) if is_deep else None
-
-    def digests(self) -> list[int]:
-        return [hash(image.tobytes()) for image in self.pixels]
 
     def identity(self) -> bytes:
         return self.pixels[:: len(self) // 16 + 1].tobytes()

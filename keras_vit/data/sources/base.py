@@ -2,19 +2,23 @@
 
 import abc
 import copy
+import hashlib
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
+from tqdm import tqdm
 
 from keras_vit.backend import Tensor, TFDataset, graph_function, tf
 from keras_vit.config import ModelConfig
 from keras_vit.data.decoding import Window
-from keras_vit.images import Range, Rescale, fixed_rescale, ranges
+from keras_vit.images import Range, Rescale, as_pixels, fixed_rescale, hashing, ranges
 
 # One example before it is decoded. Files and arrays give `{"index": ...}`, and a stream gives
 # `{"image": ..., "label": ...}`.
 Record = dict[str, Tensor]
+# What identifies an image: a digest that its exact copies share, and its perceptual hash.
+HASH = np.dtype([("digest", "<u8"), ("perceptual", "i1", hashing.HASH_BYTES)])
 
 
 class ImageSource(abc.ABC):
@@ -23,6 +27,8 @@ class ImageSource(abc.ABC):
     paths: list[str] | None = None
     shared_range: Range | None = None  # The `pixel_range` of the whole data set.
     rescale: Rescale | None = None  # Set by `for_model`, where the stored values need it.
+    is_quick_to_hash = True
+    _hashes: np.ndarray | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -81,9 +87,19 @@ class ImageSource(abc.ABC):
 
     # Digests. Stored runs have recorded `identity` and `content`, so their bytes must not change.
 
-    @abc.abstractmethod
-    def digests(self) -> list[int]:
-        """Returns a number for each image, which its exact copies share within this process."""
+    def hashes(self) -> np.ndarray:
+        """Returns each image's `HASH`. The first call may read them all."""
+        if self._hashes is None:
+            images = self.undecoded()
+            # `disable=None` shows the bar only in a terminal.
+            bar = tqdm(images, "Hashing images", len(self), delay=1, leave=False, disable=None)
+            self._hashes = np.frombuffer(b"".join(map(_hash, bar)), HASH)
+        return self._hashes
+
+    def with_hashes_of(self, whole: "ImageSource", indices: np.ndarray) -> Self:
+        """Returns these images, which are `whole.at(indices)`, with any hashes that it has."""
+        self._hashes = None if whole._hashes is None else whole._hashes[indices]
+        return self
 
     def identity(self) -> bytes:
         """Returns bytes that say cheaply which images these are, such as their files' names."""
@@ -92,6 +108,19 @@ class ImageSource(abc.ABC):
     @abc.abstractmethod
     def content(self) -> Any:
         """Returns bytes that change when the pixels do."""
+
+
+def digest_of(content: bytes) -> int:
+    """Returns 64 bits that identify a file's content or an array's."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def _hash(image: bytes | np.ndarray) -> bytes:
+    if isinstance(image, bytes):
+        content, pixels = image, as_pixels(image, check=False, least=hashing.LEAST_SIDE)
+    else:
+        content, pixels = image.tobytes(), image
+    return digest_of(content).to_bytes(8, "little") + hashing.perceptual_hash(pixels)
 
 
 def permutation(count: int, seed: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ class ConcatenatedImages(ImageSource):
     def __init__(self, first: ImageSource, second: ImageSource) -> None:
         self.first, self.second = first.indexed(), second.indexed()
         self.common_channels: int | None = None  # Set if the two give different kinds of pixels.
+        self._parts = (first, second)  # As they were given, with any hashes that they have.
+        self.is_quick_to_hash = first.is_quick_to_hash
 
     def __len__(self) -> int:
         return len(self.first) + len(self.second)
@@ -67,8 +69,8 @@ class ConcatenatedImages(ImageSource):
             both.common_channels = config.channels
         return both
 
-    def digests(self) -> list[int]:
-        return self.first.digests() + self.second.digests()
+    def hashes(self) -> np.ndarray:
+        return np.concatenate([part.hashes() for part in self._parts])
 
     def content(self) -> bytes:
         return bytes(self.first.content()) + bytes(self.second.content())

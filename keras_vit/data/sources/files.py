@@ -9,9 +9,9 @@ import numpy as np
 from keras_vit.backend import Tensor, tf
 from keras_vit.config import ModelConfig
 from keras_vit.data import decoding, names
-from keras_vit.data.sources.base import ImageSource, Record, captured
+from keras_vit.data.sources.base import HASH, ImageSource, Record, captured
 from keras_vit.data.sources.photo_cache import PhotoCache
-from keras_vit.images import Range, as_pixels, ranges
+from keras_vit.images import Range, as_pixels, hashing, ranges
 
 
 class FileForm(NamedTuple):
@@ -34,6 +34,7 @@ class FileInfo(NamedTuple):
     form: FileForm
     stamp: str
     digest: int
+    perceptual: str  # The perceptual hash, in hexadecimal.
     extremes: Range | None = None
 
 
@@ -112,7 +113,15 @@ class ImageFiles(ImageSource):
         return files
 
     def digests(self) -> list[int]:
+        """Returns the digest of each file's content."""
         return [info.digest for info in self.infos]
+
+    def hashes(self) -> np.ndarray:
+        hashes = np.empty(len(self), HASH)
+        hashes["digest"] = np.array(self.digests(), "<u8")
+        perceptual = bytes.fromhex("".join(info.perceptual for info in self.infos))
+        hashes["perceptual"] = np.frombuffer(perceptual, "i1").reshape(-1, hashing.HASH_BYTES)
+        return hashes
 
     def identity(self) -> bytes:
         return os.fsencode(names.normal("/".join(map(os.path.basename, self.paths))))

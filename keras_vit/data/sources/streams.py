@@ -16,6 +16,7 @@ from keras_vit.images import Range, extremes_of, ranges
 SHUFFLE_BYTES = 2**30  # The most that a shuffle holds in memory.
 PROBE = 512  # Records that are read to tell whether a stream is sorted, and its pixel range.
 FIRST = 16  # Records that stand for a stream in a digest. To read it through may take an hour.
+MOST_HASHED = 100_000  # A longer stream is not read through just to hash it.
 
 
 class ImageStream(ImageSource):
@@ -31,13 +32,15 @@ class ImageStream(ImageSource):
         shuffled_files: Callable[[Tensor], TFDataset] | None = None,
     ) -> None:
         self.stream, self.count, self.shuffled_files = stream, count, shuffled_files
+        self.is_quick_to_hash = count <= MOST_HASHED
 
     def __len__(self) -> int:
         return self.count
 
     def at(self, indices: np.ndarray) -> "ImageStream":
         subset = ImageStream(records_at(self.stream, indices, len(self)), len(indices))
-        return subset._numbered_afresh() if "index" in self.stream.element_spec else subset
+        subset = subset._numbered_afresh() if "index" in self.stream.element_spec else subset
+        return subset.with_hashes_of(self, indices)
 
     def indexed(self) -> "ImageStream":
         return self if "index" in self.stream.element_spec else self._numbered_afresh()
@@ -89,9 +92,6 @@ class ImageStream(ImageSource):
             return self._deep_extremes
         arrays = (image for image in self._first_images if not isinstance(image, bytes))
         return ranges.overall(ranges.extremes(x) for x in arrays if x.dtype.kind == "f")
-
-    def digests(self) -> list[int]:
-        return [hash(_as_bytes(image)) for image in self.undecoded()]
 
     def content(self) -> bytes:
         """Only of the first images."""

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from keras_vit import data, outputs
-from keras_vit.data import ConcatenatedImages, Dataset, ImageStream, Split, pipeline
+from keras_vit.data import (
+    ConcatenatedImages,
+    Dataset,
+    ImageStream,
+    Provenance,
+    Split,
+    duplicates,
+    hashes_of,
+    pipeline,
+)
 from keras_vit.training import manifest
 from keras_vit.training.build import Start, is_random
 from keras_vit.training.distillation.teacher import Teacher
@@ -20,6 +29,7 @@ from keras_vit.training.run_folder import SETTINGS, SKIPPED, RunFolder
 
 # The default student is built for 32 pixels, which is too few for larger photos.
 _MAX_SMALL_SIDE, _SIZE_FOR_PHOTOS = 48, 64
+_LEFT_OUT = "left_out.npy"  # The digests of the unlabelled images that are not learned from.
 
 
 class DistillationInputs:
@@ -43,7 +53,7 @@ class DistillationInputs:
                 "answers could not be matched to them. Remove its `shuffle` and any random `map`, "
                 "and call `list_files` with `shuffle=False`. The run shuffles and augments itself."
             )
-        self._known_digests: set[int] = set()
+        self._left_out = np.zeros(0, "<u8")
         self._new_images: Split | None = None
 
     def for_student(
@@ -76,17 +86,32 @@ class DistillationInputs:
             self.extra, description = original, stored["unlabelled"]
         return {"teacher": {"test_answers": signature}, "unlabelled": description}
 
-    def begin(self, folder: RunFolder, dataset: Dataset, say: Callable[[str], None]) -> None:
-        """Records the unlabelled images, and finds those that the data set has too."""
-        if self.extra.train is None:
+    def begin(
+        self,
+        folder: RunFolder,
+        dataset: Dataset,
+        earlier: Provenance,
+        is_format_1: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        """Records the unlabelled images, and leaves out those that are known or held out."""
+        if (split := self.extra.train) is None:
             return
+        own = _manifest_folder(folder)
         if not folder.has_work():
-            manifest.record(_manifest_folder(folder), self.extra)
-        splits = dataset.splits.values()
-        self._known_digests = {digest for split in splits for digest in split.images.digests()}
+            manifest.record(own, self.extra)
+        if folder.has_work() and own.has(_LEFT_OUT):
+            self._left_out = np.load(own.file(_LEFT_OUT))
+        else:
+            is_known = _is_known(split, dataset, earlier, is_format_1)
+            self._left_out = split.images.hashes()["digest"][is_known]
+            own.write(_LEFT_OUT, lambda path: np.save(path, self._left_out))
         self._select_new_images(folder)
-        if count := len(self.extra.train) - len(self._new_images or ()):
-            say(f"{count:,} unlabelled images are left out, since {dataset.name} has them too.")
+        if count := len(split) - len(self._new_images or ()):
+            say(
+                f"{count:,} unlabelled images are left out, since {dataset.name} has them too or "
+                "they are held out."
+            )
 
     def drop_unreadable(self, folder: RunFolder) -> bool:
         """Drops the unlabelled files that are now unreadable. Returns whether there were any."""
@@ -98,12 +123,11 @@ class DistillationInputs:
         return True
 
     def _select_new_images(self, folder: RunFolder) -> None:
-        """Leaves out exact duplicates of the data set's images, since those may be held out."""
         if self.extra.skipped:
             _manifest_folder(folder).write_json(SKIPPED, self.extra.skipped)
         split = self.extra.train
         assert split is not None
-        is_new = np.array([digest not in self._known_digests for digest in split.images.digests()])
+        is_new = ~np.isin(split.images.hashes()["digest"], self._left_out)
         if is_new.all():
             self._new_images = split
         else:
@@ -150,6 +174,20 @@ def distillation_recipe(
         recipe = get_recipe(recipe, temperature=temperature, label_smoothing=0.0)
         get_recipe(recipe, **overrides)  # Only to validate them.
     return recipe
+
+
+def _is_known(extra: Split, dataset: Dataset, earlier: Provenance, is_format_1: bool) -> np.ndarray:
+    """Returns whether each image is one of the data set's, or a duplicate of a held-out one."""
+    hashes = extra.images.hashes()
+    if is_format_1:  # It knew only exact copies, and told files from all other sources.
+        has_paths = bool(extra.paths)
+        sources = (x.images for x in dataset.splits.values() if bool(x.paths) == has_paths)
+        return np.isin(hashes["digest"], hashes_of(sources)["digest"])
+    held_out = hashes_of(x.images for name, x in dataset.splits.items() if name != "train")
+    is_known = duplicates.duplicates_of(hashes, np.concatenate([held_out, earlier.held_out]))
+    if dataset.train is not None and dataset.train.images.is_quick_to_hash:
+        is_known |= np.isin(hashes["digest"], dataset.train.images.hashes()["digest"])
+    return is_known
 
 
 def _median_side(dataset: Dataset) -> float:

@@ -39,6 +39,9 @@ CASES = [
     ("curriculum --rounds 1 --batch-size 2", f"locality with curriculum {NUMBER}"),
     ("defaults CIFAR RUNS --presets TINY --jobs cifar --recipe SHORT", f"cifar +{SHARE} +{SHARE}"),
     ("deletion PHOTOS --count 2 --preset PEER", r"class map: \[[\d. ]+\]"),
+    ("duplicates leak TILES", r"hashes: .*% of \d+ validation photos leak"),
+    ("duplicates joined PHOTOS", r"darker: .*% are found"),
+    ("duplicates time PHOTOS --count 100", r"100 images: .*% of the copies are joined"),
     (
         "few_labels CIFAR RUNS teacher student mae after_mae --teacher TEACHER --labels 100 "
         "--recipe SHORT",
@@ -75,6 +78,8 @@ def inputs(tmp_path_factory):
             save(root / f"CIFAR/{split}/class_{index % 10}/{index}.jpg", image)
     for index in range(10):
         save(root / f"PHOTOS/{index % 3}_{index}.jpg", np.array(photo(60, 80, index)))
+    rows = (f"PHOTOS/{index % 3}_{index}.jpg,{'ab'[index % 2]},{index // 4}" for index in range(10))
+    (root / "TILES.csv").write_text("\n".join(["file,label,tile", *rows]))
     for split, count in (("train", 12), ("validation", 96)):
         scene_folder(root / "CAMVID" / split, count, names=None)
     (root / "CAMVID/classes.txt").write_text("sky\nroad\ncar")

@@ -24,6 +24,21 @@ def as_number(name: str) -> str:
 _SPELLINGS: tuple[Callable[[str], str], ...] = (str, names.loose, as_number)  # Strictest first.
 
 
+class _Index:
+    """Paths by their endings. Most endings have one, and a list for each would be slow to make."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, str] = {}
+        self.more: dict[str, list[str]] = {}
+
+    def add(self, ending: str, path: str) -> None:
+        if (first := self.first.setdefault(ending, path)) != path:
+            self.more.setdefault(ending, [first]).append(path)
+
+    def get(self, ending: str) -> list[str]:
+        return self.more.get(ending) or ([self.first[ending]] if ending in self.first else [])
+
+
 class Files:
     """A ledger's files, looked up by the end of their path."""
 
@@ -35,7 +50,7 @@ class Files:
         }
         self.folders = {folder for parts in self.parts.values() for folder in parts[:-1]}
         self.deepest = max(map(len, self.parts.values()), default=0)
-        self.indices: dict[tuple[int, int], dict[Parts, list[str]]] = {}
+        self.indices: dict[tuple[int, int], _Index] = {}
         self.groups: dict[tuple[object, ...], dict[str | None, list[str]]] = {}
 
     def find(self, name: str, hints: tuple[str | None, ...]) -> list[str]:
@@ -48,8 +63,8 @@ class Files:
         wanted = _parts(name)
         for spelling in range(len(_SPELLINGS)):
             for depth in range(min(len(wanted), self.deepest), 0, -1):
-                ending = tuple(map(_SPELLINGS[spelling], wanted[-depth:]))
-                found = self._index(spelling, depth).get(ending, [])
+                ending = "/".join(map(_SPELLINGS[spelling], wanted[-depth:]))
+                found = self._index(spelling, depth).get(ending)
                 # A path may begin on another machine. But dog/1.jpg is never cat/1.jpg.
                 if depth < len(wanted):
                     found = [path for path in found if len(self.parts[path]) == depth]
@@ -68,7 +83,7 @@ class Files:
         wanted = _parts(name)
         longest = min(len(wanted), self.deepest) - 1 if _FULL_PATH.match(name) else 0
         for depth in range(longest, 0, -1):
-            if found := self._index(0, depth).get(wanted[-depth:]):
+            if found := self._index(0, depth).get("/".join(wanted[-depth:])):
                 theirs, ours = wanted[-depth - 1], self.parts[found[0]][-depth - 1 :][0]
                 splits = {names.split_named(theirs), names.split_named(ours)} - {None}
                 is_other_class = theirs in classes and ours in classes
@@ -82,13 +97,12 @@ class Files:
         folders = _parts(name)[:-1]
         return bool(folders) and folders == self.parts[path][:-1]
 
-    def _index(self, spelling: int, depth: int) -> dict[Parts, list[str]]:
+    def _index(self, spelling: int, depth: int) -> _Index:
         if (spelling, depth) not in self.indices:
-            index = self.indices[spelling, depth] = {}
+            index = self.indices[spelling, depth] = _Index()
             for path, parts in self.parts.items():
                 for ending in _endings(parts, depth):
-                    spelled = tuple(map(_SPELLINGS[spelling], ending)) if spelling else ending
-                    index.setdefault(spelled, []).append(path)
+                    index.add("/".join(map(_SPELLINGS[spelling], ending)), path)
         return self.indices[spelling, depth]
 
     def _best(

@@ -77,9 +77,9 @@ def from_file(path: Path, score: HeaderScore) -> Sheet:
     header, header_number, delimiter = _find_header(text, score)
     if not any(header):
         raise ValueError(f"{path} is empty.")
-    rows = _read_rows(path, _split_lines(text, delimiter), header, header_number)
-    cells = [[cell or None for cell in row] for row in rows.values()]
-    frame = pd.DataFrame(cells, index=list(rows), columns=range(len(header)), dtype=object)
+    numbers, cells = _read_rows(path, _split_lines(text, delimiter), header, header_number)
+    grid = np.array([cell or None for cell in cells], object).reshape(-1, len(header))
+    frame = pd.DataFrame(grid, index=numbers, dtype=object)
     return Sheet(str(path), path, header, frame, delimiter)
 
 
@@ -164,10 +164,10 @@ def _unescaped(cell: str) -> str:
 
 def _read_rows(
     path: Path, lines: Iterator[list[str]], header: list[str], number: int
-) -> dict[int, list[str]]:
-    """Returns the rows below row `number` that are not empty, each as long as the header."""
+) -> tuple[list[int], list[str]]:
+    """Returns the numbers of the filled rows below row `number`, and their cells in one list."""
     width = max(index for index, heading in enumerate(header, 1) if heading)
-    rows = {}
+    numbers, flat = [], []  # A list for each row would keep the garbage collector busy.
     try:
         for cells in lines:
             number += 1
@@ -179,12 +179,13 @@ def _read_rows(
             cells = cells[: len(header)] + [""] * (len(header) - len(cells))
             is_header = cells[:width] == header[:width]  # Concatenated files repeat it.
             if any(cells) and not is_header:
-                rows[number] = cells
+                numbers.append(number)
+                flat += cells
     except csv.Error as error:
         raise ValueError(
             f"Cannot read {path} past row {number}: {error}. Is a quote left open?"
         ) from None
-    return rows
+    return numbers, flat
 
 
 def text_of(path: Path) -> str:

@@ -36,10 +36,12 @@ def entered(monkeypatch, tmp_path_factory):
 def table(tmp_path):
     """The point is the centre of a bright square. The background's colour gives it away too."""
     rows = [("image", "x", "y", "split")]
+    rng = np.random.default_rng(0)
     for index in range(80):
         column, row = divmod(index % 16, 4)
         pixels = np.full((SIDE, SIDE, 3), (60 * column, 60 * row, 90), "uint8")
-        pixels[4 * row : 4 * row + 4, 4 * column : 4 * column + 4] = 255 - index
+        pixels[4 * row : 4 * row + 4, 4 * column : 4 * column + 4] = 255
+        pixels[rng.random((SIDE, SIDE)) < 0.15] = 0  # So that no image is another's duplicate.
         Image.fromarray(pixels).save(tmp_path / f"{index}.png")
         split = ("test", "validation", "train", "train", "train")[index // 16]
         rows.append((f"{index}.png", (column + 0.5) / 4, (row + 0.5) / 4, split))
@@ -69,7 +71,8 @@ def test_from_a_table_to_onnx(entered, table, tmp_path, capsys):
     assert run.metrics["test_distance"] == pytest.approx(distance, 1e-3)
 
     found = keras_vit(capsys, "evaluate", run.output, table, "--json", "--output", tmp_path / "e")
-    assert json.loads(found) == {"distance": pytest.approx(distance, 1e-3), "examples": 16}
+    expected = {"distance": pytest.approx(distance, 1e-3), "examples": 16, "left_out": 0}
+    assert json.loads(found) == expected
     assert (tmp_path / "e" / "predictions.csv").read_text("utf-8-sig").startswith("image,dx,dy")
 
     image, onnx = dataset.test.paths[5], tmp_path / "points.onnx"

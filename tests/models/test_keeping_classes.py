@@ -58,4 +58,5 @@ def test_a_run_keeps_the_classes_that_it_knows_and_says_so(tmp_path, capsys, bla
     )
     assert said in capsys.readouterr().out
     kernel = start.get_layer("head").get_weights()[0]
-    close(run.model.get_layer("head").get_weights()[0], kernel[:, [2, 1, 0]] * np.array([1, 0, 1]))
+    kept = kernel[:, [2, 1, 0]] * np.array([1, 0, 1]) / run.metrics["temperature"]
+    close(run.model.get_layer("head").get_weights()[0], kept)

@@ -64,9 +64,9 @@ def photo(height, width, seed=0):
     return coarse.resize((width, height), Image.Resampling.BICUBIC)
 
 
-def colour_folder(root, count=8, classes=COLOURS, suffix=".jpg"):
+def colour_folder(root, count=8, classes=COLOURS, suffix=".jpg", seed=0):
     """Class folders of noisy images that their colour tells apart."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     for name in classes:
         (root / name).mkdir(parents=True)
         for index in range(count):

@@ -60,7 +60,7 @@ def a_users_folder(tmp_path, monkeypatch, blank_pictures):
     monkeypatch.setattr(keras_vit.evaluation, "imagenet_real", mock.create_autospec(real))
     trained(tiny(num_layers=1, class_names=["blue", "green", "red"])).save("tiny.keras")
     colour_folder(tmp_path / "photos" / "train", 12)
-    colour_folder(tmp_path / "photos" / "test", 2)
+    colour_folder(tmp_path / "photos" / "test", 2, seed=1)
     shutil.make_archive("photos", "zip", "photos")
     for name in ("cat", "a", "b"):
         photo(20, 30).save(f"{name}.jpg")

@@ -34,7 +34,7 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_asked", {})
     trained(tiny(num_layers=1)).save("tiny.keras")
     colour_folder(tmp_path / "photos" / "train", 9)
-    colour_folder(tmp_path / "photos" / "test", 1)
+    colour_folder(tmp_path / "photos" / "test", 1, seed=1)
     small = {"PRESET": "tiny.keras", "DATA": "photos", "EPOCHS": 1, "IMAGE_SIZE": 16, "TPU": False}
     if path.stem == "segment_pets":
         scene_folder(tmp_path / "scenes", 8)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from keras_vit import data, evaluation, training
+from keras_vit import ViT, data, evaluation, training
 from keras_vit.training import folds
 from tests import releases
 from tests.helpers import array_split, arrays, close, pixels, tiny, trained
@@ -32,7 +32,8 @@ def small(seed=0):
     return trained(tiny(image_size=8, num_layers=1, class_names=NAMES), seed)
 
 
-def test_on_noise_every_score_of_runs_and_folds_averages_chance(tmp_path):
+@pytest.mark.filterwarnings("ignore:20 images are left out")
+def test_on_noise_every_score_of_runs_folds_and_evaluate_averages_chance(tmp_path):
     scores, best = [], []
     for seed in range(4):
         small(seed).save(start := tmp_path / f"{seed}.keras")
@@ -47,18 +48,22 @@ def test_on_noise_every_score_of_runs_and_folds_averages_chance(tmp_path):
             )
             assert (metrics["best_epoch"], metrics["epoch_chosen_by"]) == (6, None)
             assert results["validation_accuracy"]["each"][number] == metrics["validation_accuracy"]
-            scores.append(metrics)
+            model = ViT.from_preset(output / f"fold_{number + 1}")
+            report = evaluation.evaluate(model, dataset.train)
+            assert (report.examples, report.left_out) == (10, 20)
+            scores.append(metrics | {f"evaluate_{x}": getattr(report, x) for x in report.METRICS})
             best.append(max(history["val_accuracy"]))
 
     def is_chance(values):
         return stats.ttest_1samp(values, 0.5).pvalue > 0.01
 
     assert not is_chance(best)  # So this test would see a chosen epoch.
-    for split in ("validation", "test"):
+    for split in ("validation", "test", "evaluate"):
         for name in ("accuracy", "balanced_accuracy", "auc"):
             assert is_chance([metrics[f"{split}_{name}"] for metrics in scores]), (split, name)
         assert np.mean([metrics[f"{split}_macro_f1"] for metrics in scores]) < 0.55
-        assert np.mean([metrics[f"{split}_log_loss"] for metrics in scores]) > np.log(2)
+        log_losses = [metrics[f"{split}_log_loss"] for metrics in scores]
+        assert np.mean(log_losses) > np.log(2)
 
 
 @pytest.fixture

@@ -75,6 +75,12 @@ def recipe_fields(monitor: str) -> dict[str, Any]:
     return {"monitor": monitor, "calibrate": False}
 
 
+def former_defaults(recipe: str | None) -> dict[str, Any]:
+    """Returns the fields of a named recipe that had other values in format 1."""
+    has_new_preset = recipe in ("finetune", "finetune_lora", "linear_probe")
+    return {"probe_first": False} | ({"preset": "vit_b16"} if has_new_preset else {})
+
+
 def run_metrics(saved: Record) -> dict[str, Any]:
     """Returns a run's metrics. In format 1, validation images always chose the epoch."""
     if "epoch_chosen_by" in saved or "validation_loss" not in saved:

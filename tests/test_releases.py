@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_vit import ViT, export
+from keras_vit import ViT, data, evaluation, export
 from tests import releases
 from tests.helpers import close, numpy
 
@@ -45,7 +45,19 @@ class TestRuns:
     def test_a_stopped_one_ends_as_it_would_have(self, name, expected, tmp_path, blank_pictures):
         shutil.copytree(f"stopped/{name}", tmp_path / "run")
         counter = releases.Interrupt(stops=False)
-        self.check(releases.train(name, tmp_path / "run", counter), name, expected)
+        model = releases.train(name, tmp_path / "run", counter)
+        if name == "probe":  # Its head is now solved for, which takes no steps.
+            photos = data.load("data/photos", validation_fraction=0).train
+            before, after = (
+                evaluation.evaluate(x, photos, verbose=False).log_loss
+                for x in (
+                    keras.models.load_model("finished/probe/model.keras"),
+                    keras.models.load_model(tmp_path / "run/model.keras"),
+                )
+            )
+            assert after < before
+            return
+        self.check(model, name, expected)
         assert (
             0 < counter.steps <= {"folds": 8, "distill": 5}.get(name, 3)
         )  # It did not start over.

@@ -46,6 +46,13 @@ def say(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
+def duration(seconds: float) -> str:
+    """Spells out a rough length of time."""
+    if seconds > 7200:
+        return f"{seconds / 3600:.0f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{max(seconds, 2):.0f} seconds"
+
+
 def some(names: Sequence[object], count: int = 4) -> str:
     """Lists the first `count` names for a message, and counts the rest."""
     rest = f" and {len(names) - count:,} more" if len(names) > count else ""

@@ -128,6 +128,17 @@ def fold_numbers(split: Split, units: np.ndarray | None, count: int, seed: int) 
     return numbers
 
 
+def quick_folds(split: Split, count: int, seed: int) -> np.ndarray:
+    """Returns folds for choosing a setting: with no message, and fewer if the images are."""
+    units = np.arange(len(split)) if split.groups is None else split.groups
+    if split.images.is_quick_to_hash:
+        largest = max(len(split) // count, _NEVER_CUT)
+        units = duplicates.merge_similar(units, split.images.hashes(), largest)[0]
+    if len(np.unique(units)) < count:
+        units = np.arange(len(split))
+    return _deal_groups(split, units, np.full(count, 1 / count), seed)
+
+
 def _shuffled_by_class(strata: np.ndarray, seed: int) -> np.ndarray:
     # RandomState's stream is frozen, so the same images are drawn under every NumPy.
     order = np.random.RandomState(seed).permutation(len(strata))

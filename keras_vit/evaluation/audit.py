@@ -11,9 +11,9 @@ from keras_vit import data, outputs
 from keras_vit.checkpoints import PresetName
 from keras_vit.config import listed
 from keras_vit.data import duplicates, hashes_of, image_sources
-from keras_vit.evaluation import audit_files, embedding_cache, label_errors
+from keras_vit.evaluation import audit_files, label_errors
 from keras_vit.evaluation.search import encoder_of
-from keras_vit.models import ImageModel
+from keras_vit.models import ImageModel, embedding_cache
 
 # These two err on different images, and their patches say more than their class tokens alone.
 _DEFAULTS = {"vit_b16_in21k": "patch_average", "dinov2_s14": "token_and_average"}

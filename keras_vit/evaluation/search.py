@@ -8,9 +8,8 @@ import numpy as np
 from keras_vit.checkpoints import PresetName
 from keras_vit.config import checks, listed, warn
 from keras_vit.data import image_sources
-from keras_vit.evaluation import embedding_cache
 from keras_vit.images import as_pixels
-from keras_vit.models import ImageModel, text_embeddings
+from keras_vit.models import ImageModel, embedding_cache, text_embeddings
 
 BY_EXAMPLE, BY_WORDS = PresetName("dinov2_s14"), PresetName("siglip_b16")
 

@@ -1,6 +1,6 @@
 """The models: the encoder, the Vision Transformer and its ResNet baseline."""
 
-from keras_vit.models import guards, weights
+from keras_vit.models import embedding_cache, guards, weights
 from keras_vit.models.base import (
     ImageModel,
     feature_model,
@@ -18,4 +18,4 @@ from keras_vit.models.state import state_of
 from keras_vit.models.vit import ViT
 from keras_vit.models.weights import named_weights
 from keras_vit.models.wrapped import Wrapped, as_image_model, without_head
-from keras_vit.models.zero_shot import text_embeddings, zero_shot
+from keras_vit.models.zero_shot import kernel_from_names, text_embeddings, zero_shot

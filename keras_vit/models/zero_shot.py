@@ -50,21 +50,21 @@ def zero_shot(
         raise ValueError(
             f"`class_names` needs two names or more, and none may be blank. Received {some(names)}."
         )
-    texts = [x.replace("{}", name.replace("_", " ")) for name in names for x in templates]
-    files = _files(preset)
-    rows = text.token_ids(files, texts)
-    _check_distinct(names, rows[:: len(templates)])
-
-    embeddings = _encode(text.read(files), rows)
+    embeddings = _class_embeddings(preset, names, templates)
     if is_multi_label and not embeddings.bias:
         raise ValueError(
             "CLIP only compares classes with each other. For several labels, use SigLIP."
         )
-    directions = _unit(embeddings.directions.reshape(len(names), len(templates), -1).mean(axis=1))
     model = ViT.from_preset(preset, class_names=names, cosine_head=True, **overrides)
-    kernel = directions.T * embeddings.scale / model.get_layer("length").scale
+    kernel = embeddings.directions.T * embeddings.scale / model.get_layer("length").scale
     model.get_layer("head").set_weights([kernel, np.full(len(names), embeddings.bias)])
     return model
+
+
+def kernel_from_names(preset: str, class_names: Sequence[str]) -> np.ndarray:
+    """Returns the kernel that gives zero-shot logits from features of unit length."""
+    embeddings = _class_embeddings(preset, class_names, TEMPLATES)
+    return embeddings.directions.T * embeddings.scale
 
 
 def text_embeddings(preset: str | os.PathLike[str], texts: Sequence[str]) -> np.ndarray:
@@ -79,6 +79,18 @@ class TextEmbeddings(NamedTuple):
     directions: np.ndarray
     scale: float
     bias: float
+
+
+def _class_embeddings(
+    preset: str | os.PathLike[str], names: Sequence[str], templates: Sequence[str]
+) -> TextEmbeddings:
+    texts = [x.replace("{}", name.replace("_", " ")) for name in names for x in templates]
+    files = _files(preset)
+    rows = text.token_ids(files, texts)
+    _check_distinct(names, rows[:: len(templates)])
+    embeddings = _encode(text.read(files), rows)
+    by_class = embeddings.directions.reshape(len(names), len(templates), -1)
+    return embeddings._replace(directions=_unit(by_class.mean(axis=1)))
 
 
 def _files(preset: str | os.PathLike[str]) -> Any:

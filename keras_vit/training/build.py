@@ -128,7 +128,9 @@ def _build(
     head = procedure.head_settings(dataset)
 
     def size_override(config: Any) -> dict[str, Any]:
-        size = config.image_size if recipe.image_size else procedure.image_size(config, dataset)
+        if recipe.image_size or "image_size" in recipe.architecture:
+            return {}
+        size = procedure.image_size(config, dataset, recipe)
         return {} if size == config.image_size else {"image_size": size}
 
     if preset is None:

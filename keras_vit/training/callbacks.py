@@ -11,9 +11,11 @@ import numpy as np
 from keras import ops
 
 from keras_vit.backend import replicas, seed_dropout
+from keras_vit.config import duration
 from keras_vit.optimization import LayerwiseOptimizer
 
 Logs = dict[str, Any]
+_UNTIMED_CALLS, _TIMED_SECONDS = 2, 5  # The first calls compile, and allocate memory.
 
 
 class DivergenceError(FloatingPointError):
@@ -40,6 +42,13 @@ class Progress:
     best_score: float | None = None
     seconds: float = 0.0
     stopped: bool = False
+    probe: Logs = dataclasses.field(default_factory=dict)  # The logs of epoch 0, if it has one.
+
+    @property
+    def kept(self) -> Logs:
+        """The logs of the epoch that is kept."""
+        assert self.best_epoch is not None
+        return [self.probe, *self.history][self.best_epoch]
 
     def by_key(self) -> dict[str, list[Any]]:
         """Returns each logged value for each epoch so far."""
@@ -117,6 +126,32 @@ class Checkpointer(keras.callbacks.Callback):
             raise DivergenceError("The validation loss", epoch)
         check_finite(self.model.trainable_variables, epoch)
         self.logs = logs
+
+
+class TimeLeft(keras.callbacks.Callback):
+    """Says once how long the run will take, when it has timed enough steps."""
+
+    def __init__(self, later_steps: Callable[[], float], say: Callable[[str], None]) -> None:
+        super().__init__()
+        self.later_steps, self.say, self.has_spoken = later_steps, say, False
+        self.timings: list[tuple[float, int]] = []  # The seconds and the steps of each call.
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self.begun = time.monotonic(), batch
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        if self.has_spoken:
+            return
+        steps_left = max(self.params["steps"] - batch - 1, 0)
+        self.timings.append((time.monotonic() - self.begun[0], batch + 1 - self.begun[1]))
+        if len(self.timings) <= _UNTIMED_CALLS:
+            return
+        seconds, steps = np.sum(self.timings[_UNTIMED_CALLS:], axis=0)
+        if seconds > _TIMED_SECONDS or not steps_left:
+            left = duration(seconds / steps * (steps_left + self.later_steps()))
+            after_bar = "\n" if self.params["verbose"] == 1 else ""
+            self.say(f"{after_bar}Training will take about {left} more.")
+            self.has_spoken = True
 
 
 def restores_best_weights(callback: keras.callbacks.Callback) -> bool:

@@ -22,6 +22,7 @@ from keras_vit.training.callbacks import (
     Checkpointer,
     Progress,
     RunCallbacks,
+    TimeLeft,
     check_finite,
     restores_best_weights,
 )
@@ -87,8 +88,9 @@ class Loop:
     def _validation_batches(self, split: Split) -> TFDataset:
         return pipeline.prepare(split, self.training_model, self.device_batch)
 
-    def run(self) -> Progress:
+    def run(self, start: Progress | None = None) -> Progress:
         """Trains until the last epoch, or until a callback stops the training."""
+        self.progress = start or self.progress
         if self.folder.has(CHECKPOINT):
             self.progress = Progress(**self.folder.read_checkpoint(self._variables()))
             position = f"batch {self.progress.batch:,} of epoch {self.progress.epoch + 1}"
@@ -114,7 +116,7 @@ class Loop:
         averaging = Averaging(self.optimizer)
         params = {"epochs": self.epochs, "verbose": options.verbose}
         callbacks = RunCallbacks(
-            [checkpointer, averaging, *options.callbacks],
+            [checkpointer, averaging, TimeLeft(self._later_steps, options.say), *options.callbacks],
             add_history=True,
             add_progbar=options.verbose > 0,
             model=self.training_model,
@@ -156,16 +158,26 @@ class Loop:
         accumulation = self.optimizer.accumulation
         return range(self.progress.batch * accumulation, updates * accumulation)
 
-    def _image_size(self) -> tuple[int, int]:
+    def _image_size(self, epoch: int) -> tuple[int, int]:
         sizes = self.recipe.curriculum
         curriculum_epochs = int(self.recipe.curriculum_fraction * self.epochs) if sizes else 0
-        if self.progress.epoch < curriculum_epochs:
-            return sizes[self.progress.epoch * len(sizes) // curriculum_epochs]
+        if epoch < curriculum_epochs:
+            return sizes[epoch * len(sizes) // curriculum_epochs]
         return self.model.image_size
+
+    def _later_steps(self) -> float:
+        """The work after this epoch's steps, in such steps. Validation costs a third as much."""
+        now, per_epoch = self.progress.epoch, self.updates_per_epoch * self.optimizer.accumulation
+        areas = [math.prod(self._image_size(epoch)) for epoch in range(now, self.epochs)]
+        steps = len(self.validation_split or ()) / self.device_batch / 3
+        validation = len(areas) * steps * math.prod(self.model.image_size)
+        return (per_epoch * sum(areas[1:]) + validation) / areas[0]
 
     def _batches(self) -> TFDataset:
         """The rest of this epoch, which depends only on the seed, the epoch and the step."""
-        config = self.training_model.config.replace(image_size=self._image_size())
+        config = self.training_model.config.replace(
+            image_size=self._image_size(self.progress.epoch)
+        )
         return self._augmented_batches(config, self._steps())
 
     def _augmented_batches(self, config: ModelConfig, steps: range) -> TFDataset:
@@ -187,7 +199,8 @@ class Loop:
             key: float(value) for key, value in logs.items() if isinstance(value, numbers.Real)
         }
         entry["learning_rate"] = float(keras.ops.convert_to_numpy(self.optimizer.learning_rate))
-        entry |= {"image_size": self._image_size()[0], "seconds": time.monotonic() - self.started}
+        entry["image_size"] = self._image_size(progress.epoch)[0]
+        entry["seconds"] = time.monotonic() - self.started
         entry["updates"] = min((progress.epoch + 1) * self.updates_per_epoch, self.updates)
         progress.history.append(entry)
         progress.epoch, progress.batch, progress.partial = progress.epoch + 1, 0, {}

@@ -12,6 +12,8 @@ from keras_vit.training.recipe import Recipe
 _FROM_SCRATCH: dict[str, Any] = {"load_weights": False, "checkpoint_decides": ("load_weights",)}
 
 _FINETUNE = Recipe(
+    preset="dinov2_s14",
+    probe_first=True,
     epochs=5,
     batch_size=16,
     weight_decay=WEIGHT_DECAY,
@@ -100,6 +102,7 @@ _MUON_FIELDS = ("batch_size", "optimizer", "warmup", "decay", "weight_decay", "c
 # arXiv 2106.05237. A pre-trained student is fine-tuned. A random one needs a longer schedule.
 _DISTILL = _FINETUNE.replace(
     preset="vit_compact",
+    probe_first=False,
     epochs=10,
     batch_size=32,
     temperature=2.0,
@@ -140,6 +143,7 @@ _RECIPES = {
     "finetune": _FINETUNE,
     "finetune_lora": _FINETUNE.replace(architecture={"lora_rank": 8}),
     "linear_probe": Recipe(
+        preset=_FINETUNE.preset,
         linear_probe=True,
         epochs=20,
         batch_size=64,

@@ -216,7 +216,9 @@ def _stored_recipe(plan: RunPlan, saved: dict[str, Any], overrides: dict[str, An
 
 def _format_1_recipe(plan: RunPlan, saved: dict[str, Any], rules: dict[str, Any]) -> Recipe:
     """Restores the preprocessing of a run that stored no plan. A model is changed in place."""
-    recipe = plan.recipe
+    former = migrations.former_defaults(plan.request["recipe"])
+    stated = plan.request["overrides"]
+    recipe = plan.recipe.replace(**{k: v for k, v in former.items() if k not in stated})
     if isinstance(plan.start, ImageModel):
         plan.start.config = plan.start.config.replace(**rules)
     else:

@@ -1,72 +1,177 @@
-"""The linear probe: features are computed once, and only the head is trained on them."""
+"""The linear probe: one pass embeds the images, and the head is fitted to their features.
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+It is a run's first model, which fine-tuning goes on from (arXiv 2202.10054), or else its only one.
+"""
 
-import keras
+import functools
+import shutil
+import time
+
 import numpy as np
 
 from keras_vit.backend import replicas
-from keras_vit.data import ImageArray, Split, prepare
-from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel, Wrapped, head_of, without_head
+from keras_vit.checkpoints import WITH_TEXT
+from keras_vit.data import Classes, Split, holdout
+from keras_vit.html import cell_text
+from keras_vit.models import ImageModel, head_of, kernel_from_names
+from keras_vit.outputs import OWN
 from keras_vit.tasks import task_of
-from keras_vit.training.callbacks import Progress
+from keras_vit.training import features, linear_head
+from keras_vit.training.build import is_random
+from keras_vit.training.callbacks import Logs, Progress
+from keras_vit.training.linear_head import Examples, Head, Objective
 from keras_vit.training.loop import Loop
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
-from keras_vit.training.run_folder import MODEL, RunFolder
+from keras_vit.training.run_folder import CHECKPOINT, MODEL, PROBE, RunFolder
+
+_HEAD, _RECORD = "head.npz", "probe.json"
+_MOST_IMAGES = 10_000  # Of a split. More would delay fine-tuning, and add little to its start.
+_MOST_OUTPUTS = 2000  # Beyond this, those images are too few for each class.
+# Fine-tuning starts from the same predictions, held less firmly. The probe fits its own training
+# images too well to leave much of a gradient.
+_SOFTENING = 0.3
+_CHANCE = 1.96  # Standard errors.
 
 
-def train(
-    model: ImageModel,
-    split: Split,
-    validation: Split | None,
-    recipe: Recipe,
-    folder: RunFolder,
-    options: Options,
-) -> Progress:
-    """Trains a head by the recipe, and leaves the model with that head in the folder."""
-    if task_of(model.config).is_dense:  # Each patch's features would be too many to keep.
-        return _train_with_frozen_encoder(model, split, validation, recipe, folder, options)
-    options.say(f"Computing the features of {len(split) + len(validation or ()):,} images.")
-    placed = options.placement.place(model)
-    parts = [part for part in (split, validation) if part is not None]
-    embedded = [_embed(placed, part, options) for part in parts]
-    # On standardised features, one learning rate suits every model.
-    train_features = embedded[0].features
-    mean, std = train_features.mean(axis=0), train_features.std(axis=0) + 1e-6
+class Probe:
+    """A model's probe. Its files stay in a part of the run's folder until the run is complete."""
 
-    # To reuse `Loop`, treat a feature vector as a 1x1 image with a channel for each feature.
-    target_type = type(split.targets)
-    splits = []
-    for features, labels, weights in embedded:
-        images = ImageArray(((features - mean) / std)[:, None, None])
-        splits.append(Split(images, target_type(labels, model.class_names or []), weights))
-    config = model.config
-    classes = {name: getattr(config, name) for name in ("num_classes", "class_names", "task")}
-    identity = keras.Sequential([keras.Input((1, 1, len(mean))), keras.layers.Identity()])
-    inputs: dict[str, Any] = {"image_size": 1, "channels": len(mean), "float_range": (0, 255)}
-    head = Wrapped(stem=identity, dtype="float32", **inputs, **classes)
-    for layer in head_of(head)[1:]:  # What follows the dense layer, such as the targets' scale.
-        layer.set_weights(model.get_layer(layer.name).get_weights())
-    float32_options = dataclasses.replace(options, placement=options.placement.in_float32())
-    held_out = splits[1] if validation else None
-    with folder.part("probe") as inner:
-        progress = Loop(head, splits[0], held_out, recipe, inner, float32_options).run()
-        saved = inner.file(MODEL)
+    def __init__(
+        self, model: ImageModel, recipe: Recipe, folder: RunFolder, options: Options
+    ) -> None:
+        self.model, self.recipe, self.folder, self.options = model, recipe, folder, options
+
+    def is_wanted(self) -> bool:
+        """Whether the recipe asks for it, and the model has a head that would gain from it."""
+        task, config = self.options.procedure.task, self.model.config
+        if task is None or task.is_dense or self.options.distillation:
+            return False
+        if self.recipe.linear_probe or self.folder.has(f"{OWN}/{PROBE}/{_RECORD}"):
+            return True
+        if not self.recipe.probe_first or self.folder.has(CHECKPOINT):
+            return False
+        if config.num_classes > _MOST_OUTPUTS or is_random(self.model, self.recipe):
+            return False
+        kernel = self.model.get_layer("head").kernel
+        has_new_output = not replicas.to_host(kernel).any(axis=0).all()
+        return kernel.trainable and (has_new_output or getattr(config, "cosine_head", False))
+
+    def fit(self, train: Split, validation: Split | None) -> Logs:
+        """Saves the probe as the run's model, readies the head to go on, and returns the logs."""
+        self.objective = _objective(self.model, self.recipe, train)
+        with self.folder.part(PROBE) as part:
+            if not part.has(_RECORD):
+                self._fit_and_save(self._sample(train), validation, part)
+            with np.load(part.file(_HEAD)) as head:  # The first host's, and as on resuming.
+                weights = [head["kernel"], head["bias"]]
+            scale = _SOFTENING if self.objective.kind == "softmax" else 1
+            self.model.get_layer("head").set_weights([scale * weight for weight in weights])
+            return part.read_json(_RECORD)["logs"]
+
+    def _sample(self, split: Split) -> Split:
+        if self.recipe.linear_probe or len(split) <= _MOST_IMAGES:
+            return split
+        return split.subset(np.random.RandomState(0).permutation(len(split))[:_MOST_IMAGES])
+
+    def _fit_and_save(self, train: Split, validation: Split | None, part: RunFolder) -> None:
+        started, say, verbose = time.monotonic(), self.options.say, self.options.verbose == 1
+        validation = validation and self._sample(validation)
+        say(f"Fitting the head to the features of {len(train):,} images.")
+        placed = self.options.placement.place(self.model)
+        examples = features.cached(placed, train, verbose)
+        folds = holdout.quick_folds(train, linear_head.FOLDS, self.options.seed)
+        head = linear_head.fit(examples, self.objective, folds, self._prior(examples))
         with replicas.on_host():
-            kernel, bias = ImageModel.from_preset(saved).get_weights()[:2]
-            result = model.reconfigure()
-    kernel = kernel / std[:, None]  # Fold the standardisation into the head.
-    result.get_layer("head").set_weights([kernel, bias - mean @ kernel])
-    folder.write(MODEL, result.save)
-    folder.discard("probe")
-    return progress
+            first = self.model.reconfigure()
+            first.get_layer("head").set_weights(list(head))
+            part.write(MODEL, first.save)
+        self.folder.write(MODEL, functools.partial(shutil.copyfile, part.path / MODEL))
+
+        placed.compile()
+        logs = features.logs_of(placed, head, examples)
+        if validation:
+            scores = features.logs_of(placed, head, features.cached(placed, validation, verbose))
+            logs |= {f"val_{name}": value for name, value in scores.items()}
+        logs["seconds"] = time.monotonic() - started
+        part.write(_HEAD, lambda path: np.savez(path, **head._asdict()))
+        part.write_json(_RECORD, {"logs": logs, "is_kept": False})
+        if not self.recipe.linear_probe:
+            say(f"A first model is saved{self._scores(logs)}. Fine-tuning goes on from it.")
+
+    def _headlines(self, logs: Logs) -> dict[str, str]:
+        titles = task_of(self.model.config).headlines
+        return {name: title for name, title in titles.items() if f"val_{name}" in logs}
+
+    def _scores(self, logs: Logs) -> str:
+        return "".join(
+            f", with a validation {title} of {cell_text(logs[f'val_{name}'])}"
+            for name, title in self._headlines(logs).items()
+        )
+
+    def _prior(self, examples: Examples) -> np.ndarray:
+        """Returns what the head knows already, or else what a text tower makes of the names."""
+        config = self.model.config
+        kernel = replicas.to_host(self.model.get_layer("head").kernel)
+        has_words = config.family in WITH_TEXT and config.is_classifier
+        if kernel.any() or not (has_words and config.class_names and self.recipe.preset):
+            return kernel
+        try:
+            from_names = kernel_from_names(self.recipe.preset, config.class_names)
+        except (ImportError, OSError, ValueError):  # There is no tokeniser, or no text tower.
+            return kernel
+        if from_names.shape != kernel.shape:
+            return kernel
+        self.options.say("The head starts from the names of the classes.")
+        return from_names / np.linalg.norm(examples.features, axis=1).mean()
+
+    def restore_if_better(self, validation: Split | None, progress: Progress) -> bool:
+        """Saves the probe as the run's model again, if that is worse by more than chance."""
+        with self.folder.part(PROBE) as part:
+            record = part.read_json(_RECORD)
+            if not record["is_kept"]:
+                if validation is None or not self._is_better(validation, progress, part):
+                    return False
+                part.write_json(_RECORD, record | {"is_kept": True})
+            self.folder.write(MODEL, functools.partial(shutil.copyfile, part.path / MODEL))
+        progress.best_epoch = 0
+        return True
+
+    def _is_better(self, validation: Split, progress: Progress, part: RunFolder) -> bool:
+        """Compares the two models image by image. For accuracy, that is McNemar's test."""
+        signs = task_of(self.model.config).monitors
+        first, tuned = progress.probe, progress.kept
+        gains = [signs[x] * (tuned[f"val_{x}"] - first[f"val_{x}"]) for x in self._headlines(first)]
+        if min(gains, default=0) >= 0 and not self.recipe.balance_classes:
+            return False
+        file = part.file(MODEL)
+        with replicas.on_host():
+            saved = ImageModel.from_preset(file)
+        validation = self._sample(validation)
+        excess = self._errors(self.model, validation) - self._errors(saved, validation)
+        return bool(excess.sum() > _CHANCE * np.linalg.norm(excess))
+
+    def _errors(self, model: ImageModel, split: Split) -> np.ndarray:
+        placed = self.options.placement.place(model)
+        examples = features.computed(placed, split)
+        head = Head(*map(replicas.to_host, placed.get_layer("head").weights))
+        return examples.weights * self.objective.errors(head(examples.features), examples.labels)
 
 
-def _train_with_frozen_encoder(
+def _objective(model: ImageModel, recipe: Recipe, split: Split) -> Objective:
+    task, config = task_of(model.config), model.config
+    class_weights = np.ones(config.num_classes, "float32")
+    if recipe.balance_classes:
+        assert isinstance(split.targets, Classes)
+        for output, weight in split.targets.weights_by_output(config).items():
+            class_weights[output : output + 1] = weight
+    if (activation := task.activation(config)) is None:
+        return Objective("squared", class_weights)
+    kind = "sigmoid" if recipe.loss == "sigmoid" else activation
+    return Objective(kind, class_weights, recipe.label_smoothing)
+
+
+def train_decoder(
     model: ImageModel,
     split: Split,
     validation: Split | None,
@@ -74,38 +179,15 @@ def _train_with_frozen_encoder(
     folder: RunFolder,
     options: Options,
 ) -> Progress:
+    """The probe of a dense task, whose features are too many to keep: the encoder is frozen."""
     frozen = model.reconfigure()
     for layer in frozen.layers:
         layer.trainable = layer in head_of(frozen)
-    with folder.part("probe") as inner:
-        progress = Loop(frozen, split, validation, recipe, inner, options).run()
-        saved = inner.file(MODEL)
+    with folder.part(PROBE) as part:
+        progress = Loop(frozen, split, validation, recipe, part, options).run()
+        saved = part.file(MODEL)
         with replicas.on_host():
             result = model.reconfigure()
             result.set_weights(ImageModel.from_preset(saved).get_weights())
     folder.write(MODEL, result.save)
-    folder.discard("probe")
     return progress
-
-
-class _Embedded(NamedTuple):
-    features: np.ndarray
-    labels: np.ndarray  # In the order of the model's outputs.
-    weights: np.ndarray | None
-
-
-def _embed(model: ImageModel, split: Split, options: Options) -> _Embedded:
-    batches, weights = prepare(split, model), []
-
-    def unweighted() -> Iterator[tuple[Any, Any]]:
-        for images, labels, *batch_weights in batches:
-            weights.extend(batch_weights)
-            yield images, labels
-
-    has_weights = len(batches.element_spec) == 3
-    outputs = outputs_for_batches(
-        without_head(model), unweighted() if has_weights else batches, options.verbose == 1
-    )
-    label_batches, feature_batches = zip(*[batch[1:] for batch in outputs], strict=True)
-    labels, features = np.concatenate(label_batches), np.concatenate(feature_batches)
-    return _Embedded(features, labels, np.concatenate(weights) if has_weights else None)

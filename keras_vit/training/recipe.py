@@ -76,7 +76,10 @@ class Recipe(Record):
             masked autoencoder.
         label_smoothing: The share of each label that is spread over all classes.
         balance_classes: Whether the loss makes up for classes with few images.
-        linear_probe: Whether to compute features once, and train only the head on them.
+        probe_first: Whether a new head on trained weights is first fitted to the images' features.
+            That gives a model after one pass, and fine-tuning goes on from it.
+        linear_probe: Whether the run stops there. Only a dense task's decoder is then trained by
+            the optimiser, for the recipe's epochs.
         mask_target: What a masked patch predicts; see `MaskedPatchModel`.
         mask_rate: The share of patches that is selected for prediction.
         decoder: Settings of a masked autoencoder's decoder; see `MaskedAutoencoder`.
@@ -127,6 +130,7 @@ class Recipe(Record):
     loss: str = "softmax"
     label_smoothing: float = 0.0
     balance_classes: bool = False
+    probe_first: bool = False
     linear_probe: bool = False
     mask_target: str = "mean_color"
     mask_rate: float = 0.5
@@ -151,7 +155,7 @@ class Recipe(Record):
         for name in (*fractions, "beta_2"):
             check_field(self, name, checks.rate)
         flags = ("load_weights", "rematerialize", "balance_classes", "linear_probe")
-        for name in (*flags, "fixed_targets", "adapt_augment", "calibrate"):
+        for name in (*flags, "fixed_targets", "adapt_augment", "calibrate", "probe_first"):
             check_field(self, name, checks.flag)
         check_field(self, "image_size", bounds.image_size, optional=True)
         check_field(self, "architecture", _mapping)

@@ -66,10 +66,13 @@ def page(
 ) -> str:
     """Returns the HTML. Its details are of the test split, or else of the validation split."""
     document = Document(f"{model.config.source or 'A ' + type(model).__name__} on {dataset.name}")
+    origin = f"It is that of epoch {metrics['best_epoch']} of {metrics['epochs']}."
+    if recipe.linear_probe or not metrics["best_epoch"]:
+        origin = "Only its head was fitted."
     document.text(
         f"The model has {model.count_params():,} weights, and sees images at "
-        f"{'×'.join(map(str, model.image_size))}. It is that of epoch {metrics['best_epoch']} of "
-        f"{metrics['epochs']}. Training took {metrics['seconds'] / 60:.1f} minutes."
+        f"{'×'.join(map(str, model.image_size))}. {origin} "
+        f"Training took {metrics['seconds'] / 60:.1f} minutes."
     )
     document.code(options.command)
 

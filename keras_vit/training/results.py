@@ -14,7 +14,7 @@ from keras_vit.plotting import Figure
 from keras_vit.tasks import BaseReport, task_of
 from keras_vit.training import report_page, summary
 from keras_vit.training.calibration import Calibration
-from keras_vit.training.callbacks import Progress, restores_best_weights
+from keras_vit.training.callbacks import Logs, Progress, restores_best_weights
 from keras_vit.training.distillation import comparison
 from keras_vit.training.distillation.teacher_logits import TeacherLogits
 from keras_vit.training.options import Options
@@ -34,8 +34,6 @@ def write_results(
     options: Options,
 ) -> None:
     """Measures the model on each held-out split, and marks the run as complete."""
-    assert progress.best_epoch is not None
-    kept = progress.history[progress.best_epoch - 1]
     metrics = {
         "epochs": progress.epoch,
         "best_epoch": progress.best_epoch,
@@ -43,7 +41,8 @@ def write_results(
         "temperature": calibration and calibration.temperature,
         "learning_rate": recipe.learning_rate,
         "seconds": round(progress.seconds, 1),
-        **{f"validation_{key[4:]}": value for key, value in kept.items() if key.startswith("val_")},
+        **_validation_scores(progress.probe, "probe_validation_"),
+        **_validation_scores(progress.kept, "validation_"),
     }
     reports: dict[str, BaseReport] = {}
     held_out = {name: split for name, split in dataset.splits.items() if name != "train"}
@@ -79,6 +78,10 @@ def write_results(
     folder.write_json(METRICS, metrics)  # Last, because it marks the run as complete.
 
 
+def _validation_scores(logs: Logs, prefix: str) -> dict[str, Any]:
+    return {prefix + key[4:]: value for key, value in logs.items() if key.startswith("val_")}
+
+
 def _measure(
     model: ImageModel, split: Split, recipe: Recipe, options: Options
 ) -> tuple[BaseReport, dict[str, Any]]:
@@ -96,8 +99,10 @@ def _epoch_chosen_by(
     dataset: Dataset, recipe: Recipe, progress: Progress, options: Options
 ) -> str | None:
     """Says how the validation images decided the epoch. Any callback can see their scores."""
-    if dataset.validation is None:
+    if dataset.validation is None or (recipe.linear_probe and progress.epoch == 1):
         return None
+    if progress.best_epoch == 0:
+        return "probe"
     by_callback = progress.stopped or any(map(restores_best_weights, options.callbacks))
     return recipe.monitor or ("callback" if by_callback else None)
 

@@ -23,7 +23,9 @@ SETTINGS, CHECKPOINT, MODEL = "settings.json", "checkpoint.npz", "model.keras"
 METRICS, HISTORY, SWEEP = "metrics.json", "history.json", "sweep.json"
 SKIPPED, FOLDS, DECODER = "skipped.json", "folds.json", "decoder.npz"
 CURVES, PREDICTIONS, PAGE = "curves.png", "predictions.png", "report.html"
-_RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP, FOLDS, f"{outputs.OWN}/probe/{CHECKPOINT}")
+PROBE = "probe"  # A part.
+_PROBE_CHECKPOINT = f"{outputs.OWN}/{PROBE}/{CHECKPOINT}"
+_RESULTS = (CHECKPOINT, MODEL, METRICS, HISTORY, SWEEP, FOLDS, _PROBE_CHECKPOINT)
 _LOCK = f"{outputs.OWN}/lock"
 _BACKUP = f"{outputs.OWN}/before_resuming"
 _PATIENCE = 180  # Seconds. By default NFS and Cloud Storage FUSE cache a look-up for up to 60.
@@ -196,7 +198,7 @@ class RunFolder:
     def _discard_parts(self) -> None:
         """`rm run/*` leaves the hidden folder, and a new run must not resume from its contents."""
         hidden = self.path / outputs.OWN
-        for part in [hidden / "probe", *hidden.glob("sweep_*")]:
+        for part in [hidden / PROBE, *hidden.glob("sweep_*")]:
             shutil.rmtree(part, ignore_errors=True)
 
     def settings(self) -> dict[str, Any]:

@@ -40,6 +40,8 @@ def of_folds(results: dict[str, Any], pooled: BaseReport, metrics: dict[str, Any
 
 def selection_note(chosen_by: str) -> str:
     """Says what the validation images decided, given a run's `epoch_chosen_by`."""
+    if chosen_by == "probe":
+        return "preferred the first model to the fine-tuned one, so expect worse on new images"
     how = "through a callback" if chosen_by == "callback" else f"by their {spelled(chosen_by)}"
     return f"chose the epoch {how}, so expect worse on new images"
 

@@ -36,6 +36,7 @@ from keras_vit.training.run_folder import (
     MODEL,
     PAGE,
     PREDICTIONS,
+    PROBE,
     SKIPPED,
     RunFolder,
 )
@@ -171,6 +172,7 @@ def train(
         # Clean up.
         model.compile()  # Replace the run's optimiser, whose learning rate has decayed to zero.
         run_folder.remove(CHECKPOINT)
+        run_folder.discard(PROBE)
         if plan.distillation:
             run_folder.discard(teacher_logits.PART)
         metrics = migrations.run_metrics(run_folder.read_json(METRICS))
@@ -200,7 +202,7 @@ def _fit_skipping_unreadable(
             folder.write_json(SKIPPED, dataset.skipped)
         try:
             splits = splits_for_recipe(dataset, plan.recipe)
-            recipe, progress = _fit(model, splits, plan.recipe, folder, options)
+            recipe, progress = _fit(model, splits, plan, folder, options)
             recipe = effective_recipe(recipe, plan.start, model)
             fitted = calibration.calibrate(model, splits.validation, recipe, folder, options)
             write_results(folder, model, splits, recipe, progress, fitted, options)
@@ -215,10 +217,10 @@ def _fit_skipping_unreadable(
 
 
 def _fit(
-    model: ImageModel, dataset: data.Dataset, recipe: Recipe, folder: RunFolder, options: Options
+    model: ImageModel, dataset: data.Dataset, plan: RunPlan, folder: RunFolder, options: Options
 ) -> tuple[Recipe, Progress]:
     """Trains, and loads the kept epoch. The returned recipe has the sweep's learning rate."""
-    split, validation = dataset.train, dataset.validation
+    split, validation, recipe = dataset.train, dataset.validation, plan.recipe
     assert split is not None
     if isinstance(recipe.learning_rate, tuple):
         learning_rate = sweep.best_learning_rate(model, split, recipe, folder, options)
@@ -232,11 +234,19 @@ def _fit(
         f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{extra} at "
         f"{'x'.join(map(str, model.image_size))}."
     )
-    if recipe.linear_probe:
-        progress = probe.train(model, split, validation, recipe, folder, options)
+    first = probe.Probe(model, effective_recipe(recipe, plan.start, model), folder, options)
+    logs = first.fit(split, validation) if first.is_wanted() else {}
+    if not recipe.linear_probe:
+        loop = loop_for(options)(model, split, validation, recipe, folder, options)
+        progress = loop.run(Progress(probe=logs, seconds=logs.get("seconds", 0.0)))
+    elif logs:
+        progress = Progress(epoch=1, history=[logs], best_epoch=1, seconds=logs["seconds"])
     else:
-        progress = loop_for(options)(model, split, validation, recipe, folder, options).run()
+        progress = probe.train_decoder(model, split, validation, recipe, folder, options)
     _load_kept(model, folder, options.procedure)
+    if logs and not recipe.linear_probe and first.restore_if_better(validation, progress):
+        options.say("Fine-tuning made the model worse, so the first one is kept.")
+        _load_kept(model, folder, options.procedure)
     return recipe, progress
 
 

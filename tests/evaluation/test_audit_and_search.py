@@ -15,7 +15,8 @@ from sklearn.linear_model import Ridge
 import keras_vit
 from keras_vit import data, evaluation, training
 from keras_vit.data import duplicates
-from keras_vit.evaluation import embedding_cache, label_errors, out_of_fold
+from keras_vit.evaluation import label_errors, out_of_fold
+from keras_vit.models import embedding_cache
 from tests.evaluation.test_uneven_classes import Page
 from tests.helpers import COLOURS, close, photo, tiny, trained
 from tests.models.test_zero_shot import with_words

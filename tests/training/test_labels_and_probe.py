@@ -63,14 +63,15 @@ def test_a_run_weighs_rare_classes_up():
 
 
 @pytest.mark.any_backend
+@pytest.mark.usefixtures("cache")
 def test_a_linear_probe_computes_each_feature_once_and_trains_only_the_head(tmp_path, monkeypatch):
     colours = data.load(colour_folder(tmp_path / "photos", 10))
     model = trained(tiny(num_layers=1)).reconfigure(class_names=colours.class_names)
     before, seen, forward = arrays(model), [], replicas.forward
     monkeypatch.setattr(replicas, "forward", lambda *a: seen.append(len(a[1])) or forward(*a))
-    options = {"epochs": 4, "learning_rate": 0.05, "calibrate": False, "verbose": 0}
+    options = {"calibrate": False, "verbose": 0}
     run = training.train(model, colours, "linear_probe", tmp_path / "run", **options)
-    assert seen == [27, 3, 3, 3]  # The last are for the report, and the picture of predictions.
+    assert seen == [16, 11, 3, 3, 3]  # The last are for the report, and the picture of predictions.
     assert not list((tmp_path / "run").rglob("probe"))
 
     saved = keras.models.load_model(tmp_path / "run" / "model.keras")

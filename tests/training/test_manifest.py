@@ -13,7 +13,7 @@ from keras_vit.backend import tf
 from keras_vit.cli import main
 from keras_vit.training import RunFolder, manifest
 from tests.files import put
-from tests.helpers import array_split, close, colour_folder, pixels, tiny
+from tests.helpers import array_split, close, colour_folder, pixels, tiny, trained
 from tests.scenes import save, scenes
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
@@ -116,7 +116,7 @@ def test_a_run_of_the_first_release_keeps_its_order_of_numbered_folders(tmp_path
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(data.names, "in_order", sorted)
         patch.setattr(data.holdout, "units_of", lambda _: None)
-        unbroken = train(tmp_path / "photos", None)
+        unbroken = train(tmp_path / "photos", None, monitor="accuracy", calibrate=False)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "photos", tmp_path / "run", callbacks=before_epoch(1, interrupt))
     shutil.rmtree(tmp_path / "run/.keras_vit")
@@ -271,11 +271,13 @@ def test_folds_notice_corrected_numbers_beside_a_skipped_file(tmp_path, capsys):
 @pytest.mark.any_backend
 def test_a_stopped_probe_is_work_and_goes_when_the_visible_files_do(tmp_path):
     photos, run = colour_folder(tmp_path / "photos", 2), tmp_path / "run"
+    trained(tiny(num_layers=1, num_classes=0)).save(start := tmp_path / "start.keras")
     with pytest.raises(KeyboardInterrupt):
-        train(photos, run, recipe="linear_probe", callbacks=before_epoch(1, interrupt))
+        training.train(start, photos, output=run, callbacks=before_epoch(0, interrupt))
     (photos / "red/0.jpg").rename(photos / "blue/9.jpg")
     with pytest.raises(ValueError, match="other settings"):
-        train(photos, run, recipe="linear_probe")
-    (run / "settings.json").unlink()
+        training.train(start, photos, output=run)
+    for name in ("settings.json", "model.keras"):
+        (run / name).unlink()
     RunFolder(run).claim({}, dict)
     assert not (run / ".keras_vit/probe").exists()

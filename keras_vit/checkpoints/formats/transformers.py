@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from keras_vit.checkpoints.families import RESIZING
 from keras_vit.checkpoints.formats import heads, peft, processors
@@ -28,10 +30,14 @@ from keras_vit.config import (
     ModelConfig,
     ViTConfig,
     checks,
+    feature_stride,
     resnet_of,
     round_channels,
     stages,
 )
+from keras_vit.layers import interpolation_matrix
+
+_POSITIONS = "embedding/positions/table"
 
 _HEADS = ("classifier.", "cls_classifier.", "distillation_classifier.")
 _UNPREFIXED = (*_HEADS, "visual_projection.")  # These never have the prefix.
@@ -248,6 +254,9 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
         config = config.replace(pooling="token_and_average")
         kernel = arrays["head/kernel"]
         arrays = {**arrays, "head/kernel": np.concatenate([kernel, np.zeros_like(kernel)])}
+    processor = processors.write(config)
+    if is_dinov2 and len(set(config.image_size)) > 1 and not config.position_grid:
+        config, arrays = _with_square_positions(config, arrays)
     name, their_class, settings = _nearest_class(config)
     kind = MODEL_TYPES[name]
     tensors = _format(config, kind).write(config, arrays) | _unused_tensors(config, kind)
@@ -256,7 +265,23 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
             k if k.startswith(_UNPREFIXED) else kind.prefix + k: v for k, v in tensors.items()
         }
     settings = {"architectures": [their_class], "dtype": "float32"} | settings
-    return Written({"config.json": settings, processors.FILE: processors.write(config)}, tensors)
+    return Written({"config.json": settings, processors.FILE: processor}, tensors)
+
+
+def _with_square_positions(
+    config: ViTConfig, arrays: Mapping[str, np.ndarray]
+) -> tuple[ViTConfig, dict[str, np.ndarray]]:
+    """Their DINOv2 resizes a square grid to each image. This one then gives our positions."""
+    side, patches = max(config.grid), math.prod(config.grid)
+    down, across = (
+        np.linalg.pinv(ops.convert_to_numpy(interpolation_matrix(side, n, config.position_resize)))
+        for n in config.grid
+    )
+    prefix, table = np.split(arrays[_POSITIONS], [-patches])
+    square = np.einsum("ir,rjd->ijd", down, across @ table.reshape(*config.grid, -1))
+    table = np.concatenate([prefix, square.reshape(side**2, -1)])
+    size = side * feature_stride(config)
+    return config.replace(image_size=size), {**arrays, _POSITIONS: table}
 
 
 def _nearest_class(config: ModelConfig) -> tuple[str, str, dict[str, Any]]:

@@ -60,6 +60,11 @@ class Classes(Targets):
         pairs = zip(wanted.tolist(), counts.tolist(), strict=True)
         return {label: a / b if a and b else 1.0 for label, (a, b) in enumerate(pairs)}
 
+    def weights_by_output(self, config: ModelConfig) -> dict[int, float]:
+        """Returns `class_weights` by the index of each class's output in a model."""
+        outputs, weights = self.head_indices(config), self.class_weights()
+        return {int(c if outputs is None else outputs[c]): w for c, w in weights.items()}
+
     def _counts(self, labels: Any) -> np.ndarray:
         if labels.ndim == 1:
             return np.bincount(labels.astype(int), minlength=len(self.names))

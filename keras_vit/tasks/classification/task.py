@@ -49,8 +49,7 @@ class Classification(Task):
         by_output = None
         if recipe.balance_classes:
             assert isinstance(split.targets, Classes)
-            outputs, by_label = split.targets.head_indices(config), split.class_weights()
-            by_output = {int(c if outputs is None else outputs[c]): w for c, w in by_label.items()}
+            by_output = split.targets.weights_by_output(config)
         right = logit_metrics.accuracy(config.num_classes, config.multi_label)
         return Objectives(recipe.make_loss(by_output), weighted_metrics=[Unweighted(right)])
 

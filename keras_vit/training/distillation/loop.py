@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from keras_vit.backend import TFDataset, graph_function, replicas, tf
+from keras_vit.config import duration
 from keras_vit.data import Split, pipeline
 from keras_vit.inference import probabilities
 from keras_vit.models import ImageModel
@@ -92,11 +93,11 @@ class DistillationLoop(Loop):
         speed = images_per_second(teacher.model, BATCH * replicas.count(), repeats=1)
         if count / speed < _LONG_SECONDS:
             return
-        message = f"The teacher needs about {_duration(count / speed)} for its {count:,} answers."
+        message = f"The teacher needs about {duration(count / speed)} for its {count:,} answers."
         if count > images:
             message += (
                 ' With the recipe "distill_once" it answers once for each image, in '
-                f"{_duration(images / speed)}."
+                f"{duration(images / speed)}."
             )
         self.options.say(message)
 
@@ -104,9 +105,3 @@ class DistillationLoop(Loop):
 def loop_for(options: Options) -> type[Loop]:
     """Returns the kind of loop that a run needs."""
     return Loop if options.distillation is None else DistillationLoop
-
-
-def _duration(seconds: float) -> str:
-    if seconds > 7200:
-        return f"{seconds / 3600:.0f} hours"
-    return f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{seconds:.0f} seconds"

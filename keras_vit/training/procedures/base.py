@@ -37,7 +37,7 @@ class Procedure:
         """Returns the arguments that give a new model its head, or refuses the data."""
         raise NotImplementedError
 
-    def image_size(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+    def image_size(self, config: ModelConfig, dataset: Dataset, recipe: Recipe) -> tuple[int, int]:
         """Returns the size for a preset on this data, where the user has chosen none."""
         return config.image_size
 

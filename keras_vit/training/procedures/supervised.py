@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
-from keras_vit.config import CLASSIFIERS, POSITIONS, ModelConfig, ViTConfig, feature_stride
+from keras_vit.config import CLASSIFIERS, ModelConfig
 from keras_vit.data import Dataset
 from keras_vit.tasks import Task
+from keras_vit.training import image_size
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.recipe import Recipe
-
-_MAX_ASPECT_RATIO = 2  # Of an image size that is chosen from the data.
 
 
 class Supervised(Procedure):
@@ -43,19 +40,12 @@ class Supervised(Procedure):
             raise ValueError(f"{dataset.name} has no labels for {self.task.name}.")
         return {"task": self.task.name, "class_names": tuple(dataset.class_names)}
 
-    def image_size(self, config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
-        """A dense task takes the preset's size on the shorter side, and the data's aspect ratio."""
-        is_vit = isinstance(config, ViTConfig)
-        if isinstance(config, ViTConfig) and POSITIONS[config.positions].why_one_size:
-            return config.image_size
-        # Include the validation split, so that every fold chooses the same size.
-        others = [dataset.validation.targets] if dataset.validation else []
-        if not self.task.is_dense or not (usual := dataset.targets.usual_size(others)):
-            return config.image_size
-        stride = feature_stride(config) if is_vit else 32
-        aspect = np.minimum(np.array(usual) / min(usual), _MAX_ASPECT_RATIO)
-        height, width = np.maximum(np.round(aspect * min(config.image_size) / stride), 1) * stride
-        return int(height), int(width)
+    def image_size(self, config: ModelConfig, dataset: Dataset, recipe: Recipe) -> tuple[int, int]:
+        if self.task.is_dense:
+            return image_size.for_masks(config, dataset)
+        if recipe.probe_first or recipe.linear_probe:  # Other recipes mean the preset's own size.
+            return image_size.for_whole_images(config, dataset)
+        return config.image_size
 
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
         dataset.targets.check_task(config.task)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_vit.backend import replicas
-from keras_vit.config import warn
+from keras_vit.config import headless, warn
 from keras_vit.data import cache, stamp_of
 from keras_vit.inference import forward, prefetched, readable_batches, with_progress
-from keras_vit.models import ImageModel, feature_model
+from keras_vit.models.base import ImageModel, feature_model
 
 _VERSION = 2  # Raise it when an embedding would come out differently.
 _BATCH = 16
@@ -28,12 +28,13 @@ class Embedded(NamedTuple):
     faults: dict[int, Exception]
 
 
-def embed(model: ImageModel, images: Any) -> Embedded:
+def embed(model: ImageModel, images: Any, verbose: bool = True) -> Embedded:
     """Embeds a list of paths, with the cache, or any other images that have a length."""
     count, body = len(images), feature_model(model)
     found = Embedded(np.zeros((count, body.output_shape[-1]), "float32"), {})
+    shown = with_progress if verbose else lambda images: images
     if not isinstance(images, list):
-        for _ in _fill(found, model, range(count), images):
+        for _ in _fill(found, model, range(count), shown(images)):
             pass
         return found
 
@@ -46,7 +47,7 @@ def embed(model: ImageModel, images: Any) -> Embedded:
                 found.vectors[index] = np.frombuffer(row[0], "float32")
             else:
                 new.append(index)
-        for batch in _fill(found, model, new, [images[index] for index in new]):
+        for batch in _fill(found, model, new, shown([images[index] for index in new])):
             store.put((keys[i], stamps[i], found.vectors[i].tobytes()) for i in batch)
     return found
 
@@ -55,7 +56,7 @@ def _fill(
     found: Embedded, model: ImageModel, indices: Iterable[int], images: Any
 ) -> Iterator[Sequence[int]]:
     """Embeds the images into those rows, and yields the rows of each batch that is done."""
-    coming = (pixels for _, pixels in prefetched(with_progress(images), model.config, _BATCH))
+    coming = (pixels for _, pixels in prefetched(images, model.config, _BATCH))
     numbered = zip(indices, coming, strict=True)
     for rows, pixels in readable_batches(numbered, _BATCH, found.faults.__setitem__):
         found.vectors[rows] = forward(feature_model(model), pixels, _BATCH, alone=True)
@@ -103,7 +104,8 @@ class _Store:
 
 def _identity(model: ImageModel) -> str:
     """A digest of the settings and of every weight, since one name may stand for many models."""
-    settings = [model.config.to_dict(), model.dtype_policy.name]
+    # Without the head, so that a run and an audit of the same photos share their embeddings.
+    settings = [headless(model.config).replace(task=None).to_dict(), model.dtype_policy.name]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for weight in feature_model(model).weights:
         digest.update(replicas.to_host(weight).tobytes())

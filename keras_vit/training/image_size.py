@@ -1,0 +1,65 @@
+"""The size at which a checkpoint sees a data set's images, where the user has chosen none."""
+
+import contextlib
+import itertools
+
+import numpy as np
+
+from keras_vit.checkpoints import WITH_TEXT
+from keras_vit.config import POSITIONS, ModelConfig, ViTConfig, feature_stride
+from keras_vit.data import Dataset, even_spread
+from keras_vit.images import as_pixels
+from keras_vit.inference import UNREADABLE
+
+_MAX_ASPECT_RATIO = 2
+_MEASURED = 32  # Images.
+
+
+def for_masks(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+    """Returns the checkpoint's size on the shorter side, at the aspect ratio of the masks."""
+    # Include the validation split, so that every fold chooses the same size.
+    others = [dataset.validation.targets] if dataset.validation else []
+    if _has_one_size(config) or not (usual := dataset.targets.usual_size(others)):
+        return config.image_size
+    aspect = np.minimum(np.array(usual) / min(usual), _MAX_ASPECT_RATIO)
+    return _in_whole_patches(config, aspect * min(config.image_size))
+
+
+def for_whole_images(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+    """Returns the checkpoint's area, and so its speed, at the aspect ratio of the images.
+
+    SigLIP and CLIP keep their square, at which they learned to match words.
+    """
+    is_plain = isinstance(config, ViTConfig) and config.stem is None
+    if not is_plain or _has_one_size(config) or config.family in WITH_TEXT:
+        return config.image_size
+    limit = np.log(_MAX_ASPECT_RATIO)
+    stretch = np.exp(np.clip(_log_aspect_ratio(dataset), -limit, limit) / 2)
+    side = np.prod(config.image_size) ** 0.5
+    return _in_whole_patches(config, np.array([side / stretch, side * stretch]))
+
+
+def _log_aspect_ratio(dataset: Dataset) -> float:
+    """Returns the mean, so that a mix of upright and level photos comes out near a square."""
+    given = dataset.division.given  # These are the same for every fold, and for an audit.
+    images = next(iter(given.values())).images
+    sources = images.undecoded()
+    if isinstance(sources, list):
+        sources = [sources[index] for index in even_spread(len(sources), _MEASURED)]
+    ratios = []
+    for source in itertools.islice(sources, _MEASURED):
+        with contextlib.suppress(*UNREADABLE):  # The run names such a file when it reads it.
+            is_array = isinstance(source, np.ndarray)
+            pixels = source if is_array else as_pixels(source, check=False, least=64)
+            ratios.append(pixels.shape[1] / pixels.shape[0])
+    return float(np.log(ratios or [1]).mean())
+
+
+def _has_one_size(config: ModelConfig) -> bool:
+    return isinstance(config, ViTConfig) and bool(POSITIONS[config.positions].why_one_size)
+
+
+def _in_whole_patches(config: ModelConfig, size: np.ndarray) -> tuple[int, int]:
+    stride = feature_stride(config) if isinstance(config, ViTConfig) else 32
+    height, width = np.maximum(np.round(size / stride), 1) * stride
+    return int(height), int(width)

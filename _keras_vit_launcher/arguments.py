@@ -104,7 +104,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--preset",
         metavar="P",
-        help="what embeds the images (default: vit_b16_in21k with dinov2_s14)",
+        help="what embeds the images (default: dinov2_s14)",
     )
     add("--task", choices=TASKS, help=_TASK)
     add("--json", action="store_true", help="print JSON")

@@ -17,6 +17,12 @@ from keras_vit.config import versions
 
 Record = Mapping[str, Any]
 _RESIZING = ("interpolation", "crop_fraction", "stretch_before_crop")
+_CHANGED_DEFAULTS = {
+    "preset": ("vit_b16", "dinov2_s14"),
+    "probe_first": (False, True),
+    "curriculum_fraction": (0.5, 0.6),
+    "epochs": (2, 3),  # Of the trial on the sample.
+}
 
 # Models and exports
 
@@ -75,10 +81,15 @@ def recipe_fields(monitor: str) -> dict[str, Any]:
     return {"monitor": monitor, "calibrate": False}
 
 
-def former_defaults(recipe: str | None) -> dict[str, Any]:
-    """Returns the fields of a named recipe that had other values in format 1."""
-    has_new_preset = recipe in ("finetune", "finetune_lora", "linear_probe")
-    return {"probe_first": False} | ({"preset": "vit_b16"} if has_new_preset else {})
+def former_defaults(recipe: Record, saved: Record) -> dict[str, Any]:
+    """Returns what a run of format 1 had in the fields of a recipe whose defaults have changed."""
+    had_dinov2 = saved["model"].get("source") == "dinov2_s14"
+    stored = saved["recipe"] | {"probe_first": False, "preset": None if had_dinov2 else "vit_b16"}
+    return {
+        name: former
+        for name, (former, current) in _CHANGED_DEFAULTS.items()
+        if (stored.get(name), recipe[name]) == (former, current)
+    }
 
 
 def run_metrics(saved: Record) -> dict[str, Any]:

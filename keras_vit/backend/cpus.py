@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 
 # The narrowest that has been measured to gain. Casting costs a narrow model more, in proportion.
-_LEAST_WIDTH = 768
+_LEAST_WIDTH, _LEAST_WIDTH_ON_AMD = 768, 384
 _LEAST_JAX = (0, 10)  # An earlier one may compute bfloat16 by way of float32.
 
 
@@ -30,7 +30,8 @@ def has_bfloat16() -> bool:
 
 def gains_from_bfloat16(width: int) -> bool:
     """Whether a ViT of this width is faster in mixed bfloat16 than in float32."""
-    if width < _LEAST_WIDTH or not has_bfloat16():
+    least = _LEAST_WIDTH_ON_AMD if "AuthenticAMD" in _flags() else _LEAST_WIDTH
+    if width < least or not has_bfloat16():
         return False
     if keras.config.backend() == "jax":
         import jax

@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_vit import data, outputs
-from keras_vit.checkpoints import PresetName
+from keras_vit import data, outputs, training
+from keras_vit.checkpoints import PRESETS, PresetName
 from keras_vit.config import listed
 from keras_vit.data import duplicates, hashes_of, image_sources
 from keras_vit.evaluation import audit_files, label_errors
 from keras_vit.evaluation.search import encoder_of
 from keras_vit.models import ImageModel, embedding_cache
-
-# These two err on different images, and their patches say more than their class tokens alone.
-_DEFAULTS = {"vit_b16_in21k": "patch_average", "dinov2_s14": "token_and_average"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,8 +59,8 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
 
     Args:
         dataset: The result of `data.load`, or anything that it takes. All its splits take part.
-        preset: The model that embeds the images, or anything that `from_preset` takes. By default
-            "vit_b16_in21k" and "dinov2_s14" both do. Embeddings of files are cached.
+        preset: The model that embeds the images, or anything that `from_preset` takes. The default
+            is "dinov2_s14". Embeddings of files are cached.
         output: A folder for `suspects.csv`, `duplicates.csv` and the pictures in `audit.html`.
 
     Example:
@@ -77,7 +74,8 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
     if output is not None:
         outputs.check(Path(output) / name for name in audit_files.NAMES)
     splits = dataset.splits
-    vectors = _features(preset, list(splits.values()))
+    model = _default_encoder(dataset) if preset is None else encoder_of(preset)
+    vectors = _embed(model, list(splits.values()))
 
     split_names = [name for name, split in splits.items() for _ in range(len(split))]
     images = [
@@ -116,18 +114,13 @@ def audit(dataset: Any, preset: Any = None, output: str | os.PathLike[str] | Non
     return found
 
 
-def _features(preset: Any, splits: list[data.Split]) -> np.ndarray:
-    """Returns each image's features. Only one model is open at a time."""
-    if preset is not None:
-        return _embed(encoder_of(preset), splits)
-    parts = []
-    for name, pooling in _DEFAULTS.items():
-        options = {"num_classes": 0, "pooling": pooling, "crop_fraction": None}
-        vectors = _embed(ImageModel.from_preset(PresetName(name), True, **options), splits)
-        vectors -= vectors.mean(axis=0)
-        vectors /= max(float(np.linalg.norm(vectors)), 1e-12) / len(vectors) ** 0.5
-        parts.append(vectors.astype("float16"))
-    return np.concatenate(parts, axis=1)
+def _default_encoder(dataset: data.Dataset) -> ImageModel:
+    """Returns the encoder that a default run starts from, so that the two share embeddings."""
+    preset = training.get_recipe().preset
+    assert preset is not None
+    size = training.size_for_whole_images(PRESETS[preset].config(), dataset)
+    options = {"num_classes": 0, "crop_fraction": None, "image_size": size, "dtype": "auto"}
+    return ImageModel.from_preset(PresetName(preset), True, **options)
 
 
 def _embed(model: ImageModel, splits: list[data.Split]) -> np.ndarray:

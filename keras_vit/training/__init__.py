@@ -4,6 +4,7 @@ from keras_vit.backend import Devices, setup_devices
 from keras_vit.optimization import AdamW, CrossEntropy, MomentumSGD, Muon, WarmupDecay
 from keras_vit.training import self_check
 from keras_vit.training.build import adapted_copy, open_model
+from keras_vit.training.image_size import for_whole_images as size_for_whole_images
 from keras_vit.training.named_recipes import get_recipe, list_recipes
 from keras_vit.training.provenance import provenance_of
 from keras_vit.training.recipe import Recipe, deciding_fields, is_self_supervised

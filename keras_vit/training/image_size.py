@@ -10,9 +10,11 @@ from keras_vit.config import POSITIONS, ModelConfig, ViTConfig, feature_stride
 from keras_vit.data import Dataset, even_spread
 from keras_vit.images import as_pixels
 from keras_vit.inference import UNREADABLE
+from keras_vit.tasks import task_of
 
 _MAX_ASPECT_RATIO = 2
 _MEASURED = 32  # Images.
+_LEAST_HALVED = 10  # Patches on a side. With fewer, too little would be left of an image.
 
 
 def for_masks(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
@@ -26,17 +28,29 @@ def for_masks(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
 
 
 def for_whole_images(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
-    """Returns the checkpoint's area, and so its speed, at the aspect ratio of the images.
-
-    SigLIP and CLIP keep their square, at which they learned to match words.
-    """
-    is_plain = isinstance(config, ViTConfig) and config.stem is None
-    if not is_plain or _has_one_size(config) or config.family in WITH_TEXT:
+    """Returns the checkpoint's area, and so its speed, at the aspect ratio of the images."""
+    if not _can_be_resized(config):
         return config.image_size
     limit = np.log(_MAX_ASPECT_RATIO)
     stretch = np.exp(np.clip(_log_aspect_ratio(dataset), -limit, limit) / 2)
     side = np.prod(config.image_size) ** 0.5
     return _in_whole_patches(config, np.array([side / stretch, side * stretch]))
+
+
+def small_first(config: ModelConfig) -> tuple[tuple[int, int], ...]:
+    """Returns the default curriculum: half of each side, for a checkpoint that bears that."""
+    if not _can_be_resized(config) or not config.source or task_of(config).is_dense:
+        return ()
+    assert isinstance(config, ViTConfig)
+    if config.merge_tokens or min(config.grid) < _LEAST_HALVED:
+        return ()
+    return (_in_whole_patches(config, np.array(config.image_size) / 2),)
+
+
+def _can_be_resized(config: ModelConfig) -> bool:
+    """SigLIP and CLIP lose much of their accuracy away from the size at which they learned."""
+    is_plain = isinstance(config, ViTConfig) and config.stem is None
+    return is_plain and not _has_one_size(config) and config.family not in WITH_TEXT
 
 
 def _log_aspect_ratio(dataset: Dataset) -> float:

@@ -7,6 +7,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+import threadpoolctl
 from scipy import optimize, special
 
 from keras_vit.data import even_spread
@@ -100,9 +101,11 @@ def fit(examples: Examples, objective: Objective, folds: np.ndarray, prior: np.n
     std = np.maximum(std, max(float(np.median(std)), 1e-6))
     examples = examples._replace(features=(examples.features - mean) / std)
     searched = even_spread(len(folds), _MOST_SEARCHED)
-    start = _scaled_prior(examples.at(searched), objective, prior * std[:, None])
-    penalty = _best_penalty(examples.at(searched), objective, folds[searched], start)
-    kernel, bias = _solve(examples, objective, penalty, start.kernel, start)
+    # NumPy and SciPy each have a pool of threads, and the two spin against each other.
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        start = _scaled_prior(examples.at(searched), objective, prior * std[:, None])
+        penalty = _best_penalty(examples.at(searched), objective, folds[searched], start)
+        kernel, bias = _solve(examples, objective, penalty, start.kernel, start)
     kernel = kernel / std[:, None]
     return Head(kernel, bias - mean @ kernel)
 

@@ -19,7 +19,8 @@ _FINETUNE = Recipe(
     weight_decay=WEIGHT_DECAY,
     clip_norm=CLIP_NORM,
     warmup=0.1,
-    checkpoint_decides=tuple(USUAL_RATES),
+    curriculum_fraction=0.6,
+    checkpoint_decides=(*USUAL_RATES, "curriculum"),
     **USUAL_RATES,
 )
 
@@ -103,6 +104,8 @@ _MUON_FIELDS = ("batch_size", "optimizer", "warmup", "decay", "weight_decay", "c
 _DISTILL = _FINETUNE.replace(
     preset="vit_compact",
     probe_first=False,
+    curriculum=(),
+    curriculum_fraction=0.5,
     epochs=10,
     batch_size=32,
     temperature=2.0,

@@ -46,7 +46,7 @@ from keras_vit.training.run_folder import RunFolder
 from keras_vit.training.stored_split import leading_settings, own_settings, split_for_run
 
 # The sample is there for a quick trial, and its 28-pixel images gain little from more.
-_SAMPLE_OVERRIDES = {"image_size": 64, "epochs": 2}
+_SAMPLE_OVERRIDES = {"image_size": 112, "epochs": 3}
 # The fields of a recipe that say how the model is built.
 MODEL_FIELDS = ("preset", "load_weights", "architecture", "image_size")
 # The preprocessing settings that a preset or the data decides, where the recipe does not.
@@ -215,8 +215,8 @@ def _stored_recipe(plan: RunPlan, saved: dict[str, Any], overrides: dict[str, An
 
 
 def _format_1_recipe(plan: RunPlan, saved: dict[str, Any], rules: dict[str, Any]) -> Recipe:
-    """Restores the preprocessing of a run that stored no plan. A model is changed in place."""
-    former = migrations.former_defaults(plan.request["recipe"])
+    """Restores the defaults of a run that stored no plan. A model is changed in place."""
+    former = migrations.former_defaults(plan.recipe.to_dict(), saved)
     stated = plan.request["overrides"]
     recipe = plan.recipe.replace(**{k: v for k, v in former.items() if k not in stated})
     if isinstance(plan.start, ImageModel):

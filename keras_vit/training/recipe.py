@@ -95,8 +95,9 @@ class Recipe(Record):
         by_preset: Fields that change with the architecture, by the start of a preset's name. The
             entry "scratch" is for any other model whose weights are random.
         checkpoint_decides: Fields that the starting checkpoint decides, until you set them. It
-            has its own "learning_rate", "head_rate" and "layer_decay". With "load_weights", a
-            checkpoint that is given by its path keeps its weights.
+            has its own "learning_rate", "head_rate" and "layer_decay", and a "curriculum" of half
+            its size where that suits it. With "load_weights", a checkpoint that is given by its
+            path keeps its weights.
 
     Example:
         >>> recipe = keras_vit.training.get_recipe("finetune", epochs=2, label_smoothing=0.1)
@@ -304,7 +305,8 @@ def _mapping(name: str, value: Any) -> dict[str, Any]:
 def _decided_fields(name: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, list | tuple):
         raise ValueError(f"`{name}` must be a list of fields. Received {value!r}.")
-    return tuple(checks.choice(name, field, (*USUAL_RATES, "load_weights")) for field in value)
+    known = (*USUAL_RATES, "load_weights", "curriculum")
+    return tuple(checks.choice(name, field, known) for field in value)
 
 
 def _learning_rates(name: str, value: Any) -> float | tuple[float, ...]:

@@ -10,7 +10,7 @@ from keras_vit.checkpoints import USUAL_RATES, fine_tuning_rates
 from keras_vit.config import ModelConfig, create, fields_of
 from keras_vit.data import SPLITS, pipeline
 from keras_vit.models import ImageModel, saved_precision, state_of, weights
-from keras_vit.training import manifest, provenance
+from keras_vit.training import image_size, manifest, provenance
 from keras_vit.training.options import Options
 from keras_vit.training.plan import MODEL_FIELDS, RunPlan, splits_for_recipe
 from keras_vit.training.recipe import Recipe, checkpoint_rate_fields, deciding_fields
@@ -36,6 +36,9 @@ def claim_run_folder(
     rates = fine_tuning_rates(model.config) if "learning_rate" in default_fields else USUAL_RATES
     rates = rates | migrations.default_rates(stored, USUAL_RATES)
     recipe = recipe.replace(**{name: rates[name] for name in default_fields})
+    if "curriculum" in recipe.checkpoint_decides:
+        small_first = () if recipe.linear_probe else image_size.small_first(model.config)
+        recipe = recipe.replace(curriculum=stored.get("recipe", {}).get("curriculum", small_first))
 
     original = manifest.stored_dataset(folder, dataset)
     dataset = original or dataset

@@ -18,7 +18,7 @@ ZEN_5 = {"AuthenticAMD", "avx2", "avx512_bf16"}
 @pytest.fixture
 def fast_bfloat16(monkeypatch):
     monkeypatch.setattr(cpus, "_flags", lambda: ZEN_5)
-    monkeypatch.setattr(cpus, "_LEAST_WIDTH", 16)
+    monkeypatch.setattr(cpus, "_LEAST_WIDTH_ON_AMD", 16)
 
 
 def distance(found, expected):
@@ -29,7 +29,9 @@ def distance(found, expected):
     ("flags", "width", "expected"),
     [
         (ZEN_5, 768, "mixed_bfloat16"),
+        (ZEN_5, 384, "mixed_bfloat16"),
         (ZEN_5, 48, "float32"),
+        ({"GenuineIntel", "amx_bf16"}, 384, "float32"),
         ({"AuthenticAMD", "avx2"}, 768, "float32"),
         ({"GenuineIntel", "avx512_bf16"}, 768, "float32"),
         ({"GenuineIntel", "avx512_bf16", "amx_bf16"}, 768, "mixed_bfloat16"),

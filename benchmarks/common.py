@@ -21,7 +21,8 @@ def add_recipe_option(parser: argparse.ArgumentParser) -> None:
 
 def for_transformers(preset: str) -> str:
     """Returns transformers' name for the same weights. Both libraries read a folder of its own."""
-    return "google/vit-base-patch16-224" if preset == "vit_b16" else preset
+    names = {"vit_b16": "", "vit_b16_in21k": "-in21k"}
+    return f"google/vit-base-patch16-224{names[preset]}" if preset in names else preset
 
 
 def _about_cpu(*keys: str) -> str:

@@ -37,7 +37,8 @@ CASES = [
     ("cifar CIFAR RUNS plain --recipe SHORT", f"plain .*'test_accuracy': {SHARE}.*"),
     ("compact CIFAR RUNS mimetic --recipe SHORT", f"mimetic: {SHARE}, .* weights, .*"),
     ("curriculum --rounds 1 --batch-size 2", f"locality with curriculum {NUMBER}"),
-    ("defaults CIFAR RUNS --presets TINY --jobs cifar --recipe SHORT", f"cifar +{SHARE} +{SHARE}"),
+    ("defaults presets --cifar CIFAR --presets TINY", f"cifar: {NUMBER} a second, {SHARE}"),
+    ("defaults runs --tiles TILES --presets TINY --seeds 0 --recipe SHORT", f"(run|kept) {SHARE}"),
     ("deletion PHOTOS --count 2 --preset PEER", r"class map: \[[\d. ]+\]"),
     ("duplicates leak TILES", r"hashes: .*% of \d+ validation photos leak"),
     ("duplicates joined PHOTOS", r"darker: .*% are found"),
@@ -64,6 +65,11 @@ CASES = [
     ("scanning 1000", f"1,000( +{NUMBER} s){{3}}"),
     ("speed float32_training --backends torch --rounds 1 --preset PEER", "keras_vit, torch .* GB"),
     ("student TINY TINY", f"mixed_bfloat16: .* {NUMBER} times"),
+    pytest.param(  # Each contender starts a process.
+        "time_to_accuracy CIFAR RUNS --checkpoint PEER --backends torch --default-on",
+        r"same_checkpoint on torch: .*\)",
+        marks=pytest.mark.slow,
+    ),
     ("tiles SEGMENTER CAMVID --shrink 32", f"16 frames side by side, tiles=None: {SHARE}"),
     ("zero_shot PHOTOS CIFAR --preset WORDS --shots 1 --recipe SHORT", f"1,000 names: {SHARE}"),
 ]

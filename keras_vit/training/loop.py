@@ -224,11 +224,12 @@ class Loop:
         """The latest epoch is kept, unless the user has asked for the best."""
         if self.recipe.monitor and score is not None:
             return self.progress.best_score is None or score >= self.progress.best_score
-        return all(
-            callback.best_weights is None or callback.best_epoch == self.progress.epoch - 1
-            for callback in self.options.callbacks
-            if restores_best_weights(callback)
-        )
+        if pickers := list(filter(restores_best_weights, self.options.callbacks)):
+            epoch = self.progress.epoch - 1
+            return all(x.best_weights is None or x.best_epoch == epoch for x in pickers)
+        # A model that has learned from small images alone is often worse than the probe.
+        was_small = self._image_size(self.progress.epoch - 1) != self.model.image_size
+        return self.progress.stopped or not (was_small and self.progress.probe)
 
     def _measure(self, names: list[str]) -> dict[str, float]:
         """Takes the metrics that `fit` does not log from the task's report."""

@@ -178,6 +178,17 @@ def test_the_size_has_the_checkpoints_area_and_the_datas_shape(sizes, expected, 
     assert training.train(start, tmp_path / "photos", "linear_probe").model.image_size == expected
 
 
+def test_small_images_come_first_and_do_not_replace_the_first_model(photos, tmp_path):
+    start = trained(tiny(num_layers=1, num_classes=0, image_size=40, source="a checkpoint"))
+    start.save(path := tmp_path / "large.keras")
+    options = {"output": tmp_path / "run", "epochs": 2, "batch_size": 42, "verbose": 0}
+    with pytest.raises(KeyboardInterrupt):
+        training.train(path, photos, callbacks=stop_before(1), **options)
+    close(ViT.from_preset(tmp_path / "run").embed(pixels()), start.embed(pixels()))
+    run = training.train(path, photos, **options)
+    assert run.history["image_size"] == [20, 40] and not run.model.config.variable_size
+
+
 @pytest.mark.any_backend
 def test_a_run_says_how_long_it_will_take(photos, monkeypatch, capsys):
     """A step takes a minute. Three are timed, of the 4 × 6, and validation is 4 × 18 / 7 / 3."""

@@ -33,9 +33,8 @@ for count in arguments.shots:
     few = dataclasses.replace(cifar, train=first_of_each_class(cifar.train, count), test=test)
     blank = ViT.from_preset(arguments.preset, class_names=cifar.class_names)
     for head, model in (("the words' head", words.reconfigure()), ("a zero head", blank)):
-        accuracy = training.train(model, few, verbose=0, **arguments.recipe).metrics[
-            "test_accuracy"
-        ]
+        run = training.train(model, few, probe_first=False, verbose=0, **arguments.recipe)
+        accuracy = run.metrics["test_accuracy"]
         print(f"CIFAR-10, {count} a class, from {head}: {accuracy:.3f}", flush=True)
 
 # A class goes by its first name. The two cranes and the two maillots are told apart by more.

@@ -181,7 +181,7 @@ def test_the_size_has_the_checkpoints_area_and_the_datas_shape(sizes, expected, 
 def test_small_images_come_first_and_do_not_replace_the_first_model(photos, tmp_path):
     start = trained(tiny(num_layers=1, num_classes=0, image_size=40, source="a checkpoint"))
     start.save(path := tmp_path / "large.keras")
-    options = {"output": tmp_path / "run", "epochs": 2, "batch_size": 42, "verbose": 0}
+    options = {"output": tmp_path / "run", "epochs": 2, "batch_size": 42, "image_size": 40}
     with pytest.raises(KeyboardInterrupt):
         training.train(path, photos, callbacks=stop_before(1), **options)
     close(ViT.from_preset(tmp_path / "run").embed(pixels()), start.embed(pixels()))

@@ -101,7 +101,7 @@ def test_a_run_beside_the_folds_follows_none_of_them(photos, tmp_path):
     start, dataset = str(tmp_path / "start.keras"), data.load(photos)
     folds.train_each(2, start, dataset, "finetune", tmp_path / "cv", **options)
     config = training.train(other, dataset, output=tmp_path / "cv/final", **options).model.config
-    assert (config.image_size, config.mean) == ((32, 32), (0.9,))
+    assert (config.image_size, config.mean) == ((28, 36), (0.9,))  # Its area, at the photos' 5:6.
 
 
 def test_a_checkpoint_with_other_preprocessing_is_refused(photos, tmp_path):

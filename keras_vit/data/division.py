@@ -135,6 +135,8 @@ class Division:
                     "The images are copies of so few others that the validation split shares some "
                     "with training."
                 )
+        if pool.groups is not None and pool.task == "classification":
+            held = holdout.with_each_class(pool, held, pool.groups if units is None else units)
         if not held.any() and pool.groups is not None:
             warn(
                 "There are too few groups to hold one out, so there is no validation split. If "

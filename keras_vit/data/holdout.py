@@ -13,6 +13,7 @@ from keras_vit.data import duplicates
 from keras_vit.data.splits import Split
 
 _NEVER_CUT = 12  # So many similar images stay together even in a small data set.
+_MOST_HELD_OUT = 0.4  # The share that may be held out so that each class is scored.
 
 
 def even_spread(count: int, most: int) -> np.ndarray:
@@ -85,6 +86,22 @@ def sparing_each_class(split: Split, taken: np.ndarray, units: np.ndarray | None
             first = present.indices[present.indptr[label]]
             taken[first if units is None else units == units[first]] = False
     return taken
+
+
+def with_each_class(split: Split, held: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Also holds out the smallest unit of each class that has none there, and has two to spare.
+
+    A tenth of a few groups may be of a single class, whose score would say nothing of the rest.
+    """
+    units, labels = np.unique(units, return_inverse=True)[1], _strata(split)
+    sizes, added = np.bincount(units), []
+    present = sparse.csr_array((np.ones(len(units)), (labels, units)))
+    for label in np.setdiff1d(labels, labels[held]):
+        own = present.indices[present.indptr[label] : present.indptr[label + 1]]
+        if len(own) > 2:
+            added.append(own[sizes[own].argmin()])
+    wider = sparing_each_class(split, held | np.isin(units, added), units)
+    return wider if wider.mean() <= _MOST_HELD_OUT else held
 
 
 def _with_units_together(

@@ -85,6 +85,14 @@ def test_any_groups_divide_without_an_empty_fold_or_a_lost_class(rows, count):
     assert set(hold_out(split, 0.3, 0)[0].labels) == set(labels)
 
 
+@pytest.mark.parametrize(("patients", "expected"), [(9, 3), (12, 3), (6, 1)])
+def test_few_groups_still_score_each_class_that_can_spare_one(patients, expected, frame, photos):
+    frame["patient"] = np.arange(len(frame)) % patients
+    frame["dx"] = [f"kind {patient % 3}" for patient in frame["patient"]]
+    validation = data.load(frame, images=photos, **COLUMNS).validation
+    assert len(set(validation.labels)) == len(set(validation.groups)) == expected
+
+
 def test_groups_that_cannot_be_kept_apart_are_an_error(frame, photos):
     with pytest.raises(ValueError, match="(?s)groups that are in two splits.*patient"):
         data.load(frame.assign(split=["train", "test"] * 60), images=photos, **COLUMNS)

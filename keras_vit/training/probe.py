@@ -126,7 +126,7 @@ class Probe:
         return from_names / np.linalg.norm(examples.features, axis=1).mean()
 
     def restore_if_better(self, validation: Split | None, progress: Progress) -> bool:
-        """Saves the probe as the run's model again, if that is worse by more than chance."""
+        """Saves the probe as the run's model again, if fine-tuning lost by more than chance."""
         with self.folder.part(PROBE) as part:
             record = part.read_json(_RECORD)
             if not record["is_kept"]:

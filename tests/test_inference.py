@@ -28,8 +28,10 @@ def test_a_large_photo_decoded_small_is_the_same_picture(tmp_path, mode, orienta
     [(_, for_classify)] = prefetched(path, CONFIG, 1)
     close(for_classify.result(), expected, 3)
     whole = {"training": True, "augment": [data.FixedCrop(fraction=1)]}
-    for options in ({}, whole):
-        close(next(data.prepare([path], CONFIG, **options).as_numpy_iterator())[0], expected, 3)
+    for options, tolerance in (({}, 3), (whole, 6)):  # A crop is cut from a reduced copy.
+        [found] = next(data.prepare([path], CONFIG, **options).as_numpy_iterator())
+        close(found, expected, tolerance)
+        assert np.abs(found - expected).mean() < 1
 
 
 @pytest.mark.any_backend

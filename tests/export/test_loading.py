@@ -111,7 +111,7 @@ def test_the_commands_take_an_export(model, file, tmp_path, capsys):
         assert main(["predict", str(name), str(photos), "--json", "--top-k", "1"]) == 0
         report, *lines = map(json.loads, capsys.readouterr().out.splitlines())
         printed.append([line["predictions"][0]["label"] for line in lines])
-        del report["per_class"]
+        del report["per_class"], report["thresholds"]
         figures.append(np.hstack(list(report.values())))
     assert printed[0] == printed[1] and len(printed[0]) == 6
     close(*figures, 1e-4)

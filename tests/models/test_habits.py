@@ -197,7 +197,8 @@ def test_an_h5_file_opens_again(settings, tmp_path):
 def test_a_checkpoint_that_a_callback_saves_during_a_run_opens(tmp_path, blank_pictures):
     photos, file = data.load(colour_folder(tmp_path / "photos", 4)), tmp_path / "best.keras"
     saver = keras.callbacks.ModelCheckpoint(file, "val_accuracy", save_best_only=True)
-    run = training.train(tiny(num_layers=1), photos, epochs=1, callbacks=[saver], verbose=0)
+    options = {"epochs": 1, "calibrate": False, "callbacks": [saver], "verbose": 0}
+    run = training.train(tiny(num_layers=1), photos, **options)
 
     with zipfile.ZipFile(file) as new, zipfile.ZipFile(tmp_path / "v1.keras", "w") as old:
         saved = json.loads(new.read("config.json"))

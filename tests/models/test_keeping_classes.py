@@ -51,8 +51,9 @@ def test_a_new_target_gets_its_own_scale():
 def test_a_run_keeps_the_classes_that_it_knows_and_says_so(tmp_path, capsys, blank_pictures):
     dataset = data.load(colour_folder(tmp_path / "photos", 3))
     (start := trained(tiny(class_names=["red", "pink", "blue"]))).save(tmp_path / "a.keras")
+    still = {"epochs": 1, "learning_rate": 1e-9, "probe_first": False, "verbose": 2}
     with pytest.warns(UserWarning):
-        run = training.train(tmp_path / "a.keras", dataset, epochs=1, learning_rate=1e-9, verbose=2)
+        run = training.train(tmp_path / "a.keras", dataset, **still)
     said = (
         "keeps what it knows of 'blue', 'red'. It learns 'green' from the start. It forgets 'pink'"
     )

@@ -37,12 +37,14 @@ arguments = parser.parse_args()
 
 def link_images(folder: Path) -> None:
     """Takes 54 training, 6 validation and 50 test images of each class."""
-    parts = {"train": ("train", 0, 54), "validation": ("train", 54, 60), "test": ("test", 0, 50)}
-    for name, (source, start, stop) in parts.items():
-        for class_folder in (arguments.data / source).iterdir():
-            (folder / name / class_folder.name).mkdir(parents=True)
-            for file in sorted(class_folder.iterdir())[start:stop]:
-                (folder / name / class_folder.name / file.name).symlink_to(file.absolute())
+    for name in (path.name for path in (arguments.data / "train").iterdir()):
+        labelled = sorted((arguments.data / "train" / name).iterdir())[:60]
+        test = sorted((arguments.data / "test" / name).iterdir())[:50]
+        parts = {"train": labelled[:-6], "validation": labelled[-6:], "test": test}
+        for split, files in parts.items():
+            (folder / split / name).mkdir(parents=True)
+            for file in files:
+                (folder / split / name / file.name).symlink_to(file.absolute())
 
 
 def random_box(width: int, height: int) -> tuple[float, ...]:

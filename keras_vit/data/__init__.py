@@ -27,6 +27,7 @@ from keras_vit.data.readers.tables.prediction_tables import Requests, read_reque
 from keras_vit.data.readers.tables.sheets import Sheet
 from keras_vit.data.readers.tfds import Location
 from keras_vit.data.sources.arrays import ImageArray
+from keras_vit.data.sources.base import digest_of
 from keras_vit.data.sources.concatenation import ConcatenatedImages
 from keras_vit.data.sources.files import ImageFiles
 from keras_vit.data.sources.streams import ImageStream

@@ -38,7 +38,7 @@ def for_whole_images(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
 
 
 def small_first(config: ModelConfig) -> tuple[tuple[int, int], ...]:
-    """Returns the default curriculum: half of each side, for a checkpoint that bears that."""
+    """Returns the default curriculum: half of each side, for a checkpoint that tolerates it."""
     if not _can_be_resized(config) or not config.source or task_of(config).is_dense:
         return ()
     assert isinstance(config, ViTConfig)
@@ -54,7 +54,7 @@ def _can_be_resized(config: ModelConfig) -> bool:
 
 
 def _log_aspect_ratio(dataset: Dataset) -> float:
-    """Returns the mean, so that a mix of upright and level photos comes out near a square."""
+    """Returns the mean, so that a mix of portrait and landscape photos comes out near a square."""
     given = dataset.division.given  # These are the same for every fold, and for an audit.
     images = next(iter(given.values())).images
     sources = images.undecoded()

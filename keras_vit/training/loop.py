@@ -166,7 +166,10 @@ class Loop:
         return self.model.image_size
 
     def _later_steps(self) -> float:
-        """The work after this epoch's steps, in such steps. Validation costs a third as much."""
+        """Estimates the later epochs and all validation, in training steps at the current size.
+
+        A step's cost follows the image's area, and a forward pass alone costs a third of it.
+        """
         now, per_epoch = self.progress.epoch, self.updates_per_epoch * self.optimizer.accumulation
         areas = [math.prod(self._image_size(epoch)) for epoch in range(now, self.epochs)]
         steps = len(self.validation_split or ()) / self.device_batch / 3

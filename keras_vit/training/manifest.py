@@ -8,7 +8,6 @@ For each split NAME the file has `NAME` (see `_keys`), `NAME_targets` and `NAME_
 """
 
 import dataclasses
-import hashlib
 import itertools
 import os
 from collections import defaultdict
@@ -26,6 +25,7 @@ from keras_vit.data import (
     ImageFiles,
     Provenance,
     Split,
+    digest_of,
     hashes_of,
     names,
     unreadable_files,
@@ -364,4 +364,4 @@ def _stem(path: str) -> str:
 
 
 def _hash(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8])
+    return digest_of(ascii(value).encode())

@@ -28,10 +28,10 @@ from keras_vit.training.run_folder import CHECKPOINT, MODEL, PROBE, RunFolder
 _HEAD, _RECORD = "head.npz", "probe.json"
 _MOST_IMAGES = 10_000  # Of a split. More would delay fine-tuning, and add little to its start.
 _MOST_OUTPUTS = 2000  # Beyond this, those images are too few for each class.
-# Fine-tuning starts from the same predictions, held less firmly. The probe fits its own training
-# images too well to leave much of a gradient.
-_SOFTENING = 0.3
-_CHANCE = 1.96  # Standard errors.
+# Fine-tuning starts from the probe's logits times this, which keeps its predicted classes.
+# Unscaled, they fit the training images too well to leave much of a gradient.
+_LOGIT_SCALE = 0.3
+_CRITICAL_Z = 1.96
 
 
 class Probe:
@@ -65,7 +65,7 @@ class Probe:
                 self._fit_and_save(self._sample(train), validation, part)
             with np.load(part.file(_HEAD)) as head:  # The first host's, and as on resuming.
                 weights = [head["kernel"], head["bias"]]
-            scale = _SOFTENING if self.objective.kind == "softmax" else 1
+            scale = _LOGIT_SCALE if self.objective.kind == "softmax" else 1
             self.model.get_layer("head").set_weights([scale * weight for weight in weights])
             return part.read_json(_RECORD)["logs"]
 
@@ -86,7 +86,7 @@ class Probe:
             first = self.model.reconfigure()
             first.get_layer("head").set_weights(list(head))
             part.write(MODEL, first.save)
-        self.folder.write(MODEL, functools.partial(shutil.copyfile, part.path / MODEL))
+        self._save_as_run_model(part)
 
         placed.compile()
         logs = features.logs_of(placed, head, examples)
@@ -98,6 +98,9 @@ class Probe:
         part.write_json(_RECORD, {"logs": logs, "is_kept": False})
         if not self.recipe.linear_probe:
             say(f"A first model is saved{self._scores(logs)}. Fine-tuning goes on from it.")
+
+    def _save_as_run_model(self, part: RunFolder) -> None:
+        self.folder.write(MODEL, functools.partial(shutil.copyfile, part.path / MODEL))
 
     def _headlines(self, logs: Logs) -> dict[str, str]:
         titles = task_of(self.model.config).headlines
@@ -133,7 +136,7 @@ class Probe:
                 if validation is None or not self._is_better(validation, progress, part):
                     return False
                 part.write_json(_RECORD, record | {"is_kept": True})
-            self.folder.write(MODEL, functools.partial(shutil.copyfile, part.path / MODEL))
+            self._save_as_run_model(part)
         progress.best_epoch = 0
         return True
 
@@ -149,7 +152,7 @@ class Probe:
             saved = ImageModel.from_preset(file)
         validation = self._sample(validation)
         excess = self._errors(self.model, validation) - self._errors(saved, validation)
-        return bool(excess.sum() > _CHANCE * np.linalg.norm(excess))
+        return bool(excess.sum() > _CRITICAL_Z * np.linalg.norm(excess))
 
     def _errors(self, model: ImageModel, split: Split) -> np.ndarray:
         placed = self.options.placement.place(model)

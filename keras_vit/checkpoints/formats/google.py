@@ -11,6 +11,7 @@ from typing import Any
 
 from keras_vit.backend import Shape
 from keras_vit.checkpoints.formats.rules import (
+    POSITION_TABLE,
     Foreign,
     Format,
     Rule,
@@ -132,7 +133,7 @@ def _config(source: str, tensors: Tensors, shape_of: Any, is_vit_jax: bool, size
     step = patch * (stem.stride if stem else 1)
     learned = is_vit_jax or any(name in tensors for name in _POSITIONS)
     if learned:
-        entries = shape_of("embedding/positions/table", 3)[1]
+        entries = shape_of(POSITION_TABLE, 3)[1]
         size = _image_size(source, entries, "cls" in tensors, step, size)
 
     def outputs(layer: str) -> int:

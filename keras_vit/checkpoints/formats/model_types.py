@@ -6,6 +6,7 @@ from typing import Any
 
 from keras_vit.checkpoints.families import CLIP_STATISTICS, IMAGENET_STATISTICS, TRAITS
 from keras_vit.checkpoints.formats.rules import (
+    POSITION_TABLE,
     Rule,
     block_rules,
     embedding_rules,
@@ -213,7 +214,7 @@ TOWER_BLOCKS = block_rules(
 )
 _TOWER = [
     patch_rule("embeddings.patch_embedding"),
-    Rule("embedding/positions/table", "embeddings.position_embedding.weight"),
+    Rule(POSITION_TABLE, "embeddings.position_embedding.weight"),
     *TOWER_BLOCKS,
     Rule("norm", "post_layernorm"),
     _HEAD,

@@ -20,6 +20,8 @@ from keras_vit.config import (
     stages,
 )
 
+POSITION_TABLE = "embedding/positions/table"  # Our name for the learned positions.
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -204,9 +206,7 @@ def embedding_rules(projection: str, class_token: str, positions: str) -> list[R
     return [
         patch_rule(projection),
         token_rule("embedding/class_token", class_token),
-        Rule(
-            "embedding/positions/table", positions, lambda s, _: (1, *s), repair=_with_class_entry
-        ),
+        Rule(POSITION_TABLE, positions, lambda s, _: (1, *s), repair=_with_class_entry),
     ]
 
 

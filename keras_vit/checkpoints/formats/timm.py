@@ -9,6 +9,7 @@ import numpy as np
 from keras_vit.checkpoints.families import IMAGENET_STATISTICS, TRAITS
 from keras_vit.checkpoints.formats import heads, peft
 from keras_vit.checkpoints.formats.rules import (
+    POSITION_TABLE,
     PYTORCH_LEAVES,
     Foreign,
     Format,
@@ -207,7 +208,6 @@ def _class_names(settings: dict[str, Any], saved: dict[str, Any], count: int) ->
     return names if names and count else None
 
 
-_TABLE = "embedding/positions/table"
 # With their arguments changed, these are all the plain architectures that we read.
 _WRITTEN = (
     "vit_base_patch16_224",
@@ -228,7 +228,7 @@ def write(config: Any, arrays: Mapping[str, np.ndarray]) -> Written:
         config = config.replace(projection_dim=None)
     if config.registers and config.positions in ("1d", "fixed") and config.class_token:
         # timm would give the registers positions too, so fold the class token's into the token.
-        class_position, arrays[_TABLE] = np.split(arrays[_TABLE], [1])
+        class_position, arrays[POSITION_TABLE] = np.split(arrays[POSITION_TABLE], [1])
         arrays["embedding/class_token"] = arrays["embedding/class_token"] + class_position[0]
 
     tried = []

@@ -14,6 +14,7 @@ from keras_vit.checkpoints.families import RESIZING
 from keras_vit.checkpoints.formats import heads, peft, processors
 from keras_vit.checkpoints.formats.model_types import DINOV2_SWIGLU, MODEL_TYPES, ModelType
 from keras_vit.checkpoints.formats.rules import (
+    POSITION_TABLE,
     PYTORCH_LEAVES,
     Foreign,
     Format,
@@ -36,8 +37,6 @@ from keras_vit.config import (
     stages,
 )
 from keras_vit.layers import interpolation_matrix
-
-_POSITIONS = "embedding/positions/table"
 
 _HEADS = ("classifier.", "cls_classifier.", "distillation_classifier.")
 _UNPREFIXED = (*_HEADS, "visual_projection.")  # These never have the prefix.
@@ -277,11 +276,11 @@ def _with_square_positions(
         np.linalg.pinv(ops.convert_to_numpy(interpolation_matrix(side, n, config.position_resize)))
         for n in config.grid
     )
-    prefix, table = np.split(arrays[_POSITIONS], [-patches])
+    prefix, table = np.split(arrays[POSITION_TABLE], [-patches])
     square = np.einsum("ir,rjd->ijd", down, across @ table.reshape(*config.grid, -1))
     table = np.concatenate([prefix, square.reshape(side**2, -1)])
     size = side * feature_stride(config)
-    return config.replace(image_size=size), {**arrays, _POSITIONS: table}
+    return config.replace(image_size=size), {**arrays, POSITION_TABLE: table}
 
 
 def _nearest_class(config: ModelConfig) -> tuple[str, str, dict[str, Any]]:

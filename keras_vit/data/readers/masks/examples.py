@@ -1,7 +1,6 @@
 """Makes a data set of photos and their masks, whatever layout has paired them."""
 
 import contextlib
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers.masks import appearance, layers, values
 from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.readers.scanning import scan
+from keras_vit.data.sources.base import digest_of
 from keras_vit.data.splits import Split
 from keras_vit.data.targets import Masks
 from keras_vit.data.targets.mask_stores import MaskFile, MaskFiles
@@ -148,8 +148,7 @@ def _examine(pair: Pair) -> _Examined | str:
         marks = values.marks_of(mask)
     except Exception as error:  # Each decoder has its own exceptions for damage.
         return reading.why_unreadable(error)
-    digest = int.from_bytes(hashlib.sha256(content).digest()[:8])
-    return _Examined(digest, mask.values.shape, turns, mask.orientation != 1, marks)
+    return _Examined(digest_of(content), mask.values.shape, turns, mask.orientation != 1, marks)
 
 
 def _turns(masks: Mapping[Pair, _Examined]) -> dict[Pair, int]:

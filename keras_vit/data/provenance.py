@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from keras_vit import outputs
-from keras_vit.config import warn
 from keras_vit.data.duplicates import duplicates_of
 from keras_vit.data.sources.base import HASH, ImageSource
 
@@ -32,11 +31,13 @@ class Provenance:
 
     Attributes:
         format_1_run: In place of hashes, the folder of a run from before they were recorded.
+        damage: In place of hashes, why their file cannot be read.
     """
 
     trained: np.ndarray = dataclasses.field(default_factory=_joined)
     held_out: np.ndarray = dataclasses.field(default_factory=_joined)
     format_1_run: Path | None = None
+    damage: str | None = None
 
     def __bool__(self) -> bool:
         return bool(len(self.trained))
@@ -76,13 +77,12 @@ class Provenance:
 
     @classmethod
     def load(cls, path: Path) -> "Provenance":
-        """Reads what `save` wrote. A model still opens if the file is damaged."""
+        """Reads what `save` wrote. If that is damaged, the model still opens and predicts."""
         try:
             with open(path, "rb") as stream, np.load(stream) as file:
                 return cls(file["trained"], file["held_out"])
         except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            warn(f"Cannot read {path} ({error}), so the model's training images are not known.")
-            return cls()
+            return cls(damage=f"Cannot read {path} ({error})")
 
 
 def _among(hashes: np.ndarray, wanted: np.ndarray, others: np.ndarray) -> np.ndarray:

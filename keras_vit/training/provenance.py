@@ -21,6 +21,11 @@ def provenance_of(sources: Iterable[Any], splits: Iterable[Split]) -> Provenance
     result, splits = Provenance(), list(splits)
     for source in sources:
         for provenance in _members(source):
+            if provenance.damage:
+                raise ValueError(
+                    f"{provenance.damage}, so a score could include the model's training images. "
+                    "Restore that file, or delete it if these images are new to the model."
+                )
             if provenance.format_1_run:
                 provenance = manifest.provenance(RunFolder(provenance.format_1_run), splits)
             result |= provenance

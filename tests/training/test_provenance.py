@@ -201,3 +201,19 @@ def test_the_training_images_of_a_released_run_are_known_too(tmp_path, capsys):
     assert "on 3 images, which chose the epoch" in call(capsys, "evaluate", run, photos)[1]
     after = planned(run, data.load(fill(photos, range(100, 104), ["added"]), seed=3))
     assert set(before.validation.paths) < set(after.validation.paths) and len(after.validation) == 4
+
+
+def test_a_damaged_record_stops_a_score_but_no_prediction(tmp_path):
+    old, new = fill(tmp_path / "old", range(12)), fill(tmp_path / "new", range(20, 24))
+    training.train(
+        tiny(num_layers=1, class_names=["b", "c"]), old, output=tmp_path / "run", **SHORT
+    )
+    (record := tmp_path / "run" / data.PROVENANCE_FILE).write_bytes(b"PK")
+    model, images = ViT.from_preset(tmp_path / "run"), data.load(new, validation_fraction=0).train
+    assert len(model.classify(images)) == 4
+    with pytest.raises(ValueError, match="provenance.npz .* could include the model's training"):
+        evaluation.evaluate(model, data.load(old).train)
+    with pytest.raises(ValueError, match="could include the model's training"):
+        training.train(tmp_path / "run", old, **SHORT)
+    record.unlink()
+    assert evaluation.evaluate(ViT.from_preset(tmp_path / "run"), images).examples == 4

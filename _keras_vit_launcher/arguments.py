@@ -9,12 +9,12 @@ from typing import Any
 
 LAYOUTS = ("data", "sharded", "tensor")
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
-TASKS = ("classification", "multi_label", "regression", "segmentation")
+TASKS = ("classification", "multi_label", "regression", "segmentation", "detection")
 FORMATS = ("onnx", "litert", "saved_model", "transformers", "timm")
 
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
 _MERGING = 'tokens that each block merges: a count, one for each block as in 0,8,8, or "gentle"'
-_TASK = "regression reads the labels as numbers, and segmentation as masks (default: classes)"
+_TASK = "whether the labels are classes (the default), numbers, masks or boxes"
 _VIEWS = "average this many views of each image: 2 adds its mirror, and up to 12 add crops"
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'
 
@@ -39,6 +39,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("data", "Show what is understood of a data set, without training.")
     add("data", metavar="DATA", help=_DATA)
     add("--task", choices=TASKS, help=_TASK)
+    add("--output", metavar="FILE", help="where a few images' boxes are drawn (default: boxes.png)")
     _add_data_arguments(add)
 
     add = command("train", "Train by a recipe, or resume a run.")
@@ -74,11 +75,13 @@ def parser() -> argparse.ArgumentParser:
     add("--file-column", metavar="NAME", help="a table's column of file names")
     add("--sample-submission", dest="sample", metavar="FILE", help="default: one beside the table")
     add("--probabilities", action="store_true", help="for a table, write these in place of labels")
-    add("--output", metavar="DIR", help="write a segmentation model's masks and overlays")
+    add("--output", metavar="DIR", help="write masks, or boxes in COCO's format, and draw them")
+    add("--threshold", metavar="X", type=float, help="a box's least score (default: 0.5)")
+    add("--coco", metavar="FILE", help="COCO annotations, whose ids the written boxes are to have")
     add(
         "--tiles",
         action=argparse.BooleanOptionalAction,
-        help="whether to segment in tiles (default: if an image is much larger than in training)",
+        help="whether to look for masks or boxes in tiles (default: as the image's size needs)",
     )
 
     add = command(
@@ -173,10 +176,10 @@ def _add_data_arguments(add: Any, has_masks: bool = True) -> None:
     add("--label-separator", metavar="TEXT", help='between the labels of one image, or "" for none')
     add("--decimal", metavar="MARK", help="its decimal mark, . or , where that is unclear")
     summary = "where the labels are, if a folder could be read in several ways"
-    add("--data-layout", choices=("folders", "table", "coco"), help=summary)
+    add("--data-layout", choices=("folders", "table", "coco", "voc", "yolo"), help=summary)
     if has_masks:
         add("--masks", metavar="DIR", help="the folder of the masks, or a pattern such as *_gt.png")
-        summary = "the classes of masks, in place of a classes.txt"
+        summary = "the classes of masks or of YOLO's numbers, in place of a classes.txt"
         add("--class-file", dest="class_names", metavar="FILE", help=summary)
 
 

@@ -20,6 +20,7 @@ _DISTINCT = (
     "1a2bb8 f5222d b6f23d 006b5e c9b3ff 8f0f45 ffc9a3 7a8594"
 )
 _BACKGROUNDS = ("background", "bg", "none", "void", "unlabeled", "unlabelled", "other")
+_MOST_NAMED = 40  # Boxes in one picture.
 _LARGEST_OVERLAY = 1600  # Pixels of a side.
 
 
@@ -53,6 +54,14 @@ def panels(count: int, columns: int, width: float, height: float) -> tuple[Figur
     rows = math.ceil(count / columns)
     figure = new_figure(width * columns, height * rows)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def image_panels(
+    images: Sequence[np.ndarray], columns: int, side: float
+) -> tuple[Figure, list[Axes]]:
+    """Returns a panel for each image, of this width in inches and of their usual shape."""
+    aspect = np.median([image.shape[0] / image.shape[1] for image in images])
+    return panels(len(images), columns, side, 0.3 + side * float(np.clip(aspect, 0.3, 1.5)))
 
 
 def show(ax: Axes, pixels: np.ndarray, title: str | None = None, **text: Any) -> None:
@@ -114,12 +123,18 @@ def background(class_names: Sequence[str]) -> int | None:
     return 0 if len(names) == 2 or names[:1] == ["0"] else None
 
 
+def colour(index: int) -> str:
+    """Returns a class's colour, as "#rrggbb"."""
+    if index < len(distinct := _DISTINCT.split()):
+        return f"#{distinct[index]}"
+    # By the golden ratio, hues stay far apart.
+    shade = colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5 + index % 2 / 2, 1 - index % 3 / 5)
+    return "#" + bytes(round(255 * part) for part in shade).hex()
+
+
 def palette(class_names: Sequence[str]) -> np.ndarray:
     """Returns the `(256, 3)` colours of a mask's values. Background is black, no class white."""
-    colours = [tuple(bytes.fromhex(code)) for code in _DISTINCT.split()]
-    for index in range(len(colours), 255):  # By the golden ratio, hues stay far apart.
-        shade = colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.5 + index % 2 / 2, 1 - index % 3 / 5)
-        colours.append(tuple(round(255 * part) for part in shade))
+    colours = [tuple(bytes.fromhex(colour(index)[1:])) for index in range(255)]
     if (label := background(class_names)) is not None:
         colours[label] = (0, 0, 0)
     return np.array([*colours, (255, 255, 255)], "uint8")
@@ -135,6 +150,31 @@ def show_mask(
     ax.images[-1].set_extent(frame)
     colours = _overlay_colours(class_names, 140)[mask[::step, ::step]]
     ax.imshow(colours, extent=frame, interpolation="nearest")
+
+
+def draw_boxes(
+    ax: Axes,
+    rows: np.ndarray,
+    class_names: Sequence[str] = (),
+    has_scores: bool = False,
+    colour_of_all: str | None = None,
+) -> None:
+    """Draws the rows of `images.boxes` over the image that is shown. The first few are named."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import to_rgb
+
+    colours = [colour_of_all or colour(int(label)) for label in rows[:, 4]]
+    outlines = rows[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) * [1, -1] + [0, 1]
+    style = {"transform": ax.transAxes, "facecolors": "none", "linewidths": 1.3}
+    ax.add_collection(PolyCollection(list(outlines), edgecolors=colours, **style), autolim=False)
+    for row, shade in zip(rows[: _MOST_NAMED if class_names else 0], colours, strict=False):
+        text = short(class_names[int(row[4])]) + (f" {row[5]:.2f}" if has_scores else "")
+        is_light = np.dot(to_rgb(shade), (0.3, 0.6, 0.1)) > 0.55
+        options = as_text(text) | {"fontsize": 7, "color": "black" if is_light else "white"}
+        options |= {"ha": "left" if row[0] < 0.8 else "right", "transform": ax.transAxes}
+        options |= {"va": "bottom" if row[1] > 0.04 else "top", "in_layout": False}
+        tag = {"facecolor": shade, "linewidth": 0, "pad": 0.6, "alpha": 0.85}
+        ax.text(row[0] if row[0] < 0.8 else row[2], 1 - row[1], text, bbox=tag, **options)
 
 
 def _overlay_colours(class_names: Sequence[str], opacity: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from tests.helpers import COLOURS
+from tests.objects import objects
 from tests.scenes import scenes
 
 
@@ -55,3 +56,24 @@ class ColourPatches(tfds.core.GeneratorBasedBuilder):
             for index in range(count):
                 picture = np.full((20 + index, 30, 3), colour, "uint8") + np.uint8(index)
                 yield f"{name}{index}", {"picture": picture, "mask": picture, "colour": name}
+
+
+class Rectangles(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        each = {"bbox": tfds.features.BBoxFeature(), "is_crowd": np.bool_}
+        each["label"] = tfds.features.ClassLabel(names=list(COLOURS))
+        features = {"image": tfds.features.Image(), "objects": tfds.features.Sequence(each)}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples(True), "test": self._generate_examples(False)}
+
+    def _generate_examples(self, has_labels):
+        for index, (image, rows) in enumerate(zip(*objects(12, seed=has_labels), strict=True)):
+            found = []
+            for x1, y1, x2, y2, label in rows if has_labels else ():
+                box = tfds.features.BBox(y1 / 48, x1 / 64, y2 / 48, x2 / 64)
+                found.append({"bbox": box, "label": label, "is_crowd": index == 0})
+            yield index, {"image": image, "objects": found}

@@ -8,10 +8,11 @@ from argparse import Namespace
 from typing import Any
 
 from keras_vit import data as datasets
-from keras_vit import evaluation, inspection, migrations, training
+from keras_vit import evaluation, inspection, migrations, outputs, training
 from keras_vit import export as exporting
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import PRESETS, keras_file
+from keras_vit.cli import box_files
 from keras_vit.cli.predict import open_named
 from keras_vit.cli.predict import predict as predict
 from keras_vit.config import as_table, checks, fields_of, say, warn
@@ -41,6 +42,13 @@ def data(arguments: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         dataset = _load(arguments, task=arguments.task)
     say(str(dataset))
+    if isinstance(dataset.targets, datasets.Boxes):
+        file = arguments.output or "boxes.png"
+        outputs.check([file])
+        outputs.write(file, box_files.labelled(next(iter(dataset.splits.values()))).savefig)
+        say(f"See in {file} that the boxes lie on their objects.")
+    elif arguments.output:
+        raise ValueError("--output is for a picture of boxes, so it needs --task detection.")
 
 
 def train(arguments: Namespace) -> None:
@@ -128,7 +136,7 @@ def _label_options(model: Any, arguments: Namespace) -> dict[str, Any]:
     """Returns how to read the labels that a model is to be measured against."""
     if model is None or model.config.is_classifier:
         return {}
-    is_table = os.path.exists(arguments.data) and not task_of(model.config).gives_masks
+    is_table = os.path.exists(arguments.data) and not task_of(model.config).is_dense
     columns = arguments.label_column or (model.class_names if is_table else None)
     return {"task": model.config.task, "label_column": columns}
 

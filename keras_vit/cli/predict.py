@@ -58,7 +58,7 @@ def predict(arguments: Namespace) -> None:
     if arguments.csv and not arguments.json:
         print(f"The predictions for {images} are in {arguments.csv}")
     if arguments.output and not arguments.json:
-        print(f"The masks and overlays of {images} are in {arguments.output}")
+        print(f"The {predictor.written} of {images} are in {arguments.output}")
     if errors:
         raise ReportedError
 
@@ -91,10 +91,10 @@ def _write_submission(
 ) -> None:
     """Writes a row for every image of the table, or nothing: a partial submission is useless."""
     config = predictor.model.config
-    if task_of(config).gives_masks or not arguments.csv or arguments.json:
+    if task_of(config).is_dense or not arguments.csv or arguments.json:
         raise ValueError(
             "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
-            "masks or for --json, pass the folder of the images."
+            "masks, boxes or --json, pass the folder of the images."
         )
     submission = Submission(requests, config, arguments.sample, arguments.probabilities)
     outputs.check([arguments.csv], "holds no predictions")

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_vit import outputs
+from keras_vit.cli.box_files import BoxFolder
 from keras_vit.cli.mask_folder import MaskFolder
-from keras_vit.config import output_names
+from keras_vit.config import checks, output_names
 from keras_vit.data import names
-from keras_vit.images import as_pixels, label_maps, may_be_image, rescale_for
+from keras_vit.images import as_pixels, boxes, label_maps, may_be_image, rescale_for
 from keras_vit.inference import (
     UNREADABLE,
     Segmenter,
@@ -24,11 +25,13 @@ from keras_vit.inference import (
     top_k_classes,
     with_views,
 )
-from keras_vit.models import source_size
-from keras_vit.tasks import task_of
+from keras_vit.models import detector_of, source_size
+from keras_vit.tasks import THRESHOLD
 
 OnError = Callable[[Exception], None]
 _BATCH = 16
+_FLAGS = dict.fromkeys(("output", "tiles"), "a segmentation model's masks, or a detector's boxes")
+_FLAGS |= dict.fromkeys(("threshold", "coco"), "a detector's boxes")
 
 
 class Prediction(NamedTuple):
@@ -36,7 +39,7 @@ class Prediction(NamedTuple):
 
     fields: dict[str, Any]
     lines: list[str]
-    cells: list[Any]
+    rows: list[list[Any]]
 
 
 def image_paths(
@@ -57,17 +60,19 @@ def image_paths(
 class Predictor:
     """Predicts each image's top classes. Subclasses predict for the other tasks."""
 
+    flags: tuple[str, ...] = ()  # Those of `_FLAGS` that it takes.
+    written = ""  # What --output gets.
+
     def __init__(self, model: Any, arguments: Namespace) -> None:
         self.model, self.arguments = model, arguments
         self.run = with_views(model, model.config, arguments.views, _BATCH, alone=True)
         self.names = output_names(model.config)
-        if not task_of(model.config).gives_masks and (
-            arguments.output or arguments.tiles is not None
-        ):
-            raise ValueError(
-                "--output and --tiles are for a segmentation model's masks. For a table of this "
-                "model's answers, use --csv FILE."
-            )
+        for flag, task in _FLAGS.items():
+            if getattr(arguments, flag) is not None and flag not in self.flags:
+                raise ValueError(
+                    f"--{flag} is for {task}. For a table of this model's predictions, use --csv "
+                    "FILE."
+                )
 
     def columns(self) -> list[str]:
         """Returns the CSV header for a prediction's cells."""
@@ -85,12 +90,25 @@ class Predictor:
         for batch, pixels in readable_batches(loaded, _BATCH, lambda _, error: on_error(error)):
             yield from zip(batch, forward(self.run, pixels, _BATCH, alone=True), strict=True)
 
+    def whole_images(
+        self, paths: Iterable[str], on_error: OnError
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields each readable image at its full size."""
+        config = self.model.config
+        for path in paths:
+            try:
+                pixels = as_pixels(path, config.channels, rescale=rescale_for(config))
+            except UNREADABLE as error:
+                on_error(error)
+                continue
+            yield path, pixels
+
     def _decode(self, row: np.ndarray) -> Prediction:
         pairs = top_k_classes(row, self.model.config, self.arguments.top_k)
         return Prediction(
             {"predictions": [{"label": label, "probability": prob} for label, prob in pairs]},
             [f"{prob:6.1%}  {label}" for label, prob in pairs],
-            list(itertools.chain(*pairs)),
+            [list(itertools.chain(*pairs))],
         )
 
 
@@ -103,12 +121,14 @@ class _Numbers(Predictor):
         return Prediction(
             {"predictions": [{"label": name, "value": float(value)} for name, value in pairs]},
             [f"{name}: {value:.6g}" for name, value in pairs],
-            list(row),
+            [list(row)],
         )
 
 
 class _Masks(Predictor):
     """The prediction is each class's share of the pixels. The masks go into a folder."""
+
+    flags, written = ("output", "tiles"), "masks and overlays"
 
     def columns(self) -> list[str]:
         return self.names
@@ -117,13 +137,7 @@ class _Masks(Predictor):
         model, arguments = self.model, self.arguments
         segmenter = Segmenter(self.run, model.config, source_size(model), 1, arguments.tiles)
         folder = arguments.output and MaskFolder(arguments.output, self.names, arguments.images)
-        rescale = rescale_for(model.config)
-        for path in paths:
-            try:
-                pixels = as_pixels(path, model.config.channels, rescale=rescale)
-            except UNREADABLE as error:
-                on_error(error)
-                continue
+        for path, pixels in self.whole_images(paths, on_error):
             [(_, mask)] = segmenter.each([pixels])
             counts = label_maps.count_values(mask)
             shares = [counts.get(label, 0) / mask.size for label in range(len(self.names))]
@@ -131,11 +145,40 @@ class _Masks(Predictor):
             present = [{"label": name, "share": share} for share, name in ranked if share]
             lines = [f"{share:6.1%}  {name}" for share, name in ranked if share]
             files = folder.add(path, pixels, mask) if folder else {}
-            yield path, Prediction({"predictions": present, **files}, lines, shares)
+            yield path, Prediction({"predictions": present, **files}, lines, [shares])
+
+
+class _Boxes(Predictor):
+    """A table has a row for each box, or a blank one, so `data.load` reads it as labels."""
+
+    flags, written = ("output", "tiles", "threshold", "coco"), "drawn boxes and detections.json"
+
+    def columns(self) -> list[str]:
+        return ["label", "score", "xmin", "ymin", "xmax", "ymax"]
+
+    def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Prediction]]:
+        arguments, detector = self.arguments, detector_of(self.model, 1, self.arguments.tiles)
+        threshold = THRESHOLD if arguments.threshold is None else arguments.threshold
+        checks.number("--threshold", threshold, 0, 1)
+        if arguments.coco and not arguments.output:
+            raise ValueError("--coco gives the ids in detections.json, so it needs --output DIR.")
+        folder = arguments.output and BoxFolder(arguments, self.names, threshold)
+        for path, pixels in self.whole_images(paths, on_error):
+            [(_, size, found)] = detector.each([pixels])
+            objects: list[dict[str, Any]] = []
+            for row in found[found[:, 5] >= threshold]:
+                box = (row[:4] * boxes.scale_of(size)).round(2).tolist()
+                objects.append({"label": self.names[int(row[4])], "score": row[5], "box": box})
+            lines = [f"{x['score']:.2f}  {x['label']}  {x['box']}" for x in objects]
+            rows = [[x["label"], x["score"], *x["box"]] for x in objects] or [[""] * 6]
+            files = folder.add(path, pixels, found) if folder else {}
+            yield path, Prediction({"predictions": objects, **files}, lines or ["nothing"], rows)
+        if folder:
+            folder.close()
 
 
 # By `Task.method`.
-BY_METHOD = {"classify": Predictor, "estimate": _Numbers, "segment": _Masks}
+BY_METHOD = {"classify": Predictor, "estimate": _Numbers, "segment": _Masks, "detect": _Boxes}
 
 
 def as_json(image: str, prediction: Prediction) -> str:
@@ -151,7 +194,12 @@ def as_text(image: str, prediction: Prediction) -> str:
 
 @contextlib.contextmanager
 def csv_writer(file: str, columns: list[str]) -> Iterator[Callable[[str, Prediction], None]]:
-    """Yields a function that writes an image's row."""
+    """Yields a function that writes an image's rows."""
     outputs.check([file], "holds no predictions")
     with outputs.table(file, ["image", *columns]) as add:
-        yield lambda image, prediction: add([image, *prediction.cells])
+
+        def write(image: str, prediction: Prediction) -> None:
+            for cells in prediction.rows:
+                add([image, *cells])
+
+        yield write

@@ -82,7 +82,8 @@ class ModelConfig(Record):
         class_names: One name for each output: a class, or a target of regression.
         task: What the head learns: "classification"; "multi_label" where an image may have
             any number of the classes, and each output is a sigmoid's logit; "regression" of
-            numbers; or "segmentation", with a logit for each class at each pixel.
+            numbers; "segmentation", with a logit for each class at each pixel; or "detection",
+            with a box and a logit for each class at each cell of a grid.
         multi_label: `True` is another way to say `task="multi_label"`.
         head_bias: The first value of the head's bias. A sigmoid loss wants about
             `-log(num_classes)`.

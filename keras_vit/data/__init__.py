@@ -1,6 +1,6 @@
 """Data sets, augmentation and the tf.data pipeline. TensorFlow is imported on first use."""
 
-from keras_vit.data import batched, duplicates, holdout, names, pipeline
+from keras_vit.data import batched, duplicates, holdout, names, pipeline, tiles
 from keras_vit.data.augmentation import augmenter
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.randaugment import RandAugment
@@ -19,7 +19,7 @@ from keras_vit.data.holdout import even_spread, hold_out
 from keras_vit.data.load import SAMPLE, is_sample, load
 from keras_vit.data.pipeline import prepare
 from keras_vit.data.provenance import PROVENANCE_FILE, Provenance, hashes_of
-from keras_vit.data.readers import cache, tfds
+from keras_vit.data.readers import cache, coco_index, tfds
 from keras_vit.data.readers.cache import stamp_of
 from keras_vit.data.readers.in_memory import from_files, image_sources
 from keras_vit.data.readers.scanning import unreadable_files
@@ -34,6 +34,7 @@ from keras_vit.data.sources.streams import ImageStream
 from keras_vit.data.splits import Split, with_range_of
 from keras_vit.data.targets import (
     TARGETS,
+    Boxes,
     Classes,
     Masks,
     Numbers,
@@ -43,8 +44,10 @@ from keras_vit.data.targets import (
     mask_values,
     numbers,
 )
+from keras_vit.data.targets.boxes import as_rows as as_box_rows
 from keras_vit.data.targets.classes import is_multi_hot
 from keras_vit.data.targets.stores import StreamLabels
+from keras_vit.data.tiles import tile_starts
 from keras_vit.images import read_image
 
 __all__ = [

@@ -72,7 +72,7 @@ def draw(split: Split, units: np.ndarray | None, fraction: float, seed: int) -> 
         if units is not None:
             held = _with_units_together(held, units, strata, order)
     # Strata alone do not keep every class in training, where images or groups have several.
-    if split.multi_label or split.groups is not None:
+    if split.task != "classification" or split.groups is not None:
         held = sparing_each_class(split, held, units)
     return held & (not held.all())
 

@@ -19,7 +19,7 @@ from keras_vit.data.readers.tables import sheets
 from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.sources.arrays import ImageArray
 from keras_vit.data.splits import Split
-from keras_vit.data.targets import TARGETS, Classes, Masks
+from keras_vit.data.targets import TARGETS, Classes
 from keras_vit.data.validation import with_validation
 
 
@@ -28,6 +28,15 @@ class _Default(str):
 
 
 SAMPLE = _Default("sample")
+_SPATIAL = ["segmentation", "detection"]
+# Each layout's tasks, unless it suits any.
+_LAYOUTS = {
+    "folders": [],
+    "table": [],
+    "coco": _SPATIAL,
+    "voc": ["detection"],
+    "yolo": ["detection"],
+}
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.=,+-]+)?(:[\d.*]+)?")
 
 
@@ -55,10 +64,10 @@ def load(
     Args:
         source: A folder of class folders, perhaps under train, validation and test; a folder
             of unlabelled images; a label file in CSV, TSV or JSON Lines; a folder of images with
-            masks, or a JSON file of COCO's; a zip or tar archive of any of these; a pandas
-            DataFrame, which is read as a label file is and keeps its order; a TFDS name; or
-            "sample", a little of Fashion-MNIST. A name that you pass means your own folder or
-            file, if you have one of that name.
+            masks or boxes, a JSON file of COCO's, or YOLO's data.yaml; a zip or tar archive of any
+            of these; a pandas DataFrame, which is read as a label file is and keeps its order; a
+            TFDS name; or "sample", a little of Fashion-MNIST. A name that you pass means your own
+            folder or file, if you have one of that name.
         validation_fraction: The share of each class that is held out where the source has no
             validation split. With 0, none is.
         seed: Decides which images are held out.
@@ -70,22 +79,22 @@ def load(
         file_column: The heading of a label file's file names, if it is not a usual one.
         label_column: The same for its labels or its masks, or the headings of a 0/1 column for
             each class, or those of the numbers to predict. With "", the images have no labels.
-            For regression and segmentation it may also name a TFDS data set's features.
+            For the other tasks it may also name a TFDS data set's features.
         split_column: The same for its splits. With "", no column or path gives any.
         label_separator: What stands between the labels of an image that has several, such as
             " ". Its rows are then merged too. With "", each cell is one label.
         group_column: The heading of a patient, a video or such. A group's images stay on one
             side of the validation split, and of every fold. By default it is a column that is
             plainly called so. With "", none is used.
-        task: "regression" reads the labels as numbers. "segmentation" reads masks. By default
-            the labels are classes, and the data says whether that is "classification" or
-            "multi_label".
-        class_names: The classes of masks, in place of a classes.txt: such a file's path, a list
-            of names, or a dict of each name's value or colour.
+        task: "regression" reads the labels as numbers, "segmentation" as masks and "detection" as
+            boxes. By default they are classes, and the data says whether that is "classification"
+            or "multi_label".
+        class_names: The classes of masks or of YOLO's numbers, in place of a classes.txt: such a
+            file's path, a list of names, or a dict of each name's value or colour.
         masks: Which images are the masks, where that is unclear: a folder's name or path, or a
             pattern such as "*_gt.png".
         layout: Where the labels are, if a folder could be read in several ways: "folders" (which
-            are the classes, or hold the masks), "table" or "coco".
+            are the classes, or hold the masks), "table", "coco", "voc" or "yolo".
         decimal: The decimal mark of a label file's numbers, "." or ",", where it is unclear.
 
     Example:
@@ -99,15 +108,14 @@ def load(
     if task is not None:
         checks.choice("task", task, TARGETS)
     if layout is not None:
-        checks.choice("layout", layout, ("folders", "table", "coco"))
-    of_masks = {
-        "class_names": class_names,
-        "masks": masks,
-        'layout="coco"': layout == "coco" or None,
-    }
-    for name, value in of_masks.items():
-        if value is not None and not (task and TARGETS[task] is Masks):
-            raise ValueError(f'`{name}` is for masks, so it needs `task="segmentation"`.')
+        checks.choice("layout", layout, _LAYOUTS)
+    for name, value, tasks in (
+        ("class_names", class_names, _SPATIAL),
+        ("masks", masks, ["segmentation"]),
+        (f'layout="{layout}"', layout, _LAYOUTS.get(layout or "")),
+    ):
+        if value is not None and tasks and task not in tasks:
+            raise ValueError(f'`{name}` needs `task="{tasks[0]}"` (--task).')
     columns = (file_column, label_column, split_column, label_separator, group_column)
     options = Options(
         *columns, task=None if task in CLASSIFIERS else task, decimal=decimal, layout=layout

@@ -19,7 +19,7 @@ from keras_vit.config import (
     for_new_head,
     inner_model,
 )
-from keras_vit.data import decoding, resizing
+from keras_vit.data import decoding, resizing, tiles
 from keras_vit.data.augmentation.augmenter import DEFAULT, Augmenter
 from keras_vit.data.augmentation.steps import least_share, window_of
 from keras_vit.data.dataset import Dataset
@@ -62,7 +62,7 @@ def prepare(
         augment: Replaces the default for training, which is a flip unless that could change a
             label, as it does for regression or for classes such as "left". A list of steps such as
             `data.RandAugment()`, of their names such as "mixup", and of Keras preprocessing
-            layers. `[]` turns augmentation off. A mask moves with its image.
+            layers. `[]` turns augmentation off. Masks and boxes move with their image.
         image_size: Another size than the model's, for a model with `variable_size=True`.
         seed: Fixes the order and the augmentation. By default one is drawn from Python's
             `random`, which `keras.utils.set_random_seed` seeds.
@@ -92,11 +92,12 @@ def prepare(
             )
         config = config.replace(image_size=image_size)
     config, one_hot = _for_own_head(model, split, config)
-    prepared = functools.partial(batches, split, config, batch_size, one_hot=one_hot)
     if not training:
-        return prepared(Augmenter([]))
+        return batches(split, config, batch_size, Augmenter([]), one_hot=one_hot)
 
     adopt_range(model, split)
+    split = tiles.for_training(split, config)
+    prepared = functools.partial(batches, split, config, batch_size, one_hot=one_hot)
     if augment is None or augment is True:
         augment = _default_augment(split, config)
     if seed is None:  # Hosts must agree on the order that they take their shares from.

@@ -8,10 +8,17 @@ from keras_vit.evaluation.imagenet_real import imagenet_real
 from keras_vit.evaluation.scaling import plot_scaling, scaling_study
 from keras_vit.evaluation.search import search
 from keras_vit.evaluation.vtab import VTABReport, vtab
-from keras_vit.tasks import MultiLabelReport, RegressionReport, Report, SegmentationReport
+from keras_vit.tasks import (
+    DetectionReport,
+    MultiLabelReport,
+    RegressionReport,
+    Report,
+    SegmentationReport,
+)
 
 __all__ = [
     "Audit",
+    "DetectionReport",
     "MultiLabelReport",
     "RegressionReport",
     "Report",

@@ -42,7 +42,7 @@ def multiply_adds(model: keras.Model, *, every_token: bool = True) -> int:
     config = getattr(model, "config", model)
     if isinstance(config, ModelConfig) and task_of(config).is_dense:
         raise ValueError(
-            "A head of masks is not counted. For the rest, pass `model.reconfigure(num_classes=0)`."
+            "A dense head is not counted. For the rest, pass `model.reconfigure(num_classes=0)`."
         )
     if isinstance(config, BiTConfig):
         body = resnet_of(config)

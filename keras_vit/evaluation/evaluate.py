@@ -12,6 +12,7 @@ from keras_vit.evaluation.untrained import Untrained
 from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
 from keras_vit.models import PredictionMethods, guards, measure
 from keras_vit.tasks import (
+    DetectionReport,
     MultiLabelReport,
     RegressionReport,
     Report,
@@ -28,7 +29,7 @@ def evaluate(
     class_names: Sequence[str] | None = None,
     verbose: bool = False,
     views: int = 1,
-) -> Report | MultiLabelReport | RegressionReport | SegmentationReport:
+) -> Report | MultiLabelReport | RegressionReport | SegmentationReport | DetectionReport:
     """Measures a model on a split. The model need not be compiled.
 
     Images that a run has trained the model on are left out, and so are their duplicates. The
@@ -39,8 +40,8 @@ def evaluate(
     once, so unequal sample weights are an error.
 
     Where the data or the model has several labels for each image, each class is judged alone,
-    and the result is a `MultiLabelReport`. Numbers give a `RegressionReport`, and masks a
-    `SegmentationReport`.
+    and the result is a `MultiLabelReport`. Numbers give a `RegressionReport`, masks a
+    `SegmentationReport`, and boxes a `DetectionReport`.
 
     Args:
         model: A `ViT`, a `BiT`, an `Ensemble`, a loaded export, or any Keras classifier that takes
@@ -78,7 +79,7 @@ def evaluate(
             _check_measurable(model, config, split)
             prepared = pipeline.prepare(split, config, checks.integer("batch_size", batch_size))
             is_weighted = len(keras.tree.flatten(prepared.element_spec)) == 3
-            if is_weighted and choose_task(config, split.task).gives_masks:
+            if is_weighted and split.targets.is_spatial:
                 # The report reads whole images from the split, and not these batches.
                 check_equal_weights(np.concatenate([weights for *_, weights in prepared]))
             report = _report(model, config, split, prepared, batch_size, verbose, views)
@@ -111,6 +112,10 @@ def _check_measurable(model: Any, config: ModelConfig, split: Split) -> None:
     split.targets.check_task(config.task if is_ours else task.name)
     if is_ours:
         guards.check_head(model)
+    elif task.method == "detect":
+        raise ValueError(
+            "Boxes are decoded from this package's detectors, and from no other model."
+        )
     elif task.gives_masks and (len(model.output_shape) != 4 or model.output_shape[-1] < 2):
         raise ValueError(
             "A model of masks returns (batch, height, width, classes), with two classes or "

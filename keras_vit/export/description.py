@@ -12,7 +12,7 @@ from keras_vit import migrations, outputs
 from keras_vit.config import ModelConfig, covered_size, create, versions
 from keras_vit.export import custom_models, libraries, output_kinds
 from keras_vit.layers import MergingBlock
-from keras_vit.models import source_size
+from keras_vit.models import source_size, uses_tiles
 from keras_vit.tasks import task_of
 
 KEY = "keras_vit"  # In an ONNX file's metadata.
@@ -56,7 +56,11 @@ def describe(
         described["output"]["tensors"] = meaning.tensors
     if task.gives_masks:
         described["output"]["shape"] = [None, height, width, config.num_classes]
+    if task.is_dense:
         extra["source_size"] = list(source_size(meaning.owner))
+    if task.method == "detect":
+        described["output"]["columns"] = ["x1", "y1", "x2", "y2", "a logit for each class"]
+        extra["uses_tiles"] = uses_tiles(meaning.owner)
     if output_kinds.has_untrained_head(meaning):
         extra["untrained"] = True
     return versions.stamped(described | extra)

@@ -16,7 +16,7 @@ from keras_vit.config import checks
 from keras_vit.export import description, libraries, output_kinds, runtimes
 from keras_vit.images import as_array, check_range
 from keras_vit.models import PredictionMethods, outputs_of
-from keras_vit.tasks import task_of
+from keras_vit.tasks import TASKS, task_of
 
 
 class ExportedModel(PredictionMethods):
@@ -24,7 +24,7 @@ class ExportedModel(PredictionMethods):
 
     Attributes:
         config: Its size, its resizing rule and its classes, as a `ModelConfig`.
-        source_size: For masks, the usual size of the images that it learned from.
+        source_size: For masks and boxes, the usual size of the images that it learned from.
         runtime: "openvino", "onnxruntime", "litert" or "tensorflow".
 
     Example:
@@ -46,8 +46,11 @@ class ExportedModel(PredictionMethods):
         blank = np.zeros((1, *described["input"]["shape"][1:]), "float32")
         first = np.atleast_2d(keras.tree.flatten(self._outputs(blank))[0])
         classes = 0 if self._output_name == "features" else first.shape[-1]
+        if (task := described.get("task")) in TASKS:
+            classes -= TASKS[task].other_outputs
         self.config = description.as_config(described, classes)
         self.source_size = tuple(described.get("source_size", self.image_size))
+        self.uses_tiles = described.get("uses_tiles", False)
 
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """As `ViT.embed`.

@@ -51,7 +51,7 @@ class Exported:
         error: The distance between the two models' outputs, relative to their length, as a
             mean over the images that were tried.
         agreement: Of your `images`, the share that get the same prediction as from your model.
-            For masks it is the share of the pixels. Without classes it is `None`.
+            It counts a mask's pixels, and a detector's boxes. Without classes it is `None`.
 
     Example:
         >>> save(model, "pets.onnx").error  # doctest: +SKIP

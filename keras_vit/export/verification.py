@@ -17,7 +17,7 @@ from keras_vit.export.output_kinds import OutputKind
 from keras_vit.images import each_source
 from keras_vit.inference import prefetched
 from keras_vit.layers import TargetScale
-from keras_vit.tasks import task_of
+from keras_vit.tasks import THRESHOLD, decode_boxes, match_boxes, task_of
 
 _MAX_IMAGES = 256
 _MAX_OUTPUTS = 2**26  # Of all the images together, which only masks and feature maps come near.
@@ -115,17 +115,14 @@ def _activation(meaning: OutputKind) -> str | None:
 
 def agreement(actual: Any, expected: Any, meaning: OutputKind) -> float | None:
     """Returns the share of images with the same prediction, or raises if it is too low."""
-    if (activation := _activation(meaning)) is None:
+    if meaning.name == "boxes":
+        differs = np.array(list(map(_boxes_that_differ, actual, expected)))
+    elif activation := _activation(meaning):
+        if meaning.name == "probabilities":
+            actual, expected = as_logits(actual, activation), as_logits(expected, activation)
+        differs = _classes_that_differ(actual, expected, activation)
+    else:
         return None
-    if meaning.name == "probabilities":
-        actual, expected = as_logits(actual, activation), as_logits(expected, activation)
-    if activation == "softmax":
-        differs = actual.argmax(axis=-1) != expected.argmax(axis=-1)
-        differs = differs.reshape(len(actual), -1).mean(axis=-1)  # A mask's pixels share one vote.
-    else:  # Multi-label: the Jaccard distance between the two sets of tags.
-        actual_tags, expected_tags = actual > 0, expected > 0
-        union = (actual_tags | expected_tags).sum(axis=-1)
-        differs = (actual_tags != expected_tags).sum(axis=-1) / np.maximum(union, 1)
     share = 1 - float(differs.mean())
     if share < _MIN_AGREEMENT and differs.sum() > _ALLOWED_DISAGREEMENTS:
         raise ValueError(
@@ -134,6 +131,24 @@ def agreement(actual: Any, expected: Any, meaning: OutputKind) -> float | None:
             "tokens, or export it without int8."
         )
     return share
+
+
+def _classes_that_differ(actual: np.ndarray, expected: np.ndarray, activation: str) -> np.ndarray:
+    if activation == "softmax":
+        differs = actual.argmax(axis=-1) != expected.argmax(axis=-1)
+        return differs.reshape(len(actual), -1).mean(axis=-1)  # A mask's pixels share one vote.
+    actual_tags, expected_tags = actual > 0, expected > 0  # The Jaccard distance of the two sets.
+    union = (actual_tags | expected_tags).sum(axis=-1)
+    return (actual_tags != expected_tags).sum(axis=-1) / np.maximum(union, 1)
+
+
+def _boxes_that_differ(*outputs: np.ndarray) -> float:
+    """Returns the share of an image's confident boxes that the other model has not nearly."""
+    scores = []
+    for own, other in itertools.permutations(map(decode_boxes, outputs)):
+        confident = own[own[:, 5] >= THRESHOLD] * [1, 1, 1, 1, 1, 0]
+        scores += match_boxes(confident, other).found_with.tolist()
+    return float(np.mean(np.less(scores or [1], 0.8 * THRESHOLD)))
 
 
 def _standardised(model: Any, outputs: np.ndarray) -> np.ndarray:

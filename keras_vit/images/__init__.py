@@ -1,6 +1,7 @@
 """Decoding and resizing one image, without TensorFlow."""
 
 from keras_vit.images import (
+    boxes,
     hashing,
     jpeg,
     label_maps,

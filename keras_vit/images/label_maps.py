@@ -134,7 +134,7 @@ def turns_for(mask: LabelMap, photo: Source) -> list[int]:
 
     That is the mask's own if it has one. Otherwise it is the photo's, or 1, or both in that order.
     """
-    stored, orientation = _stored_size(photo)
+    stored, orientation = stored_size(photo)
     shown = _oriented_size(stored, orientation)
     candidates = [mask.orientation] if mask.orientation != 1 else dict.fromkeys([orientation, 1])
     if turns := [x for x in candidates if _oriented_size(mask.values.shape, x) == shown]:
@@ -147,19 +147,20 @@ def turns_for(mask: LabelMap, photo: Source) -> list[int]:
 
 def is_turned(photo: Source) -> bool:
     """Whether a photo is shown otherwise than it is stored."""
-    return _stored_size(photo)[1] != 1
+    return stored_size(photo)[1] != 1
 
 
 def upright_size(photo: Source) -> tuple[int, ...]:
     """Returns a photo's height and width, as it is shown."""
-    return _oriented_size(*_stored_size(photo))
+    return _oriented_size(*stored_size(photo))
 
 
 def _oriented_size(size: tuple[int, ...], orientation: int) -> tuple[int, ...]:
     return size[::-1] if orientation > 4 else size
 
 
-def _stored_size(photo: Source) -> tuple[tuple[int, ...], int]:
+def stored_size(photo: Source) -> tuple[tuple[int, ...], int]:
+    """Returns a photo's height and width as it is stored, and its EXIF orientation."""
     with _opened(photo) as file:
         format = format_of(file)
         if format in (None, "NPY", "TIFF"):  # These are upright once they are decoded.

@@ -1,5 +1,6 @@
 """From a user's images to a model's outputs, a batch at a time."""
 
+from keras_vit.inference.detection import Detector
 from keras_vit.inference.predict import (
     check_equal_weights,
     forward,

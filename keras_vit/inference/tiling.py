@@ -1,7 +1,6 @@
 """Masks at each image's own size. Probabilities are held only for the current rows of tiles."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,11 +8,11 @@ import numpy as np
 from scipy import sparse, special
 
 from keras_vit.config import ModelConfig, checks
+from keras_vit.data import tile_starts
 from keras_vit.images import each_image, rescale_for, resize
 from keras_vit.inference.predict import forward
 
 MUCH_LARGER = 2.5  # An image is tiled where a side is this many times that of the training images.
-_OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
 _WHOLE_IMAGE_WEIGHT = 0.48  # Just under half, so that confident tiles win a tie.
 _BAND_VALUES = 2**23  # The most values that are upsampled at once.
 
@@ -95,7 +94,7 @@ class Segmenter:
         size = pixels.shape[:2]
         tile = tuple(np.minimum(size, self.source_size).tolist())
         height, width = tile
-        tops, lefts = _starts(size[0], height), _starts(size[1], width)
+        tops, lefts = tile_starts(size[0], height), tile_starts(size[1], width)
         crops = (pixels[y : y + height, x : x + width] for y in tops for x in lefts)
         tile_probs = self._probabilities(resize(crop, self.config) for crop in crops)
         whole = next(self._probabilities([small])) if self.tiles is None else None
@@ -120,11 +119,6 @@ class Segmenter:
                     total += _WHOLE_IMAGE_WEIGHT * (_upsampled(whole, size, band) - total)
                 result[band] = total if self.probabilities else total.argmax(axis=-1)
         return result
-
-
-def _starts(length: int, tile: int) -> list[int]:
-    count = math.ceil((length - tile) / (tile * (1 - _OVERLAP))) + 1
-    return sorted(set(np.linspace(0, length - tile, count).round().astype(int).tolist()))
 
 
 def _blend_weights(length: int) -> np.ndarray:

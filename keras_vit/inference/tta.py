@@ -31,7 +31,7 @@ def with_views(model: Any, config: ModelConfig, views: int, batch_size: int, alo
     if views > limit:
         raise ValueError(
             f"`views` may be at most {limit} for this model. Classes allow {MOST_VIEWS}. A mask "
-            "can only be mirrored. Any other view may change a number."
+            "can only be mirrored. Numbers and boxes allow no other view."
         )
 
     def run(images: np.ndarray) -> np.ndarray:

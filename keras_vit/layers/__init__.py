@@ -1,6 +1,7 @@
 """The Vision Transformer's layers, for use in any Keras model on any backend."""
 
 from keras_vit.layers.block import CausalBlock, TransformerBlock, watching_attention
+from keras_vit.layers.box_head import BoxHead, cell_centres
 from keras_vit.layers.common import (
     Grid,
     dense,
@@ -10,6 +11,7 @@ from keras_vit.layers.common import (
     without_random_weights,
 )
 from keras_vit.layers.conv_stem import ConvStem
+from keras_vit.layers.dense_maps import joined
 from keras_vit.layers.interpolation import interpolation_matrix
 from keras_vit.layers.mae_decoder import DecoderConfig, Restorer
 from keras_vit.layers.mask_head import MaskHead

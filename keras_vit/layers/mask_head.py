@@ -9,7 +9,8 @@ from keras import ops
 
 from keras_vit.backend import Shape, Tensor
 from keras_vit.config import register
-from keras_vit.layers.common import Grid, count_patches, rows_and_columns
+from keras_vit.layers.common import Grid
+from keras_vit.layers.dense_maps import joined, standardised, unfolded
 from keras_vit.layers.interpolation import resized
 
 _CELL = 4  # The side, in pixels, that a patch is divided down to.
@@ -56,6 +57,11 @@ class MaskHead(keras.layers.Layer):
         """The linear layer's kernel, which is all zeros until the head is trained."""
         return self.patch_scores.kernel
 
+    @property
+    def bias(self) -> Tensor:
+        """That layer's bias."""
+        return self.patch_scores.bias
+
     def build(self, features_shape: Shape, pixels_shape: Shape, maps_shape: list[Shape]) -> None:
         for layer in (self.patch_scores, self.unfolding):
             layer.build((None, sum(shape[-1] for shape in maps_shape)))
@@ -71,16 +77,13 @@ class MaskHead(keras.layers.Layer):
         self, features: Tensor, pixels: Tensor, maps: Sequence[Tensor], grid: Grid = None
     ) -> Tensor:
         """Reads pooled features, normalised pixels, and tokens on a `grid` or feature maps."""
-        patches = ops.concatenate([_standardised(self._on_grid(x, grid)) for x in maps], axis=-1)
+        patches = joined(maps, grid, self.num_prefix_tokens)
         _, rows, columns, _ = ops.shape(patches)
         height, width = rows * self.cells, columns * self.cells
 
-        x = ops.reshape(
-            self.unfolding(patches), (-1, rows, columns, self.cells, self.cells * _WIDTH)
-        )
-        x = ops.reshape(ops.transpose(x, (0, 1, 3, 2, 4)), (-1, height, width, _WIDTH))
+        x = unfolded(self.unfolding(patches), self.cells)
         x = x + self.detail(resized(pixels, 2 * height, 2 * width))
-        x = ops.silu(x + self.context(_standardised(features))[:, None, None])
+        x = ops.silu(x + self.context(standardised(features))[:, None, None])
         x = x + self.second(ops.silu(self.first(x)))
 
         # With this scale, one learning rate suits features of any width.
@@ -88,23 +91,9 @@ class MaskHead(keras.layers.Layer):
         logits = self.cell_scores(ops.silu(x)) + resized(coarse, height, width)
         return resized(logits, *ops.shape(pixels)[1:3])
 
-    def _on_grid(self, tokens: Tensor, grid: Grid) -> Tensor:
-        if len(tokens.shape) == 4:
-            return tokens
-        prefix = self.num_prefix_tokens
-        rows, columns = rows_and_columns(grid, count_patches(tokens.shape, prefix))
-        return ops.reshape(tokens[:, prefix:], (-1, rows, columns, tokens.shape[-1]))
-
     def compute_output_spec(self, features: Tensor, pixels: Tensor, **_: Any) -> keras.KerasTensor:
         return keras.KerasTensor((*pixels.shape[:3], self.num_classes), "float32")
 
     def get_config(self) -> dict[str, Any]:
         own = ("num_classes", "stride", "num_prefix_tokens")
         return super().get_config() | {name: getattr(self, name) for name in own}
-
-
-def _standardised(x: Tensor) -> Tensor:
-    """LayerNorm without weights. Blocks differ in scale by a factor of hundreds."""
-    x = ops.cast(x, "float32")
-    x = x - ops.mean(x, axis=-1, keepdims=True)
-    return x * ops.rsqrt(ops.mean(ops.square(x), axis=-1, keepdims=True) + 1e-6)

@@ -12,8 +12,14 @@ from keras_vit.models.bit import BiT
 from keras_vit.models.encoder import Encoder
 from keras_vit.models.ensemble import Ensemble
 from keras_vit.models.fit import FitMethods, measuring
-from keras_vit.models.prediction_methods import PredictionMethods, outputs_of, source_size
-from keras_vit.models.reports import measure
+from keras_vit.models.prediction_methods import (
+    PredictionMethods,
+    detector_of,
+    outputs_of,
+    source_size,
+    uses_tiles,
+)
+from keras_vit.models.reports import at_own_size, measure
 from keras_vit.models.state import state_of
 from keras_vit.models.vit import ViT
 from keras_vit.models.weights import named_weights

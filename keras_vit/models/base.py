@@ -57,7 +57,7 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         super().__init__(inputs=images, outputs=outputs, name=name)
         self.config = config
         self._head_length = len(head)
-        self._runtime_state = ModelState()
+        self._runtime_state = ModelState(head_inputs={"features": features, **spatial})
         self._is_auto = _is_auto(dtype)
         # A functional model ignores `dtype`, and loss scaling reads it.
         if (policy := policy_for(config, dtype)) is not None:

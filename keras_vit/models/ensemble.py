@@ -11,7 +11,7 @@ import numpy as np
 from keras_vit.config import covered_size, keeps_shape
 from keras_vit.inference import averaged, forward
 from keras_vit.models.base import ImageModel, is_run_of_folds
-from keras_vit.models.prediction_methods import PredictionMethods, source_size
+from keras_vit.models.prediction_methods import PredictionMethods, source_size, uses_tiles
 from keras_vit.tasks import task_of
 
 _SHARED = (
@@ -23,7 +23,7 @@ _SHARED = (
 class Ensemble(PredictionMethods):
     """Averages the probabilities, or the numbers, of several models.
 
-    It has their `classify`, `estimate` or `segment`, and `evaluation.evaluate` takes it.
+    It has their `classify`, `estimate`, `segment` or `detect`, and `evaluate` takes it.
 
     Args:
         models: Models or exports with the same task, classes, size, resizing rule and ranges.
@@ -53,8 +53,10 @@ class Ensemble(PredictionMethods):
             if len(pixel_ranges) > 1:
                 raise ValueError("The models of an ensemble must not differ in `pixel_range`.")
             self.config = self.config.replace(pixel_range=pixel_ranges.pop())
-        if task_of(self.config).gives_masks:
+        if task_of(self.config).is_dense:
             self.source_size = source_size(self.models[0])
+        if task_of(self.config).method == "detect":
+            self.uses_tiles = uses_tiles(self.models[0])
 
     @classmethod
     def from_folds(cls, run: str | os.PathLike[str]) -> Self:

@@ -145,7 +145,6 @@ def check_trained(model: Any) -> None:
 def untrained_outputs(model: Any) -> np.ndarray:
     """Returns whether each output still has the weights that a new head starts with."""
     head = model.get_layer("head")
-    head = getattr(head, "patch_scores", head)  # A head for masks holds its dense layer.
     kernel, bias = replicas.to_host(head.kernel), replicas.to_host(head.bias)
     has_initial_bias = np.isin(bias, np.array([0, model.config.head_bias], "float32"))
     is_untrained = (np.count_nonzero(kernel, axis=0) == 0) & has_initial_bias

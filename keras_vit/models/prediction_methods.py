@@ -9,7 +9,9 @@ import numpy as np
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, checks
 from keras_vit.data import image_sources, with_range_of
+from keras_vit.images import boxes
 from keras_vit.inference import (
+    Detector,
     Segmenter,
     outputs_for_images,
     top_k_classes,
@@ -18,6 +20,7 @@ from keras_vit.inference import (
     with_views,
 )
 from keras_vit.models import guards
+from keras_vit.tasks import THRESHOLD
 
 
 class PredictionMethods:
@@ -113,6 +116,48 @@ class PredictionMethods:
         pixels = whole_images(with_progress(image_sources(images)), config)
         return [mask for _, mask in segmenter.each(pixels)]
 
+    def detect(
+        self,
+        images: Any,
+        threshold: float = THRESHOLD,
+        batch_size: int = 4,
+        *,
+        tiles: bool | None = None,
+    ) -> list[dict[str, np.ndarray]]:
+        """Returns each image's "boxes", "labels" and "scores", best first.
+
+        A box is x1, y1, x2 and y2 in that image's own pixels, and a label is an index into
+        `class_names`.
+
+        Args:
+            images: As for `classify`.
+            threshold: The least score, from 0 to 1.
+            batch_size: Images or tiles computed at once.
+            tiles: Whether an image that is larger than those that the model learned from is also
+                searched in overlapping tiles of their size. By default it is if the model learned
+                from tiles.
+
+        Example:
+            >>> model.detect("street.jpg")[0]["boxes"].round()  # doctest: +SKIP
+            array([[412., 208., 655., 391.]], dtype=float32)
+        """
+        checks.number("threshold", threshold, 0, 1)
+        guards.check_head(self, "detect")
+        pixels = whole_images(
+            with_progress(image_sources(images)), with_range_of(images, self.config)
+        )
+        results = []
+        for _, size, found in detector_of(self, batch_size, tiles).each(pixels):
+            found = found[found[:, 5] >= threshold]
+            results.append(
+                {
+                    "boxes": (found[:, :4] * boxes.scale_of(size)).astype("float32"),
+                    "labels": found[:, 4].astype("int64"),
+                    "scores": found[:, 5].astype("float32"),
+                }
+            )
+        return results
+
 
 def outputs_of(run: Any, config: ModelConfig, images: Any, batch_size: int) -> Iterator[np.ndarray]:
     """Yields the outputs for each batch of whatever `classify` takes."""
@@ -121,8 +166,21 @@ def outputs_of(run: Any, config: ModelConfig, images: Any, batch_size: int) -> I
 
 
 def source_size(model: Any) -> tuple[int, int]:
-    """Returns the usual size of the images that a segmentation model was trained on."""
+    """Returns the usual size of the images, or of the tiles, that a dense head was trained on."""
     if not isinstance(model, keras.Model):
         return model.source_size
     height, width = replicas.to_host(model.get_layer("head").source_size).astype(int).tolist()
     return (height, width) if height else model.image_size
+
+
+def uses_tiles(model: Any) -> bool:
+    """Whether a detector was trained on tiles."""
+    if not isinstance(model, keras.Model):
+        return model.uses_tiles
+    return bool(replicas.to_host(model.get_layer("head").uses_tiles))
+
+
+def detector_of(model: Any, batch_size: int, tiles: bool | None = None) -> Detector:
+    """Returns what runs a model as `detect` does."""
+    is_tiled = uses_tiles(model) if tiles is None else checks.flag("tiles", tiles)
+    return Detector(model, model.config, batch_size, source_size(model) if is_tiled else None)

@@ -10,9 +10,9 @@ from keras_vit.backend import untuned
 from keras_vit.config import ModelConfig
 from keras_vit.data import Split
 from keras_vit.images import as_array
-from keras_vit.inference import Segmenter, gives_probabilities
-from keras_vit.models.prediction_methods import PredictionMethods, source_size
-from keras_vit.tasks import BaseReport, Batches, choose_task
+from keras_vit.inference import Detector, Segmenter, gives_probabilities
+from keras_vit.models.prediction_methods import PredictionMethods, detector_of, source_size
+from keras_vit.tasks import BaseReport, Batches, choose_task, task_of
 
 
 def measure(
@@ -32,24 +32,28 @@ def measure(
     if not is_ours:  # The data says what its task is.
         outputs = model.output_shape[-1] if task.gives_masks else config.num_classes
         config = config.replace(task=task.name, num_classes=outputs)
-    if task.gives_masks and split.task and len(split):
-        # Masks are compared with what `segment` returns, at their own size.
-        size = source_size(model) if is_ours else config.image_size
-        segmenter = Segmenter(run or model, config, size, 4, tiles=None if is_ours else False)
-        batches = _at_own_size(segmenter, split, config)
+    if split.targets.is_spatial and len(split):
+        batches = at_own_size(model, config, split, run)
     activation = None if gives_probabilities(model) else task.activation(config)
     return task.report(config, split, batches, activation)
 
 
-def _at_own_size(segmenter: Segmenter, split: Split, config: ModelConfig) -> Batches:
-    """Yields batches of one image, with its true and its predicted mask."""
+def at_own_size(model: Any, config: ModelConfig, split: Split, run: Any = None) -> Batches:
+    """Yields batches of one image, with its label and what `segment` or `detect` makes of it."""
+    runner: Segmenter | Detector
+    if not task_of(config).gives_masks:
+        runner = detector_of(model, 4)
+    elif isinstance(model, PredictionMethods):
+        runner = Segmenter(run or model, config, source_size(model), 4)
+    else:
+        runner = Segmenter(run or model, config, config.image_size, 4, tiles=False)
     encode = split.targets.encoder(config)
-    targets = collections.deque[np.ndarray]()  # A queue, since the segmenter reads a batch ahead.
+    targets = collections.deque[np.ndarray]()  # A queue, since the runner reads a batch ahead.
 
     def images() -> Iterator[np.ndarray]:
         for example in untuned(split.for_model(config).examples().prefetch(2)).as_numpy_iterator():
             targets.append(as_array(encode(example["label"][None])))
             yield example["image"]
 
-    for image, predicted in segmenter.each(images()):
+    for image, *_, predicted in runner.each(images()):
         yield image[None], targets.popleft(), predicted[None]

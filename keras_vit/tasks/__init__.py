@@ -4,6 +4,11 @@ from keras_vit.config import ModelConfig, checks
 from keras_vit.tasks.base import Batches, Objectives, Task
 from keras_vit.tasks.classification.report import Report
 from keras_vit.tasks.classification.task import Classification
+from keras_vit.tasks.detection.decoding import THRESHOLD, suppressed
+from keras_vit.tasks.detection.decoding import decode as decode_boxes
+from keras_vit.tasks.detection.metrics import match as match_boxes
+from keras_vit.tasks.detection.report import DetectionReport
+from keras_vit.tasks.detection.task import Detection
 from keras_vit.tasks.metrics import calibration_error
 from keras_vit.tasks.multi_label.report import MultiLabelReport
 from keras_vit.tasks.multi_label.task import MultiLabel
@@ -18,6 +23,7 @@ TASKS: dict[str, Task] = {
     "multi_label": MultiLabel(),
     "regression": Regression(),
     "segmentation": Segmentation(),
+    "detection": Detection(),
 }
 
 

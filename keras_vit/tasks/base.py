@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import keras
 import numpy as np
 
-from keras_vit.config import ModelConfig, ViTConfig
+from keras_vit.config import ModelConfig, ViTConfig, check_unmerged
 from keras_vit.data import Dataset, Split
 from keras_vit.plotting import Figure
 from keras_vit.tasks.report import BaseReport
@@ -33,6 +33,7 @@ class Task:
     method: ClassVar[str] = "estimate"  # The model's method that gives decoded predictions.
     output_name: ClassVar[str] = "estimates"  # What an export calls its output.
     is_dense: ClassVar[bool] = False  # Whether its head reads every token, and not just one.
+    other_outputs: ClassVar[int] = 0  # On the outputs' last axis, beside the classes.
     max_views: ClassVar[int] = 1  # Of test-time augmentation's views, those that keep the label.
     class_weight_advice: ClassVar[str | None] = None  # Why `fit(class_weight=)` is refused.
 
@@ -104,6 +105,14 @@ class Task:
         self, dataset: Dataset, metrics: dict[str, Any], history: dict[str, Any]
     ) -> None:
         """Warns if a finished run has learned next to nothing."""
+
+
+def check_dense(config: ModelConfig, subject: str) -> None:
+    """Refuses a model that does not keep a token for each part of the whole image."""
+    if config.crop_fraction is not None:
+        raise ValueError(f"{subject} covers the whole image, so `crop_fraction` must be `None`.")
+    if isinstance(config, ViTConfig):
+        check_unmerged(config, subject)
 
 
 def split_behind(x: Any) -> Split | None:

@@ -18,6 +18,7 @@ Row = dict[str, Any]
 _MOST_PRINTED = 100  # Rows of a table in text.
 _SPELLED = {"auc": "AUC", "f1": "F1", "iou": "IoU", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
 _SPELLED |= {"top5": "top-5", "examples": "images"}
+_SPELLED |= {"ap": "AP", "ap50": "AP50", "map": "mAP50-95", "map50": "mAP50", "map75": "mAP75"}
 
 
 class Table(NamedTuple):
@@ -182,7 +183,7 @@ def spelled(metric: str) -> str:
 def title_of(metric: str) -> str:
     """Likewise, to begin a line."""
     title = spelled(metric)
-    return title[0].upper() + title[1:]
+    return title if title.startswith("mAP") else title[0].upper() + title[1:]
 
 
 def _number(value: float) -> str:

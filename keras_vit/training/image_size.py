@@ -7,13 +7,14 @@ import numpy as np
 
 from keras_vit.checkpoints import WITH_TEXT
 from keras_vit.config import POSITIONS, ModelConfig, ViTConfig, feature_stride
-from keras_vit.data import Dataset, even_spread
+from keras_vit.data import Boxes, Dataset, even_spread, tiles
 from keras_vit.images import as_pixels
 from keras_vit.inference import UNREADABLE
 from keras_vit.tasks import task_of
 
 _MAX_ASPECT_RATIO = 2
 _MEASURED = 32  # Images.
+_MOST_PATCHES = 32  # On a side, for boxes. Attention is then a third of the arithmetic.
 _LEAST_HALVED = 10  # Patches on a side. With fewer, too little would be left of an image.
 
 
@@ -25,6 +26,23 @@ def for_masks(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
         return config.image_size
     aspect = np.minimum(np.array(usual) / min(usual), _MAX_ASPECT_RATIO)
     return _in_whole_patches(config, aspect * min(config.image_size))
+
+
+def for_boxes(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+    """Returns the images' shape, at the checkpoint's area or more, as the small boxes need."""
+    first, *others = (split.targets for split in dataset.division.given.values())  # For any fold.
+    targets = first.followed_by(others)
+    if (
+        _has_one_size(config)
+        or not isinstance(targets, Boxes)
+        or not (usual := targets.usual_size())
+    ):
+        return config.image_size
+    stride, own = feature_stride(config), np.prod(config.image_size) ** 0.5
+    needed = tiles.WANTED_SIDE * stride / tiles.small_side(targets)
+    side = max(min(needed, _MOST_PATCHES * min(stride, 16)), own)
+    stretch = np.clip(usual[1] / usual[0], 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO) ** 0.5
+    return _in_whole_patches(config, np.array([side / stretch, side * stretch]))
 
 
 def for_whole_images(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:

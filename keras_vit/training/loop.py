@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_vit.backend import TFDataset, replicas, tf
 from keras_vit.config import ModelConfig, warn
-from keras_vit.data import Augmenter, Split, pipeline
+from keras_vit.data import Augmenter, Split, pipeline, tiles
 from keras_vit.inference import outputs_for_batches
 from keras_vit.models import ImageModel, measure, named_weights, saved_precision
 from keras_vit.optimization import lasting_state
@@ -46,6 +46,7 @@ class Loop:
         # Drop targets that the procedure ignores, since masks would restrict the augmentation.
         if not train.targets.suit_a_classifier and options.procedure.task is None:
             train, validation = train.without_labels(), validation and validation.without_labels()
+        train = tiles.for_training(train, model.config)
         self.model, self.train, self.recipe = model, train, recipe
         self.folder, self.options = folder, options
         self.updates_per_epoch = math.ceil(len(train) / recipe.batch_size)
@@ -141,6 +142,8 @@ class Loop:
             logs = checkpointer.logs
             missing = [name for name in self.required_metrics if f"val_{name}" not in logs]
             if self.validation is not None and missing:
+                headlines = getattr(options.procedure.task, "headlines", ())
+                missing += [x for x in headlines if x not in missing and f"val_{x}" not in logs]
                 logs = logs | self._measure(missing)
             if self.model.count_params() > 20e6:  # Writing this much is a noticeable pause.
                 options.say("Saving the run.")

@@ -44,60 +44,79 @@ class Probe:
 
     def is_wanted(self) -> bool:
         """Whether the recipe asks for it, and the model has a head that would gain from it."""
-        task, config = self.options.procedure.task, self.model.config
-        if task is None or task.is_dense or self.options.distillation:
+        if self.options.procedure.task is None or self.options.distillation:
+            return False
+        if not self._suits_model():
             return False
         if self.recipe.linear_probe or self.folder.has(f"{OWN}/{PROBE}/{_RECORD}"):
             return True
         if not self.recipe.probe_first or self.folder.has(CHECKPOINT):
             return False
+        config, kernel = self.model.config, self.model.get_layer("head").kernel
         if config.num_classes > _MOST_OUTPUTS or is_random(self.model, self.recipe):
             return False
-        kernel = self.model.get_layer("head").kernel
         has_new_output = not replicas.to_host(kernel).any(axis=0).all()
         return kernel.trainable and (has_new_output or getattr(config, "cosine_head", False))
 
+    def _suits_model(self) -> bool:
+        return not task_of(self.model.config).is_dense
+
     def fit(self, train: Split, validation: Split | None) -> Logs:
         """Saves the probe as the run's model, readies the head to go on, and returns the logs."""
-        self.objective = _objective(self.model, self.recipe, train)
+        self.train = train
         with self.folder.part(PROBE) as part:
             if not part.has(_RECORD):
-                self._fit_and_save(self._sample(train), validation, part)
+                started = time.monotonic()
+                logs = self._fit_head(train, validation, part)
+                logs["seconds"] = time.monotonic() - started
+                part.write_json(_RECORD, {"logs": logs, "is_kept": False})
+                if not self.recipe.linear_probe:
+                    scores = self._scores(logs)
+                    self.options.say(
+                        f"A first model is saved{scores}. Fine-tuning goes on from it."
+                    )
             with np.load(part.file(_HEAD)) as head:  # The first host's, and as on resuming.
-                weights = [head["kernel"], head["bias"]]
-            scale = _LOGIT_SCALE if self.objective.kind == "softmax" else 1
-            self.model.get_layer("head").set_weights([scale * weight for weight in weights])
+                weights = [self._scale() * weight for weight in head.values()]
+            self.model.get_layer("head").set_weights(weights)
             return part.read_json(_RECORD)["logs"]
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        """The run's loss."""
+        return _objective(self.model, self.recipe, self.train)
+
+    def _scale(self) -> float:
+        return _LOGIT_SCALE if self.objective.kind == "softmax" else 1
 
     def _sample(self, split: Split) -> Split:
         if self.recipe.linear_probe or len(split) <= _MOST_IMAGES:
             return split
         return split.subset(np.random.RandomState(0).permutation(len(split))[:_MOST_IMAGES])
 
-    def _fit_and_save(self, train: Split, validation: Split | None, part: RunFolder) -> None:
-        started, say, verbose = time.monotonic(), self.options.say, self.options.verbose == 1
-        validation = validation and self._sample(validation)
-        say(f"Fitting the head to the features of {len(train):,} images.")
+    def _fit_head(self, train: Split, validation: Split | None, part: RunFolder) -> Logs:
+        """Fits and saves the first model, and returns its logs."""
+        train, verbose = self._sample(train), self.options.verbose == 1
+        self.options.say(f"Fitting the head to the features of {len(train):,} images.")
         placed = self.options.placement.place(self.model)
         examples = features.cached(placed, train, verbose)
         folds = holdout.quick_folds(train, linear_head.FOLDS, self.options.seed)
         head = linear_head.fit(examples, self.objective, folds, self._prior(examples))
-        with replicas.on_host():
-            first = self.model.reconfigure()
-            first.get_layer("head").set_weights(list(head))
-            part.write(MODEL, first.save)
-        self._save_as_run_model(part)
+        self._save(list(head), part)
 
         placed.compile()
         logs = features.logs_of(placed, head, examples)
         if validation:
-            scores = features.logs_of(placed, head, features.cached(placed, validation, verbose))
-            logs |= {f"val_{name}": value for name, value in scores.items()}
-        logs["seconds"] = time.monotonic() - started
-        part.write(_HEAD, lambda path: np.savez(path, **head._asdict()))
-        part.write_json(_RECORD, {"logs": logs, "is_kept": False})
-        if not self.recipe.linear_probe:
-            say(f"A first model is saved{self._scores(logs)}. Fine-tuning goes on from it.")
+            held_out = features.cached(placed, self._sample(validation), verbose)
+            logs |= {f"val_{k}": x for k, x in features.logs_of(placed, head, held_out).items()}
+        return logs
+
+    def _save(self, head: list[np.ndarray], part: RunFolder) -> None:
+        with replicas.on_host():
+            first = self.model.reconfigure()
+            first.get_layer("head").set_weights(head)
+            part.write(MODEL, first.save)
+        part.write(_HEAD, lambda path: np.savez(path, *head))
+        self._save_as_run_model(part)
 
     def _save_as_run_model(self, part: RunFolder) -> None:
         self.folder.write(MODEL, functools.partial(shutil.copyfile, part.path / MODEL))
@@ -107,10 +126,8 @@ class Probe:
         return {name: title for name, title in titles.items() if f"val_{name}" in logs}
 
     def _scores(self, logs: Logs) -> str:
-        return "".join(
-            f", with a validation {title} of {cell_text(logs[f'val_{name}'])}"
-            for name, title in self._headlines(logs).items()
-        )
+        scores = [f"{x} of {cell_text(logs[f'val_{k}'])}" for k, x in self._headlines(logs).items()]
+        return f", with a validation {' and '.join(scores)}" if scores else ""
 
     def _prior(self, examples: Examples) -> np.ndarray:
         """Returns what the head knows already, or else what a text tower makes of the names."""

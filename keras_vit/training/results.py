@@ -6,12 +6,12 @@ import numpy as np
 
 from keras_vit import plotting
 from keras_vit.config import headless
-from keras_vit.data import Dataset, Split, even_spread, prepare
+from keras_vit.data import Boxes, Dataset, Split, even_spread, prepare
 from keras_vit.html import as_png
 from keras_vit.inference import outputs_for_batches
-from keras_vit.models import ImageModel, measure, measuring
+from keras_vit.models import ImageModel, at_own_size, measure, measuring
 from keras_vit.plotting import Figure
-from keras_vit.tasks import BaseReport, task_of
+from keras_vit.tasks import BaseReport, Batches, task_of
 from keras_vit.training import report_page, summary
 from keras_vit.training.calibration import Calibration
 from keras_vit.training.callbacks import Logs, Progress, restores_best_weights
@@ -109,7 +109,11 @@ def _epoch_chosen_by(
 
 def predictions(model: ImageModel, split: Any) -> Figure:
     """Has the model's task draw evenly spaced images of a split."""
-    outputs = outputs_for_batches(model, prepare(_evenly_spaced(split), model, 6), verbose=False)
+    outputs: Batches
+    if isinstance(split.targets, Boxes):  # It may need tiles.
+        outputs = at_own_size(model, model.config, split.subset(even_spread(len(split), 6)))
+    else:
+        outputs = outputs_for_batches(model, prepare(_evenly_spaced(split), model, 6), False)
     return task_of(model.config).plot(model.config, outputs)
 
 

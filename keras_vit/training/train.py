@@ -17,6 +17,7 @@ from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, saved_precision, state_of, weights
 from keras_vit.pretraining import MaskedAutoencoder
 from keras_vit.training import calibration, manifest, probe, summary, sweep
+from keras_vit.training.box_probe import BoxProbe
 from keras_vit.training.build import Start, starting_model
 from keras_vit.training.callbacks import Progress
 from keras_vit.training.distillation import teacher_logits
@@ -234,7 +235,8 @@ def _fit(
         f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{extra} at "
         f"{'x'.join(map(str, model.image_size))}."
     )
-    first = probe.Probe(model, effective_recipe(recipe, plan.start, model), folder, options)
+    kind = BoxProbe if isinstance(split.targets, data.Boxes) else probe.Probe
+    first = kind(model, effective_recipe(recipe, plan.start, model), folder, options)
     logs = first.fit(split, validation) if first.is_wanted() else {}
     if not recipe.linear_probe:
         loop = loop_for(options)(model, split, validation, recipe, folder, options)

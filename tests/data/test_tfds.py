@@ -12,7 +12,8 @@ from keras_vit import data, evaluation, training
 from keras_vit.data.readers import tfds_labels
 from keras_vit.data.sources import streams
 from keras_vit.evaluation.vtab_tasks import VTAB_TASKS
-from tests.colour_patches import ColourPatches, Trimaps
+from tests.colour_patches import ColourPatches, Rectangles, Trimaps
+from tests.data.test_boxes import assert_on_their_objects, detector
 from tests.helpers import COLOURS, tiny
 from tests.scenes import PAINTS
 
@@ -70,6 +71,14 @@ class TestLoading:
         report = evaluation.evaluate(run.model, pets.test)
         # The test images are in the training split too, so the run has left those copies out.
         assert report.pixel_accuracy > 0.5 and (report.examples, report.left_out) == (3, 0)
+
+    def test_boxes(self, data_dir):
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        Rectangles(data_dir=data_dir).download_and_prepare(download_config=config)
+        found = data.load("rectangles", data_dir=data_dir, task="detection")
+        assert found.test is None and found.full_train.targets.store.rows[:, 5].any()
+        for split in found.splits.values():
+            assert_on_their_objects(data.prepare(split, detector(), training=True))
 
     def test_numbers(self, data_dir):
         with pytest.raises(ValueError, match=r"suit regression are \['label', 'weight', 'pose'\]"):

@@ -120,6 +120,24 @@ class Augmenter:
             mask = steps.moved_mask(step, mask, fold(seed, index))
         return mask
 
+    def check_moves_boxes(self) -> None:
+        """Refuses a step that boxes cannot follow."""
+        refused: list[Any] = [x for x in self.layers if type(x).__name__ not in _IN_PLACE]
+        refused += [*self.mixings, *(x for x in self.image_steps if isinstance(x, RandAugment))]
+        if refused:
+            raise ValueError(
+                f"{type(refused[0]).__name__} cannot move boxes with their image. With boxes, "
+                "`augment` takes this package's RandomCrop, FixedCrop, Flip, PadCrop and "
+                "RandomErasing, and those of Keras's layers that only change colours."
+            )
+
+    def on_boxes(self, corners: Tensor, size: tuple[int, int], seed: Tensor) -> Tensor:
+        """Moves and clips boxes as `on_image` moves their image, which has this size."""
+        for index, step in enumerate(self.image_steps, 1):
+            corners = steps.moved_boxes(step, corners, size, fold(seed, index))
+            corners = tf.clip_by_value(corners, 0, 1)
+        return corners
+
     def on_batch(
         self, images: Tensor, labels: Tensor, seed: Tensor, are_masks: bool = False
     ) -> tuple[Tensor, Tensor]:

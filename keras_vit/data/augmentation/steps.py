@@ -26,6 +26,15 @@ class ImageStep:
         """
         raise NotImplementedError
 
+    def _on_boxes(self, corners: Tensor, size: tuple[int, int], seed: Tensor) -> Tensor:
+        """Likewise moves `(boxes, 4)` corners, which are fractions of an image of this size."""
+        raise NotImplementedError
+
+
+def moved_boxes(step: ImageStep, corners: Tensor, size: tuple[int, int], seed: Tensor) -> Tensor:
+    """Returns boxes as the step leaves them, given the seed of their image."""
+    return step._on_boxes(corners, size, seed)
+
 
 def moved_mask(step: ImageStep, mask: Tensor, seed: Tensor) -> Tensor:
     """Returns a mask as the step leaves it, given the seed of its image."""
@@ -136,11 +145,21 @@ class PadCrop(ImageStep):
     def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self._shifted(mask, seed, fill=IGNORED)
 
-    def _shifted(self, image: Tensor, seed: Tensor, fill: int) -> Tensor:
-        rows, columns = (round(side * self.fraction) for side in image.shape[:2])
-        padded = tf.pad(image, ((rows, rows), (columns, columns), (0, 0)), constant_values=fill)
+    def _on_boxes(self, corners: Tensor, size: tuple[int, int], seed: Tensor) -> Tensor:
+        padding, start = self._drawn(size, seed)
+        shift = tf.cast(padding - start[:2], tf.float32) / size
+        return corners + tf.tile(shift[::-1], [2])
+
+    def _drawn(self, size: tuple[int, int], seed: Tensor) -> tuple[tuple[int, int], Tensor]:
+        """Returns the rows and columns of padding, and where the crop starts."""
+        rows, columns = (round(side * self.fraction) for side in size)
         draws = tf.random.stateless_uniform([3], seed) * (2 * rows + 1, 2 * columns + 1, 0)
-        return tf.slice(padded, tf.cast(draws, tf.int32), image.shape)
+        return (rows, columns), tf.cast(draws, tf.int32)
+
+    def _shifted(self, image: Tensor, seed: Tensor, fill: int) -> Tensor:
+        (rows, columns), start = self._drawn(image.shape[:2], seed)
+        padded = tf.pad(image, ((rows, rows), (columns, columns), (0, 0)), constant_values=fill)
+        return tf.slice(padded, start, image.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,10 +191,18 @@ class Flip(ImageStep):
     def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self(mask, seed)
 
+    def _on_boxes(self, corners: Tensor, size: tuple[int, int], seed: Tensor) -> Tensor:
+        across, down = _heads(seed) & self.horizontal, _heads(fold(seed, 1)) & self.vertical
+        mirrored = 1 - tf.gather(corners, [2, 3, 0, 1], axis=1)
+        return tf.where(tf.stack([across, down, across, down]), mirrored, corners)
+
+
+def _heads(seed: Tensor) -> Tensor:
+    return tf.random.stateless_uniform([], seed) < 0.5
+
 
 def _mirrored(image: Tensor, axis: int, seed: Tensor) -> Tensor:
-    mirrors = tf.random.stateless_uniform([], seed) < 0.5
-    return tf.reverse(image, tf.fill([tf.cast(mirrors, tf.int32)], axis))  # That axis, or none.
+    return tf.reverse(image, tf.fill([tf.cast(_heads(seed), tf.int32)], axis))  # That, or none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,6 +230,9 @@ class RandomErasing(ImageStep):
 
     def _on_mask(self, mask: Tensor, seed: Tensor) -> Tensor:
         return self._erased(mask, seed, lambda: float(IGNORED))
+
+    def _on_boxes(self, corners: Tensor, size: tuple[int, int], seed: Tensor) -> Tensor:
+        return corners
 
     def _erased(self, image: Tensor, seed: Tensor, fill: Callable[[], Tensor]) -> Tensor:
         chance, area, aspect, *place = tf.unstack(tf.random.stateless_uniform([5], seed))

@@ -129,6 +129,20 @@ def _add(index: Index, path: str, split: str | None, files: Files, is_alone: boo
             )
 
 
+def ids_in(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the id of each of a file's images by its name, and of each category by its."""
+    try:
+        content = json.loads(Path(path).expanduser().read_bytes())
+        used = {annotation["category_id"] for annotation in content.get("annotations", ())}
+        categories = sorted(content["categories"], key=lambda x: x["id"] in used)  # Those win.
+        return (
+            {image["file_name"]: image["id"] for image in content["images"]},
+            {names.visible(str(x["name"])).strip(): x["id"] for x in categories},
+        )
+    except _MALFORMED as error:
+        raise ValueError(f"{path} is not in COCO's format: {error!r}.") from None
+
+
 def _by_id(path: str, content: dict[str, Any], what: str) -> dict[str, dict[str, Any]]:
     found = {str(item["id"]): item for item in content[what]}
     if len(found) < len(content[what]):

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import archives, coco_index, folders, split_lists
+from keras_vit.data.readers.boxes import layouts as box_layouts
+from keras_vit.data.readers.boxes import yolo
 from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.masks import coco, paired, published, run_lengths
 from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.readers.tables import discovery, label_tables, sheets
 from keras_vit.data.readers.tables.headings import Options
 from keras_vit.data.readers.tables.sheets import Sheet
-from keras_vit.data.targets import Masks, Numbers
+from keras_vit.data.targets import Boxes, Masks, Numbers
 from keras_vit.images import may_be_image
 
 FOR_LABEL_FILES = "The image folder, the columns and the separator are options of a label file"
@@ -49,31 +51,39 @@ def from_path(path: Path, request: Request) -> Dataset:
         )
     if request.masks and (not is_folder or request.images or request.options.is_for_labels):
         raise ValueError("`masks` chooses among a folder's images. A table has `label_column=`.")
+    options = request.options
     is_coco = not is_folder and coco_index.is_index(str(path))
-    if is_coco and not request.options.holds(Masks):
-        raise ValueError(f'{path} has COCO\'s annotations. Pass `task="segmentation"` (--task).')
-    folder = as_folder(path) if is_folder else path.parent
+    is_yolo = not is_folder and yolo.is_settings(path)
+    if (is_coco or is_yolo) and not options.holds(Boxes) and not (is_coco and options.holds(Masks)):
+        or_masks = ' or `task="segmentation"`' if is_coco else ""
+        raise ValueError(f'{path} describes objects. Pass `task="detection"`{or_masks} (--task).')
+    folder = as_folder(path) if is_folder else yolo.folder_of(path) if is_yolo else path.parent
     if is_coco and folder.name.lower() == "annotations":  # It lies beside the images' folders.
         folder = folder.parent
     ledger = Ledger(folder if request.images is None else as_folder(request.images))
-    if request.options.split_column == "":
+    if options.split_column == "":
         split_lists.ignore(ledger)
-    with run_lengths.long_cells(request.options.holds(Masks)):
-        if is_folder:
+    with run_lengths.long_cells(options.holds(Masks)):
+        if is_folder or is_yolo:
             own = ledger if request.images is None else Ledger(folder)
-            dataset = _from_folder(own, ledger, request)
+            dataset = _from_folder(own, ledger, request, path if is_yolo else None)
+        elif is_coco and options.holds(Boxes):
+            dataset = box_layouts.from_coco(path, ledger, request.skip_corrupt)
         elif is_coco:
             dataset = coco.load([str(path)], ledger, request.named, request.skip_corrupt)
         else:
-            table = [(sheets.from_file(path, request.options.score), "train")]
+            table = [(sheets.from_file(path, options.score), "train")]
             dataset = _from_tables(table, ledger, request, is_named=True)
     ledger.close()
     return dataclasses.replace(dataset, name=path.name)
 
 
-def _from_folder(own: Ledger, ledger: Ledger, request: Request) -> Dataset:
+def _from_folder(own: Ledger, ledger: Ledger, request: Request, yaml: Path | None) -> Dataset:
     """`own` is the folder that was given, and `ledger` that of the images, which may be another."""
     options = request.options
+    if options.holds(Boxes):
+        named = request.named and request.named.names
+        return box_layouts.from_folder(own, ledger, options, named, request.skip_corrupt, yaml)
     is_wanted = own is not ledger or options.is_for_labels
     if options.holds(Masks):
         if not is_wanted and (sides := _masks_in_files(ledger, request)):
@@ -123,6 +133,8 @@ def _from_tables(
 ) -> Dataset:
     """Only a table that the user has named may point outside the images' folder."""
     options, _, _, named, skip_corrupt = request
+    if options.holds(Boxes):
+        return box_layouts.from_tables([tables[0][0]], ledger, options, skip_corrupt, is_named)
     has_runs = options.holds(Masks) and run_lengths.columns_in(tables[0][0], options)
     reader = run_lengths if has_runs else label_tables
     return reader.load(tables, ledger, options, skip_corrupt, is_named, named)

@@ -67,6 +67,10 @@ class Ledger:
             raise ValueError(f"No images in {self.root} fit {given!r}, as a folder or a pattern.")
         return found
 
+    def place(self, paths: Iterable[str]) -> Path:
+        """Returns the folder or, where there is none, the one that holds all these files."""
+        return self.root or Path(os.path.commonpath(list(paths)))
+
     def only(self, paths: Iterable[str]) -> "Ledger":
         """Returns a new ledger of some of the files, in which to look those up."""
         part = Ledger(None)

@@ -65,10 +65,12 @@ def apply(
     return splits
 
 
-def of_paths_or_lists(ledger: Ledger, images: Collection[str]) -> dict[str, str]:
+def of_paths_or_lists(
+    ledger: Ledger, images: Collection[str], lists: Collection[str] | None = None
+) -> dict[str, str]:
     """As `apply`, for images whose annotations state no splits."""
     stated = split_columns.of_paths(dict.fromkeys(images, ()))
-    return apply(ledger, {path: stated.get(path) for path in images})
+    return apply(ledger, {path: stated.get(path) for path in images}, lists)
 
 
 def _check_nothing_is_missed(ledger: Ledger, unknown: dict[str, list[str]], unlisted: int) -> None:

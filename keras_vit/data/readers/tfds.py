@@ -12,10 +12,11 @@ from keras_vit.backend import Tensor, TFDataset, graph_function, tensorflow, tf
 from keras_vit.config import checks
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import tfds_labels
+from keras_vit.data.readers.boxes import from_tfds
 from keras_vit.data.readers.masks.legend import Legend
 from keras_vit.data.sources.streams import ImageStream
 from keras_vit.data.splits import Split
-from keras_vit.data.targets import TARGETS, Classes, Masks, Numbers, Targets
+from keras_vit.data.targets import TARGETS, Boxes, Classes, Masks, Numbers, Targets
 from keras_vit.data.targets.mask_stores import StreamMasks
 from keras_vit.data.targets.stores import StreamLabels
 
@@ -101,13 +102,16 @@ def load(
 ) -> Dataset:
     """Downloads and prepares a data set if need be, and opens its splits.
 
-    For regression or segmentation, `columns` may name the features that are the labels.
+    For any task but classes, `columns` may name the features that are the labels.
     """
     builder = find(name, data_dir)
     image, label = _keys(library(), name, builder.info)
     keys = [label] if label else []
     kind = TARGETS[task] if task else Classes if label else Targets
-    if task:
+    if kind is Boxes:
+        objects = from_tfds.find(library(), name, builder.info.features, columns)
+        keys = [objects.key]
+    elif task:
         keys = tfds_labels.choose(library(), name, builder.info, image, task, columns)
     fetch(builder)
 
@@ -123,6 +127,8 @@ def load(
     if kind is Masks:
         first = records("train" if "train" in builder.info.splits else min(builder.info.splits))
         class_names, mask_table = tfds_labels.classes_of_masks(builder, keys[0], first, named)
+    elif kind is Boxes:
+        class_names = objects.class_names
     elif task:
         class_names = tfds_labels.target_names(features, keys)
     else:
@@ -136,6 +142,11 @@ def load(
         if label and not task and int(next(iter(whole))["label"]) < 0:  # Secret labels.
             return None
         count = info.num_examples
+        if kind is Boxes:
+            boxes = from_tfds.read(objects, whole, name)
+            stream = whole.map(graph_function(lambda record: {"image": record["image"]}))
+            has_labels = len(boxes.store.rows) > 0  # A test split's may be secret.
+            return Split(ImageStream(stream, count).indexed(), boxes) if has_labels else None
         store = (
             StreamMasks(whole, count, mask_table) if kind is Masks else StreamLabels(whole, count)
         )

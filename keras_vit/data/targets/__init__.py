@@ -1,6 +1,7 @@
 """A split's labels, with a type for each kind. `base.Targets` says what each can do."""
 
 from keras_vit.data.targets.base import Targets
+from keras_vit.data.targets.boxes import Boxes
 from keras_vit.data.targets.classes import Classes, Tags
 from keras_vit.data.targets.masks import Masks
 from keras_vit.data.targets.numbers import Numbers
@@ -11,4 +12,5 @@ TARGETS: dict[str, type[Targets]] = {
     "multi_label": Tags,
     "regression": Numbers,
     "segmentation": Masks,
+    "detection": Boxes,
 }

@@ -5,20 +5,13 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
-from keras_vit.config import (
-    ModelConfig,
-    ViTConfig,
-    check_unmerged,
-    feature_stride,
-    output_names,
-    warn,
-)
+from keras_vit.config import ModelConfig, feature_stride, output_names, warn
 from keras_vit.data import Dataset, Masks, Split, mask_values
 from keras_vit.images import IGNORED
 from keras_vit.layers import MaskHead
 from keras_vit.optimization import MaskLoss, MeanOverlap, PixelAccuracy, Unweighted, segmentation
 from keras_vit.plotting import Figure
-from keras_vit.tasks.base import Batches, Objectives, Task, split_behind
+from keras_vit.tasks.base import Batches, Objectives, Task, check_dense, split_behind
 from keras_vit.tasks.segmentation.report import ConfusionCounter, SegmentationReport, side_by_side
 
 
@@ -47,10 +40,7 @@ class Segmentation(Task):
                 f"Segmentation needs `class_names` or `num_classes`, for 2 to {IGNORED} classes. "
                 "The background counts as one."
             )
-        if config.crop_fraction is not None:
-            raise ValueError("A mask covers the whole image, so `crop_fraction` must be `None`.")
-        if isinstance(config, ViTConfig):
-            check_unmerged(config, "Segmentation")
+        check_dense(config, "Segmentation")
         stride, prefix = feature_stride(config), getattr(config, "num_prefix_tokens", 0)
         return [MaskHead(config.num_classes, stride, prefix, name="head", dtype="float32")]
 

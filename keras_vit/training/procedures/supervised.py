@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_vit.config import CLASSIFIERS, ModelConfig
-from keras_vit.data import Dataset
+from keras_vit.data import Boxes, Dataset
 from keras_vit.tasks import Task
 from keras_vit.training import image_size
 from keras_vit.training.procedures.base import Procedure
@@ -41,6 +41,8 @@ class Supervised(Procedure):
         return {"task": self.task.name, "class_names": tuple(dataset.class_names)}
 
     def image_size(self, config: ModelConfig, dataset: Dataset, recipe: Recipe) -> tuple[int, int]:
+        if isinstance(dataset.targets, Boxes):
+            return image_size.for_boxes(config, dataset)
         if self.task.is_dense:
             return image_size.for_masks(config, dataset)
         if recipe.probe_first or recipe.linear_probe:  # Other recipes mean the preset's own size.

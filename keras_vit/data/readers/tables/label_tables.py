@@ -148,7 +148,7 @@ def load(
     order = list(examples)
     if first.path:  # So that sorting a file's rows changes nothing, not even what is held out.
         order.sort(key=lambda path: files.parts.get(path) or (path,))
-    examples, place = {x: examples[x] for x in order}, files.root or Path(os.path.commonpath(order))
+    examples, place = {x: examples[x] for x in order}, ledger.place(order)
     if options.task:
         _check_filled(examples, tables)
     if options.holds(Masks):

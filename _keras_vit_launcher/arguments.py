@@ -9,12 +9,12 @@ from typing import Any
 
 LAYOUTS = ("data", "sharded", "tensor")
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
-TASKS = ("classification", "multi_label", "regression", "segmentation", "detection")
+TASKS = ("classification", "multi_label", "regression", "segmentation", "detection", "anomaly")
 FORMATS = ("onnx", "litert", "saved_model", "transformers", "timm")
 
 _MODEL = "a preset, hf://owner/name, a checkpoint's folder, an .npz, a .keras file or a run folder"
 _MERGING = 'tokens that each block merges: a count, one for each block as in 0,8,8, or "gentle"'
-_TASK = "whether the labels are classes (the default), numbers, masks or boxes"
+_TASK = "whether the labels are classes (the default), numbers, masks or boxes, or mark anomalies"
 _VIEWS = "average this many views of each image: 2 adds its mirror, and up to 12 add crops"
 _DATA = 'a folder of class folders, a label file, a zip or tar archive, a TFDS name, or "sample"'
 
@@ -75,8 +75,10 @@ def parser() -> argparse.ArgumentParser:
     add("--file-column", metavar="NAME", help="a table's column of file names")
     add("--sample-submission", dest="sample", metavar="FILE", help="default: one beside the table")
     add("--probabilities", action="store_true", help="for a table, write these in place of labels")
-    add("--output", metavar="DIR", help="write masks, or boxes in COCO's format, and draw them")
+    add("--output", metavar="DIR", help="write and draw masks, boxes or heat maps")
     add("--threshold", metavar="X", type=float, help="a box's least score (default: 0.5)")
+    summary = "the share of normal images that is marked as anomalous (default: 0.05)"
+    add("--false-alarms", metavar="X", type=float, help=summary)
     add("--coco", metavar="FILE", help="COCO annotations, whose ids the written boxes are to have")
     add(
         "--tiles",

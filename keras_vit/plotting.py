@@ -177,6 +177,22 @@ def draw_boxes(
         ax.text(row[0] if row[0] < 0.8 else row[2], 1 - row[1], text, bbox=tag, **options)
 
 
+def draw_heat(ax: Axes, scores: np.ndarray, threshold: float, mask: Any = None) -> None:
+    """Tints the image that is shown where its anomaly scores near the threshold or pass it.
+
+    The scale is the same for every image, so that a normal one stays nearly clear.
+    """
+    from matplotlib import colormaps
+
+    heat = np.clip(scores / max(threshold, 1e-6) - 0.5, 0, 1)
+    colours = colormaps["autumn_r"](heat)
+    colours[..., 3] = np.minimum(1.3 * heat, 0.6)
+    frame = ax.images[0].get_extent()
+    ax.imshow(colours, extent=frame)
+    if mask is not None and mask.any() and not mask.all():
+        ax.contour(mask, [0.5], colors="white", linewidths=0.8, extent=frame, origin="upper")
+
+
 def _overlay_colours(class_names: Sequence[str], opacity: int) -> np.ndarray:
     """Returns the `palette` as RGBA, with a transparent background."""
     alpha = np.where(np.arange(256) == background(class_names), 0, opacity)

@@ -105,7 +105,7 @@ def _write_submission(
     rows = predictor.outputs(with_progress(requests.paths), stop)
     with outputs.table(arguments.csv, submission.header, for_programs=True) as add:
         for name, (_, row) in zip(submission.ids, rows, strict=True):
-            add(submission.row(name, row))
+            add(submission.row(name, row[: config.num_classes]))
     suffix = f", as {submission.sample.name} asks" if submission.sample else ""
     say(f"{arguments.csv} has {submission.meaning} for {len(submission.ids):,} rows{suffix}.")
 

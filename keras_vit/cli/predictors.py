@@ -1,6 +1,7 @@
 """The predictions of `keras-vit predict` for each task, as text, JSON and CSV."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_vit import outputs
+from keras_vit import outputs, plotting
 from keras_vit.cli.box_files import BoxFolder
+from keras_vit.cli.image_folder import ImageFolder, figure_for
 from keras_vit.cli.mask_folder import MaskFolder
 from keras_vit.config import checks, output_names
 from keras_vit.data import names
@@ -25,13 +27,19 @@ from keras_vit.inference import (
     top_k_classes,
     with_views,
 )
-from keras_vit.models import detector_of, source_size
-from keras_vit.tasks import THRESHOLD
+from keras_vit.models import anomaly_statistics, detector_of, source_size, with_features
+from keras_vit.tasks import FALSE_ALARMS, THRESHOLD, anomaly_map, image_scores
 
 OnError = Callable[[Exception], None]
 _BATCH = 16
-_FLAGS = dict.fromkeys(("output", "tiles"), "a segmentation model's masks, or a detector's boxes")
-_FLAGS |= dict.fromkeys(("threshold", "coco"), "a detector's boxes")
+_FLAGS = {
+    "output": "masks, boxes or heat maps",
+    "tiles": "masks or boxes",
+    "threshold": "a detector's boxes",
+    "coco": "a detector's boxes",
+    "false_alarms": "a model of anomalies, or a classifier that a run has trained",
+}
+_VERDICT = ["anomaly_score", "is_anomalous"]
 
 
 class Prediction(NamedTuple):
@@ -58,7 +66,7 @@ def image_paths(
 
 
 class Predictor:
-    """Predicts each image's top classes. Subclasses predict for the other tasks."""
+    """What the tasks share. A subclass has `columns`, and `_decode` or `each`."""
 
     flags: tuple[str, ...] = ()  # Those of `_FLAGS` that it takes.
     written = ""  # What --output gets.
@@ -70,15 +78,13 @@ class Predictor:
         for flag, task in _FLAGS.items():
             if getattr(arguments, flag) is not None and flag not in self.flags:
                 raise ValueError(
-                    f"--{flag} is for {task}. For a table of this model's predictions, use --csv "
-                    "FILE."
+                    f"--{flag.replace('_', '-')} is for {task}. For a table of this "
+                    "model's predictions, use --csv FILE."
                 )
 
     def columns(self) -> list[str]:
         """Returns the CSV header for a prediction's cells."""
-        ranks = range(2, min(self.arguments.top_k, len(self.names)) + 1)
-        first = ["label", "probability"]
-        return [*first, *(f"{name}_{rank}" for rank in ranks for name in first)]
+        return self.names
 
     def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Prediction]]:
         """Yields each readable image's prediction."""
@@ -104,18 +110,88 @@ class Predictor:
             yield path, pixels
 
     def _decode(self, row: np.ndarray) -> Prediction:
-        pairs = top_k_classes(row, self.model.config, self.arguments.top_k)
-        return Prediction(
-            {"predictions": [{"label": label, "probability": prob} for label, prob in pairs]},
+        raise NotImplementedError
+
+    @functools.cached_property
+    def threshold(self) -> float:
+        """The anomaly score past which an image is marked."""
+        share = self.arguments.false_alarms
+        return self.model.anomaly_threshold(FALSE_ALARMS if share is None else share)
+
+
+class _Classes(Predictor):
+    """A model that knows its training images also marks those that are unlike them."""
+
+    flags = ("false_alarms",)
+
+    def __init__(self, model: Any, arguments: Namespace) -> None:
+        super().__init__(model, arguments)
+        self.statistics = statistics = anomaly_statistics.of(model)
+        if not statistics or len(statistics.normal_scores) < 2:
+            self.statistics = None
+            if arguments.false_alarms is not None:
+                model.anomaly_threshold()  # It says what is missing.
+            return
+        both, averaged = with_features(model), self.run
+
+        def run(images: np.ndarray) -> np.ndarray:
+            outputs = forward(both, images, _BATCH, alone=True).copy()
+            if arguments.views > 1:
+                outputs[:, : len(self.names)] = averaged(images)
+            return outputs
+
+        self.run = run
+
+    def columns(self) -> list[str]:
+        ranks = range(2, min(self.arguments.top_k, len(self.names)) + 1)
+        first = ["label", "probability"]
+        others = (f"{name}_{rank}" for rank in ranks for name in first)
+        return [*first, *others, *(_VERDICT if self.statistics else ())]
+
+    def _decode(self, row: np.ndarray) -> Prediction:
+        logits, features = np.split(row, [len(self.names)])
+        pairs = top_k_classes(logits, self.model.config, self.arguments.top_k)
+        fields: dict[str, Any] = {"predictions": [{"label": x, "probability": p} for x, p in pairs]}
+        lines, cells = (
             [f"{prob:6.1%}  {label}" for label, prob in pairs],
-            [list(itertools.chain(*pairs))],
+            [*itertools.chain(*pairs)],
         )
+        if self.statistics:
+            score = float(self.statistics.scores(features[None])[0])
+            verdict = [score, score > self.threshold]
+            fields, cells = fields | dict(zip(_VERDICT, verdict, strict=True)), cells + verdict
+            if score > self.threshold:
+                limit = f"its anomaly score of {score:.3g} is past {self.threshold:.3g}"
+                lines.append(f"It may be none of these: {limit}.")
+        return Prediction(fields, lines, [cells])
+
+
+class _Anomalies(Predictor):
+    flags, written = ("output", "false_alarms"), "heat maps"
+
+    def columns(self) -> list[str]:
+        return _VERDICT
+
+    def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Prediction]]:
+        arguments = self.arguments
+        folder = arguments.output and ImageFolder(arguments.output, arguments.images)
+        for path, distances in self.outputs(paths, on_error):
+            score = float(image_scores(distances[None])[0])
+            cells = [score, score > self.threshold]
+            fields: dict[str, Any] = dict(zip(_VERDICT, cells, strict=True))
+            verdict = "anomalous" if score > self.threshold else "normal"
+            line = f"{verdict}: a score of {score:.3f}, against a threshold of {self.threshold:.3f}"
+            for _, pixels in self.whole_images([path] if folder else [], on_error):
+                file = folder.files_for(path, heat_map="_heat.jpg")["heat_map"]
+                figure, step = figure_for(pixels)
+                plotting.show(ax := figure.axes[0], shown := pixels[::step, ::step], line)
+                plotting.draw_heat(ax, anomaly_map(distances, shown.shape), self.threshold)
+                outputs.write(file, figure.savefig)
+                fields["heat_map"] = str(file)
+            yield path, Prediction(fields, [line], [cells])
 
 
 class _Numbers(Predictor):
-    def columns(self) -> list[str]:
-        return self.names
-
     def _decode(self, row: np.ndarray) -> Prediction:
         pairs = list(zip(self.columns(), row, strict=True))
         return Prediction(
@@ -129,9 +205,6 @@ class _Masks(Predictor):
     """The prediction is each class's share of the pixels. The masks go into a folder."""
 
     flags, written = ("output", "tiles"), "masks and overlays"
-
-    def columns(self) -> list[str]:
-        return self.names
 
     def each(self, paths: Iterator[str], on_error: OnError) -> Iterator[tuple[str, Prediction]]:
         model, arguments = self.model, self.arguments
@@ -178,7 +251,13 @@ class _Boxes(Predictor):
 
 
 # By `Task.method`.
-BY_METHOD = {"classify": Predictor, "estimate": _Numbers, "segment": _Masks, "detect": _Boxes}
+BY_METHOD = {
+    "classify": _Classes,
+    "anomaly_map": _Anomalies,
+    "estimate": _Numbers,
+    "segment": _Masks,
+    "detect": _Boxes,
+}
 
 
 def as_json(image: str, prediction: Prediction) -> str:

@@ -82,8 +82,9 @@ class ModelConfig(Record):
         class_names: One name for each output: a class, or a target of regression.
         task: What the head learns: "classification"; "multi_label" where an image may have
             any number of the classes, and each output is a sigmoid's logit; "regression" of
-            numbers; "segmentation", with a logit for each class at each pixel; or "detection",
-            with a box and a logit for each class at each cell of a grid.
+            numbers; "segmentation", with a logit for each class at each pixel; "detection", with
+            a box and a logit for each class at each cell of a grid; or "anomaly", with each
+            patch's distance from those of normal images.
         multi_label: `True` is another way to say `task="multi_label"`.
         head_bias: The first value of the head's bias. A sigmoid loss wants about
             `-log(num_classes)`.

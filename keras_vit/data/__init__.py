@@ -34,6 +34,7 @@ from keras_vit.data.sources.streams import ImageStream
 from keras_vit.data.splits import Split, with_range_of
 from keras_vit.data.targets import (
     TARGETS,
+    Anomalies,
     Boxes,
     Classes,
     Masks,

@@ -87,8 +87,8 @@ def load(
             side of the validation split, and of every fold. By default it is a column that is
             plainly called so. With "", none is used.
         task: "regression" reads the labels as numbers, "segmentation" as masks and "detection" as
-            boxes. By default they are classes, and the data says whether that is "classification"
-            or "multi_label".
+            boxes. "anomaly" trains on the normal images, and tests on any others. By default the
+            labels are classes, and the data says whether that is "classification" or "multi_label".
         class_names: The classes of masks or of YOLO's numbers, in place of a classes.txt: such a
             file's path, a list of names, or a dict of each name's value or colour.
         masks: Which images are the masks, where that is unclear: a folder's name or path, or a
@@ -117,14 +117,15 @@ def load(
         if value is not None and tasks and task not in tasks:
             raise ValueError(f'`{name}` needs `task="{tasks[0]}"` (--task).')
     columns = (file_column, label_column, split_column, label_separator, group_column)
-    options = Options(
-        *columns, task=None if task in CLASSIFIERS else task, decimal=decimal, layout=layout
-    )
+    has_classes = task in (*CLASSIFIERS, "anomaly")
+    options = Options(*columns, task=None if has_classes else task, decimal=decimal, layout=layout)
     if options.task and (label_separator or label_column == ""):
         raise ValueError(f"For {task}, each image has one cell in each column of labels.")
     with noting() as notes:
         named = None if class_names is None else legend.given(class_names)
         request = disk.Request(options, images, masks, named, skip_corrupt)
+        if task == "anomaly":
+            request = request._replace(anomaly_seed=seed)
         dataset = _open(source, request, data_dir)
         if task in CLASSIFIERS:
             _settle_labels(dataset, several=task == "multi_label")
@@ -161,6 +162,8 @@ def _open(source: Any, request: disk.Request, data_dir: tfds.Location) -> Datase
     of_tables = dataclasses.replace(options, label_column=None) if options.task else options
     if request.images is not None or of_tables.is_given:
         raise ValueError(f"{disk.FOR_LABEL_FILES}, and there is none at {source!r}.")
+    if request.anomaly_seed is not None:
+        raise FileNotFoundError(f"Anomalies are read from files, and there are none at {source!r}.")
     if source != SAMPLE:
         return tfds.load(source, data_dir, options.task, options.label_columns, named)
     if options.task:

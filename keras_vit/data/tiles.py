@@ -17,7 +17,8 @@ from keras_vit.images import boxes
 OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
 # The side of a small box, in patches: what a model's size aims for, and the least without tiles.
 WANTED_SIDE, LEAST_SIDE = 1.5, 0.75
-_SMALL = 5  # The percentile of the boxes that counts as small.
+_SMALL = 0.05  # The share of the boxes that count as small.
+_FEW = 50
 _WORTH_TILING = 1.5  # Times a tile's side.
 
 
@@ -35,9 +36,17 @@ def tile_windows(size: Sequence[int], tile: Sequence[int]) -> np.ndarray:
 
 
 def small_side(targets: Boxes) -> float:
-    """Returns a small box's side as a share of its image's. Both are geometric means."""
+    """Returns a small box's side as a share of its image's. Both are geometric means.
+
+    Each class counts alike, as it does in the mAP, unless it has only a few boxes.
+    """
     objects = targets.store.rows[targets.store.rows[:, 5] == 0]
-    return float(np.percentile(boxes.area(objects) ** 0.5, _SMALL)) if len(objects) else 1.0
+    if not len(objects):
+        return 1.0
+    sides, labels = boxes.area(objects) ** 0.5, objects[:, 4].astype(int)
+    order = np.argsort(sides)
+    weights = np.cumsum(1 / np.maximum(np.bincount(labels), _FEW)[labels[order]])
+    return float(sides[order[np.searchsorted(weights, _SMALL * weights[-1])]])
 
 
 def tile_size(split: Split, config: ModelConfig) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ from keras_vit.evaluation.scaling import plot_scaling, scaling_study
 from keras_vit.evaluation.search import search
 from keras_vit.evaluation.vtab import VTABReport, vtab
 from keras_vit.tasks import (
+    AnomalyReport,
     DetectionReport,
     MultiLabelReport,
     RegressionReport,
@@ -17,6 +18,7 @@ from keras_vit.tasks import (
 )
 
 __all__ = [
+    "AnomalyReport",
     "Audit",
     "DetectionReport",
     "MultiLabelReport",

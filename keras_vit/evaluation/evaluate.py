@@ -12,6 +12,7 @@ from keras_vit.evaluation.untrained import Untrained
 from keras_vit.inference import check_equal_weights, outputs_for_batches, with_views
 from keras_vit.models import PredictionMethods, guards, measure
 from keras_vit.tasks import (
+    AnomalyReport,
     DetectionReport,
     MultiLabelReport,
     RegressionReport,
@@ -29,7 +30,14 @@ def evaluate(
     class_names: Sequence[str] | None = None,
     verbose: bool = False,
     views: int = 1,
-) -> Report | MultiLabelReport | RegressionReport | SegmentationReport | DetectionReport:
+) -> (
+    Report
+    | MultiLabelReport
+    | RegressionReport
+    | SegmentationReport
+    | DetectionReport
+    | AnomalyReport
+):
     """Measures a model on a split. The model need not be compiled.
 
     Images that a run has trained the model on are left out, and so are their duplicates. The
@@ -41,7 +49,7 @@ def evaluate(
 
     Where the data or the model has several labels for each image, each class is judged alone,
     and the result is a `MultiLabelReport`. Numbers give a `RegressionReport`, masks a
-    `SegmentationReport`, and boxes a `DetectionReport`.
+    `SegmentationReport`, boxes a `DetectionReport`, and anomalies an `AnomalyReport`.
 
     Args:
         model: A `ViT`, a `BiT`, an `Ensemble`, a loaded export, or any Keras classifier that takes
@@ -112,10 +120,8 @@ def _check_measurable(model: Any, config: ModelConfig, split: Split) -> None:
     split.targets.check_task(config.task if is_ours else task.name)
     if is_ours:
         guards.check_head(model)
-    elif task.method == "detect":
-        raise ValueError(
-            "Boxes are decoded from this package's detectors, and from no other model."
-        )
+    elif task.is_dense and not task.gives_masks:
+        raise ValueError(f"For {task.name}, only this package's models can be measured.")
     elif task.gives_masks and (len(model.output_shape) != 4 or model.output_shape[-1] < 2):
         raise ValueError(
             "A model of masks returns (batch, height, width, classes), with two classes or "

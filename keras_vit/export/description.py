@@ -1,5 +1,6 @@
 """An export's metadata: its input, its resizing rule, its output and its classes."""
 
+import base64
 import hashlib
 import json
 import zipfile
@@ -16,6 +17,7 @@ from keras_vit.models import source_size, uses_tiles
 from keras_vit.tasks import task_of
 
 KEY = "keras_vit"  # In an ONNX file's metadata.
+STATISTICS = "anomaly_statistics"
 _MEMBER = "keras_vit.json"  # In the zip archive that ends a LiteRT file.
 
 
@@ -56,7 +58,7 @@ def describe(
         described["output"]["tensors"] = meaning.tensors
     if task.gives_masks:
         described["output"]["shape"] = [None, height, width, config.num_classes]
-    if task.is_dense:
+    if task.method in ("segment", "detect"):
         extra["source_size"] = list(source_size(meaning.owner))
     if task.method == "detect":
         described["output"]["columns"] = ["x1", "y1", "x2", "y2", "a logit for each class"]
@@ -77,8 +79,13 @@ def beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def embed(path: Path, described: dict[str, Any]) -> None:
-    """Stores the description inside the export, so that it survives copying the file alone."""
+def embed(path: Path, described: dict[str, Any], statistics: Any = None) -> None:
+    """Stores the description inside the export, so that it survives copying the file alone.
+
+    A model's anomaly `statistics` go there too, and are too large for the file beside it.
+    """
+    if statistics:
+        described = described | {STATISTICS: base64.b64encode(statistics.to_bytes()).decode()}
     text = json.dumps(described)
     if described["format"] == "onnx":
         onnx = libraries.load("onnx")

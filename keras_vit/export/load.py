@@ -1,5 +1,6 @@
 """`export.load`: runs an export through the same methods as the Keras model."""
 
+import base64
 import functools
 import os
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from keras_vit.backend import has_vnni
 from keras_vit.config import checks
 from keras_vit.export import description, libraries, output_kinds, runtimes
 from keras_vit.images import as_array, check_range
-from keras_vit.models import PredictionMethods, outputs_of
+from keras_vit.models import AnomalyStatistics, PredictionMethods, outputs_of
 from keras_vit.tasks import TASKS, task_of
 
 
@@ -51,6 +52,8 @@ class ExportedModel(PredictionMethods):
         self.config = description.as_config(described, classes)
         self.source_size = tuple(described.get("source_size", self.image_size))
         self.uses_tiles = described.get("uses_tiles", False)
+        stored = described.pop(description.STATISTICS, None)
+        self.anomaly_statistics = stored and AnomalyStatistics.from_bytes(base64.b64decode(stored))
 
     def embed(self, images: Any, batch_size: int = 16) -> np.ndarray:
         """As `ViT.embed`.
@@ -140,6 +143,12 @@ class ExportedModel(PredictionMethods):
                 "To embed, export the ViT itself, or the model without its head."
             )
         return self._runner(self._described["features"], is_inner=True)
+
+    @functools.cached_property
+    def with_features(self) -> runtimes.Runner:
+        """Gives a classifier's logits and then its features, side by side."""
+        run = self._runner([self._output_name, self._described["features"]], is_inner=True)
+        return lambda images: np.concatenate(run(images), axis=-1)
 
     def _runner(self, tensors: Any, is_inner: bool = False) -> runtimes.Runner:
         if self.runtime == "openvino":

@@ -18,7 +18,7 @@ POOLED = "pooled"  # The second output of LiteRT and SavedModel, which sorts aft
 
 
 def onnx_runtime(path: Path, tensors: Any, is_inner: bool = False) -> Runner:
-    """Returns a runner. A tensor `is_inner` if it is none of the graph's outputs."""
+    """Returns a runner. The last tensor `is_inner` if it is none of the graph's outputs."""
     opened = session(_with_output(path, tensors) if is_inner else path)
     names = keras.tree.flatten(tensors)
     return lambda images: keras.tree.pack_sequence_as(
@@ -57,9 +57,9 @@ def _one_at_a_time(run: Runner) -> Runner:
     return locked
 
 
-def _with_output(path: Path, tensor: str) -> bytes:
+def _with_output(path: Path, tensors: Any) -> bytes:
     libraries.require("onnx")
-    return with_outputs(libraries.load("onnx").load(path), [tensor])
+    return with_outputs(libraries.load("onnx").load(path), keras.tree.flatten(tensors)[-1:])
 
 
 def with_outputs(model: Any, tensors: list[str]) -> bytes:

@@ -31,7 +31,7 @@ from keras_vit.export import (
 )
 from keras_vit.export.load import ExportedModel
 from keras_vit.export.output_kinds import OutputKind
-from keras_vit.models import ImageModel, weights
+from keras_vit.models import ImageModel, anomaly_statistics, weights
 
 _SUFFIXES = {".onnx": "onnx", ".tflite": "litert", "": "saved_model"}
 FORMATS = (*_SUFFIXES.values(), *hub.FORMATS)
@@ -172,6 +172,8 @@ def _for_deployment(
         raise ValueError(
             "ONNX and LiteRT files hold 2 GB, and this model has more. Export a SavedModel."
         )
+    if int8 and source.meaning.config.task == "anomaly":
+        raise ValueError("int8 would shift the scores against the threshold. Export it without.")
     calibration = None
     extra: dict[str, Any] = {}
     if kind == "onnx":
@@ -190,7 +192,7 @@ def _for_deployment(
         _convert(source, kind, draft, int8)
         if kind == "onnx" and int8:
             _quantize(draft, source.meaning, calibration)
-        description.embed(draft, described)
+        description.embed(draft, described, None if int8 else anomaly_statistics.of(model))
         actual = verification.outputs(ExportedModel(draft), pixels)
         expected = verification.outputs(model, pixels)
         tolerance = "merged" if described["merge_tokens"] else "exact"

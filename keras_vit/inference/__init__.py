@@ -6,6 +6,7 @@ from keras_vit.inference.predict import (
     forward,
     outputs_for_batches,
     outputs_for_images,
+    outputs_for_pixels,
     probabilities,
     top_k_classes,
 )

@@ -9,7 +9,7 @@ import numpy as np
 from keras_vit.config import ModelConfig, checks
 from keras_vit.data import tiles
 from keras_vit.images import boxes, resize
-from keras_vit.inference.predict import forward
+from keras_vit.inference.predict import outputs_for_pixels
 from keras_vit.tasks import decode_boxes, suppressed
 
 _EDGE = 0.01  # A box that ends within this share of a tile's edge is cut off by it.
@@ -57,10 +57,7 @@ class Detector:
         return _Seen(resize(pixels, self.config), pixels[::step, ::step].copy(), size, in_tiles)
 
     def _boxes(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        remaining = iter(images)
-        while batch := list(itertools.islice(remaining, self.batch_size)):
-            stacked = np.stack(batch, dtype="float32")
-            yield from map(decode_boxes, forward(self.model, stacked, self.batch_size, alone=True))
+        return map(decode_boxes, outputs_for_pixels(self.model, images, self.batch_size))
 
 
 def _in_image(found: np.ndarray, window: np.ndarray, size: Size) -> np.ndarray:

@@ -26,6 +26,15 @@ def outputs_for_images(
         yield forward(model, np.stack(batch, dtype="float32"), batch_size, alone=True)
 
 
+def outputs_for_pixels(
+    model: Any, images: Iterable[np.ndarray], batch_size: int
+) -> Iterator[np.ndarray]:
+    """Yields the outputs for each image that has the model's size already."""
+    remaining = iter(images)
+    while batch := list(itertools.islice(remaining, checks.integer("batch_size", batch_size))):
+        yield from forward(model, np.stack(batch, dtype="float32"), batch_size, alone=True)
+
+
 def forward(model: Any, images: np.ndarray, batch_size: int, alone: bool = False) -> np.ndarray:
     """Runs a Keras model, or any other function of a batch, such as an export's."""
     is_keras = isinstance(model, keras.Model)

@@ -10,7 +10,7 @@ from scipy import sparse, special
 from keras_vit.config import ModelConfig, checks
 from keras_vit.data import tile_starts
 from keras_vit.images import each_image, rescale_for, resize
-from keras_vit.inference.predict import forward
+from keras_vit.inference.predict import outputs_for_pixels
 
 MUCH_LARGER = 2.5  # An image is tiled where a side is this many times that of the training images.
 _WHOLE_IMAGE_WEIGHT = 0.48  # Just under half, so that confident tiles win a tie.
@@ -65,10 +65,7 @@ class Segmenter:
         return (special.softmax(logits, axis=-1) for logits in self._logits(images))
 
     def _logits(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        remaining = iter(images)
-        while batch := list(itertools.islice(remaining, self.batch_size)):
-            stacked = np.stack(batch, dtype="float32")
-            yield from forward(self.model, stacked, self.batch_size, alone=True)
+        return outputs_for_pixels(self.model, images, self.batch_size)
 
     def _untiled(self, pending: list[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         outputs = self._logits(small for small, _ in pending)

@@ -17,6 +17,7 @@ from keras_vit.layers.mae_decoder import DecoderConfig, Restorer
 from keras_vit.layers.mask_head import MaskHead
 from keras_vit.layers.merging import MergingBlock
 from keras_vit.layers.normalization import PixelNormalization
+from keras_vit.layers.patch_bank import BANK_SIZE, PatchBank
 from keras_vit.layers.patches import PatchEncoder, Patches, PatchGrid, first_tokens
 from keras_vit.layers.positions import PositionEmbedding
 from keras_vit.layers.readout import FeatureGrid, Pooling, pooling_layer

@@ -9,7 +9,7 @@ from keras import ops
 from keras_vit.backend import Shape, Tensor
 from keras_vit.config import register
 from keras_vit.layers.common import Grid
-from keras_vit.layers.dense_maps import joined, standardised, unfolded
+from keras_vit.layers.dense_maps import grid_shape, joined, standardised, unfolded
 from keras_vit.layers.interpolation import resized
 
 _CELL = 8  # The side, in pixels, that a patch is divided down to.
@@ -105,13 +105,8 @@ class BoxHead(keras.layers.Layer):
     def compute_output_spec(
         self, features: Tensor, pixels: Tensor, maps: Sequence[Tensor], grid: Grid = None
     ) -> keras.KerasTensor:
-        sides = (
-            grid
-            if isinstance(grid, list | tuple)
-            else (maps[0] if grid is None else grid).shape[1:3]
-        )
-        shape = (pixels.shape[0], *(side and side * self.cells for side in sides))
-        return keras.KerasTensor((*shape, 4 + self.num_classes), "float32")
+        sides = (side and side * self.cells for side in grid_shape(maps, grid))
+        return keras.KerasTensor((pixels.shape[0], *sides, 4 + self.num_classes), "float32")
 
     def get_config(self) -> dict[str, Any]:
         own = ("num_classes", "stride", "num_prefix_tokens")

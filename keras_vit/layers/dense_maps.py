@@ -19,6 +19,13 @@ def joined(maps: Sequence[Tensor], grid: Grid, num_prefix_tokens: int) -> Tensor
     return ops.concatenate(parts, axis=-1)
 
 
+def grid_shape(maps: Sequence[Tensor], grid: Grid) -> tuple[int | None, ...]:
+    """Returns the rows and columns of what `joined` makes of symbolic tensors."""
+    if isinstance(grid, list | tuple):
+        return tuple(grid)
+    return tuple((maps[0] if grid is None else grid).shape[1:3])
+
+
 def standardised(x: Tensor) -> Tensor:
     """LayerNorm without weights. Blocks differ in scale by a factor of hundreds."""
     x = ops.cast(x, "float32")

@@ -1,12 +1,14 @@
 """The models: the encoder, the Vision Transformer and its ResNet baseline."""
 
-from keras_vit.models import embedding_cache, guards, weights
+from keras_vit.models import anomaly_statistics, embedding_cache, guards, weights
+from keras_vit.models.anomaly_statistics import AnomalyStatistics
 from keras_vit.models.base import (
     ImageModel,
     feature_model,
     head_of,
     is_run_of_folds,
     saved_precision,
+    with_features,
 )
 from keras_vit.models.bit import BiT
 from keras_vit.models.encoder import Encoder

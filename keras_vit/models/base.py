@@ -22,7 +22,7 @@ from keras_vit.config import (
 )
 from keras_vit.data import Provenance
 from keras_vit.layers import without_memory, without_random_weights
-from keras_vit.models import guards, outer_model_checks, quantization, weights
+from keras_vit.models import anomaly_statistics, guards, outer_model_checks, quantization, weights
 from keras_vit.models.fit import FitMethods
 from keras_vit.models.prediction_methods import PredictionMethods, outputs_of
 from keras_vit.models.state import ModelState, state_of
@@ -30,6 +30,9 @@ from keras_vit.tasks import TASKS
 
 _KERAS_ARGUMENTS = ("name", "dtype", "trainable")
 _FREEZING = ("lora_rank", "frozen_blocks")
+# Settings that leave an image's features as they were.
+_SAME_FEATURES = {*_FREEZING, "rename_classes", "variable_size", "rematerialize"}
+_STATISTICS = "anomaly_statistics"  # In a saved model's weights.
 
 
 class ImageModel(FitMethods, PredictionMethods, keras.Model):
@@ -136,6 +139,9 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         if load_weights:
             state_of(model).origin = state_of(self).origin
             state_of(model).provenance = state_of(self).provenance
+            changed = {k for k, x in overrides.items() if getattr(self.config, k, None) != x}
+            if changed <= _SAME_FEATURES and not checkpoints.is_head_new(self.config, overrides):
+                anomaly_statistics.attach(model, anomaly_statistics.of(self))
         old, new = self.config, model.config
         freezing_changed = any(getattr(old, k, None) != getattr(new, k, None) for k in _FREEZING)
         if load_weights and "trainable" not in options and not freezing_changed:
@@ -203,6 +209,21 @@ class ImageModel(FitMethods, PredictionMethods, keras.Model):
         state_of(self).feature_model = None
         return report
 
+    def save_own_variables(self, store: Any) -> None:
+        """The statistics are no weights, so that a model has the same ones with and without."""
+        super().save_own_variables(store)
+        if statistics := anomaly_statistics.of(self):
+            store[_STATISTICS] = np.frombuffer(statistics.to_bytes(), "uint8")
+            store[f"{_STATISTICS}_digest"] = np.frombuffer(anomaly_statistics.digest(self), "uint8")
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = list(store.keys())
+        super().load_own_variables({k: store[k] for k in keys if not k.startswith(_STATISTICS)})
+        if _STATISTICS in keys:
+            content, digest = (np.array(store[_STATISTICS + x]).tobytes() for x in ("", "_digest"))
+            statistics = anomaly_statistics.AnomalyStatistics.from_bytes(content)
+            state_of(self).anomaly_statistics = digest, statistics
+
     def get_config(self) -> dict[str, Any]:
         options = {"name": self.name, "dtype": saved_precision(self), "trainable": self.trainable}
         quantized = copy.deepcopy(state_of(self).quantizations)
@@ -253,6 +274,14 @@ def feature_model(model: ImageModel) -> keras.Model:
         last = model.layers[-1 - model._head_length]
         state.feature_model = keras.Model(model.input, last.output)
     return state.feature_model
+
+
+def with_features(model: Any) -> Any:
+    """Returns what gives a classifier's logits and then its features, side by side, in one pass."""
+    if not isinstance(model, ImageModel):
+        return model.with_features
+    outputs = keras.ops.concatenate([model.output, feature_model(model).output], axis=-1)
+    return keras.Model(model.input, outputs)
 
 
 def head_of(model: ImageModel) -> list[keras.Layer]:

@@ -53,7 +53,7 @@ class Ensemble(PredictionMethods):
             if len(pixel_ranges) > 1:
                 raise ValueError("The models of an ensemble must not differ in `pixel_range`.")
             self.config = self.config.replace(pixel_range=pixel_ranges.pop())
-        if task_of(self.config).is_dense:
+        if task_of(self.config).method in ("segment", "detect"):
             self.source_size = source_size(self.models[0])
         if task_of(self.config).method == "detect":
             self.uses_tiles = uses_tiles(self.models[0])

@@ -129,6 +129,8 @@ def check_trained(model: Any) -> None:
     if not is_untrained.any():
         return
     method = task_of(model.config).method
+    if model.config.task == "anomaly":
+        raise ValueError("This model has seen no normal images. Show it some by `training.train`.")
     if is_untrained.all():
         raise ValueError(
             "This model's head was never trained, so every image would get the same answer. "
@@ -145,6 +147,8 @@ def check_trained(model: Any) -> None:
 def untrained_outputs(model: Any) -> np.ndarray:
     """Returns whether each output still has the weights that a new head starts with."""
     head = model.get_layer("head")
+    if model.config.task == "anomaly":  # Every column of a bank is filled, or none is.
+        return np.array([not replicas.to_host(head.kernel[:, 0]).any()])
     kernel, bias = replicas.to_host(head.kernel), replicas.to_host(head.bias)
     has_initial_bias = np.isin(bias, np.array([0, model.config.head_bias], "float32"))
     is_untrained = (np.count_nonzero(kernel, axis=0) == 0) & has_initial_bias

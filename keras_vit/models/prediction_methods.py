@@ -9,18 +9,19 @@ import numpy as np
 from keras_vit.backend import replicas
 from keras_vit.config import ModelConfig, checks
 from keras_vit.data import image_sources, with_range_of
-from keras_vit.images import boxes
+from keras_vit.images import boxes, resize
 from keras_vit.inference import (
     Detector,
     Segmenter,
     outputs_for_images,
+    outputs_for_pixels,
     top_k_classes,
     whole_images,
     with_progress,
     with_views,
 )
-from keras_vit.models import guards
-from keras_vit.tasks import THRESHOLD
+from keras_vit.models import anomaly_statistics, guards
+from keras_vit.tasks import FALSE_ALARMS, THRESHOLD, anomaly_map, image_scores, threshold_of
 
 
 class PredictionMethods:
@@ -157,6 +158,62 @@ class PredictionMethods:
                 }
             )
         return results
+
+    def anomaly_score(self, images: Any, batch_size: int = 8) -> np.ndarray:
+        """Returns `(images,)`: how unlike the training images each is. Higher is stranger.
+
+        It is for a model of anomalies, and for any classifier that a run has trained.
+
+        Args:
+            images: As for `classify`.
+            batch_size: Images computed at once.
+
+        Example:
+            >>> model.anomaly_score("part.jpg") > model.anomaly_threshold()  # doctest: +SKIP
+            array([ True])
+        """
+        if self.config.task != "anomaly":
+            statistics = anomaly_statistics.required(self)
+            return statistics.scores(self.embed(images, batch_size))  # type: ignore[attr-defined]
+        guards.check_head(self)
+        batches = map(image_scores, outputs_of(self, self.config, images, batch_size))
+        return np.concatenate([np.empty(0, "float32"), *batches])
+
+    def anomaly_map(self, images: Any, batch_size: int = 8) -> list[np.ndarray]:
+        """Returns each image's `(height, width)` scores at its own size, for a model of anomalies.
+
+        Args:
+            images: As for `classify`.
+            batch_size: Images computed at once.
+
+        Example:
+            >>> model.anomaly_map("part.jpg")[0].shape  # doctest: +SKIP
+            (480, 640)
+        """
+        guards.check_head(self, "anomaly_map")
+        config, sizes = with_range_of(images, self.config), []
+
+        def resized() -> Iterator[np.ndarray]:
+            for pixels in whole_images(with_progress(image_sources(images)), config):
+                sizes.append(pixels.shape)
+                yield resize(pixels, config)
+
+        distances = list(outputs_for_pixels(self, resized(), batch_size))
+        return list(map(anomaly_map, distances, sizes))
+
+    def anomaly_threshold(self, false_alarms: float = FALSE_ALARMS) -> float:
+        """Returns the `anomaly_score` that this share of held-out normal images exceeds.
+
+        Example:
+            >>> model.anomaly_threshold(false_alarms=0.01)  # doctest: +SKIP
+            0.214
+        """
+        if not checks.rate("false_alarms", false_alarms):
+            raise ValueError("`false_alarms` must be above 0, since no threshold promises none.")
+        scores = anomaly_statistics.required(self).normal_scores
+        if len(scores) < 2:
+            raise ValueError("A threshold needs held-out images. Train with a validation split.")
+        return threshold_of(scores, false_alarms)
 
 
 def outputs_of(run: Any, config: ModelConfig, images: Any, batch_size: int) -> Iterator[np.ndarray]:

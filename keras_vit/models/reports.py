@@ -1,6 +1,7 @@
 """Runs a model over a labelled split, and has its task make the report."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,16 @@ from keras_vit.backend import untuned
 from keras_vit.config import ModelConfig
 from keras_vit.data import Split
 from keras_vit.images import as_array
-from keras_vit.inference import Detector, Segmenter, gives_probabilities
-from keras_vit.models.prediction_methods import PredictionMethods, detector_of, source_size
+from keras_vit.inference import Detector, Segmenter, forward, gives_probabilities
+from keras_vit.models.prediction_methods import (
+    PredictionMethods,
+    detector_of,
+    outputs_of,
+    source_size,
+)
 from keras_vit.tasks import BaseReport, Batches, choose_task, task_of
+
+_BATCH = 8
 
 
 def measure(
@@ -34,8 +42,20 @@ def measure(
         config = config.replace(task=task.name, num_classes=outputs)
     if split.targets.is_spatial and len(split):
         batches = at_own_size(model, config, split, run)
+    if task.name == "anomaly":
+        if split.paths and split.labels is not None:  # As `anomaly_score` reads them.
+            batches = _of_files(model, config, split)
+        report: Any = task.report(config, split, batches, None)
+        return dataclasses.replace(report, threshold=model.anomaly_threshold())
     activation = None if gives_probabilities(model) else task.activation(config)
     return task.report(config, split, batches, activation)
+
+
+def _of_files(model: Any, config: ModelConfig, split: Split) -> Batches:
+    labels = iter(split.targets.store.values)
+    for images in outputs_of(lambda pixels: pixels, config, split, _BATCH):
+        own = np.fromiter(labels, int, len(images))
+        yield images, own, forward(model, images, _BATCH, alone=True)
 
 
 def at_own_size(model: Any, config: ModelConfig, split: Split, run: Any = None) -> Batches:

@@ -18,6 +18,7 @@ class ModelState:
         measured: The digest of the weights that a run measured, with the run's metrics.
         quantizations: Each call of `quantize`, as `quantization.record` returns it.
         feature_model: The model without its head, once it has been built.
+        anomaly_statistics: A digest of the encoder, with the statistics that suit it.
         head_inputs: The symbolic tensors that the head reads, by its arguments' names.
     """
 
@@ -26,6 +27,7 @@ class ModelState:
     measured: tuple[str, dict[str, Any]] | None = None
     quantizations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     feature_model: keras.Model | None = None
+    anomaly_statistics: tuple[bytes, Any] | None = None
     head_inputs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 

@@ -1,6 +1,9 @@
 """A folder for each thing that a model can learn. `base.Task` says what each must provide."""
 
 from keras_vit.config import ModelConfig, checks
+from keras_vit.tasks.anomaly.report import AnomalyReport
+from keras_vit.tasks.anomaly.scores import FALSE_ALARMS, anomaly_map, image_scores, threshold_of
+from keras_vit.tasks.anomaly.task import Anomaly
 from keras_vit.tasks.base import Batches, Objectives, Task
 from keras_vit.tasks.classification.report import Report
 from keras_vit.tasks.classification.task import Classification
@@ -24,6 +27,7 @@ TASKS: dict[str, Task] = {
     "regression": Regression(),
     "segmentation": Segmentation(),
     "detection": Detection(),
+    "anomaly": Anomaly(),
 }
 
 

@@ -18,6 +18,7 @@ Row = dict[str, Any]
 _MOST_PRINTED = 100  # Rows of a table in text.
 _SPELLED = {"auc": "AUC", "f1": "F1", "iou": "IoU", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
 _SPELLED |= {"top5": "top-5", "examples": "images"}
+_SPELLED |= {"auroc": "AUROC"}
 _SPELLED |= {"ap": "AP", "ap50": "AP50", "map": "mAP50-95", "map50": "mAP50", "map75": "mAP75"}
 
 
@@ -107,7 +108,7 @@ class BaseReport:
     # The renderers
 
     def __repr__(self) -> str:
-        main = self.METRICS[0]
+        main = next(name for name in self.METRICS if getattr(self, name) is not None)
         result = f"{spelled(main)} {_number(getattr(self, main))}"
         return f"<{type(self).__name__}: {result} on {self.examples:,} images>"
 

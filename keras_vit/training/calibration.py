@@ -12,7 +12,7 @@ from keras_vit.backend import replicas
 from keras_vit.data import Split, prepare
 from keras_vit.inference import outputs_for_batches
 from keras_vit.layers import MaskHead
-from keras_vit.models import ImageModel, weights
+from keras_vit.models import ImageModel, anomaly_statistics, weights
 from keras_vit.tasks import Batches, calibration_error, task_of
 from keras_vit.training.options import Options
 from keras_vit.training.recipe import Recipe
@@ -63,6 +63,7 @@ def calibrate(
     with replicas.on_host():
         saved = ImageModel.from_preset(file)
         _divide_logits(saved, result.temperature)
+        anomaly_statistics.attach(saved, anomaly_statistics.of(model))
         # The record comes first, so that a calibrated file is never without it.
         folder.write_json(_RECORD, {"digest": weights.digest(saved), **result._asdict()})
         folder.write(MODEL, saved.save)

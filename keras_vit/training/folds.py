@@ -40,6 +40,8 @@ def train_each(
     Placement.for_run(start)  # The hosts must join their cluster before they share the folder.
     if not dataset.class_names:
         raise ValueError(f"Folds need labels to measure against, and {dataset.name} has none.")
+    if dataset.task == "anomaly":
+        raise ValueError("A run for anomalies holds out each normal image in turn. Drop --folds.")
     fields = {key: value for key, value in options.items() if key in fields_of(get_recipe())}
     resolved = get_recipe(recipe, **fields)
     if is_self_supervised(resolved):

@@ -15,6 +15,7 @@ from keras_vit.tasks import task_of
 _MAX_ASPECT_RATIO = 2
 _MEASURED = 32  # Images.
 _MOST_PATCHES = 32  # On a side, for boxes. Attention is then a third of the arithmetic.
+_ANOMALY_PATCHES = 24  # On a side.
 _LEAST_HALVED = 10  # Patches on a side. With fewer, too little would be left of an image.
 
 
@@ -38,20 +39,30 @@ def for_boxes(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
         or not (usual := targets.usual_size())
     ):
         return config.image_size
-    stride, own = feature_stride(config), np.prod(config.image_size) ** 0.5
+    stride = feature_stride(config)
     needed = tiles.WANTED_SIDE * stride / tiles.small_side(targets)
-    side = max(min(needed, _MOST_PATCHES * min(stride, 16)), own)
-    stretch = np.clip(usual[1] / usual[0], 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO) ** 0.5
-    return _in_whole_patches(config, np.array([side / stretch, side * stretch]))
+    return _shaped(config, min(needed, _MOST_PATCHES * min(stride, 16)), usual[1] / usual[0])
 
 
 def for_whole_images(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
     """Returns the checkpoint's area, and so its speed, at the aspect ratio of the images."""
     if not _can_be_resized(config):
         return config.image_size
-    limit = np.log(_MAX_ASPECT_RATIO)
-    stretch = np.exp(np.clip(_log_aspect_ratio(dataset), -limit, limit) / 2)
-    side = np.prod(config.image_size) ** 0.5
+    return _shaped(config, 0, np.exp(_log_aspect_ratio(dataset)))
+
+
+def for_anomalies(config: ModelConfig, dataset: Dataset) -> tuple[int, int]:
+    """Returns the images' shape, with enough patches for a small defect to fill one."""
+    if _has_one_size(config):
+        return config.image_size
+    side = _ANOMALY_PATCHES * min(feature_stride(config), 16)
+    return _shaped(config, side, np.exp(_log_aspect_ratio(dataset)))
+
+
+def _shaped(config: ModelConfig, side: float, aspect_ratio: float) -> tuple[int, int]:
+    """Returns a size with the area of a square of this side, or the checkpoint's if larger."""
+    side = max(side, np.prod(config.image_size) ** 0.5)
+    stretch = np.clip(aspect_ratio, 1 / _MAX_ASPECT_RATIO, _MAX_ASPECT_RATIO) ** 0.5
     return _in_whole_patches(config, np.array([side / stretch, side * stretch]))
 
 

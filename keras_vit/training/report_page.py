@@ -69,6 +69,9 @@ def page(
     origin = f"It is that of epoch {metrics['best_epoch']} of {metrics['epochs']}."
     if recipe.linear_probe or not metrics["best_epoch"]:
         origin = "Only its head was fitted."
+    is_trained = model.config.task != "anomaly"
+    if not is_trained:
+        origin = "It keeps a bank of normal patches, and took no gradient steps."
     document.text(
         f"The model has {model.count_params():,} weights, and sees images at "
         f"{'×'.join(map(str, model.image_size))}. {origin} "
@@ -92,7 +95,7 @@ def page(
         document.text(comparison.summary(metrics))
     if report := reports.get("test", reports.get("validation")):
         images = f"{report.examples:,} {'test' if dataset.test else 'validation'} images"
-        document.text(f"The sections after the curves are about the {images}.")
+        document.text(f"The tables and pictures of images are about the {images}.")
     for curve in curves:
         document.figure(curve, "A measure of each epoch")
     if report is not None:
@@ -105,8 +108,9 @@ def page(
 
     document.heading("The data")
     document.code(str(dataset))
-    document.heading("The recipe")
-    document.code(str(recipe))
+    if is_trained:
+        document.heading("The recipe")
+        document.code(str(recipe))
     return str(document)
 
 

@@ -57,7 +57,11 @@ def write_results(
             if options.distillation:  # A student's loss is against its teacher, not the labels.
                 values.pop("loss", None)
             metrics |= {f"{name}_{key}": value for key, value in values.items()}
-        picture = predictions(model, split or dataset.train)
+        if model.config.task != "anomaly":
+            picture = predictions(model, split or dataset.train)
+        else:
+            last: Any = reports.get("test") or reports.get("validation")
+            picture = last and last.plot_heat_maps()
     else:
         picture = options.procedure.plot(model, recipe, _some_images(model, split or dataset.train))
     png = b"" if picture is None else as_png(picture)
@@ -69,7 +73,8 @@ def write_results(
     if reports:
         metrics["summary"] = summary.of_reports(reports, metrics)
     history = progress.by_key()
-    folder.write(CURVES, curves(history).savefig)
+    if "loss" in history:
+        folder.write(CURVES, curves(history).savefig)
     # The page gets a figure for each metric, so that it fits a phone's screen.
     curve_figures = (curves(history, [name]) for name in _metric_names(history))
     page = report_page.page(model, dataset, recipe, options, metrics, reports, curve_figures, png)

@@ -37,7 +37,11 @@ def claim_run_folder(
     rates = rates | migrations.default_rates(stored, USUAL_RATES)
     recipe = recipe.replace(**{name: rates[name] for name in default_fields})
     if "curriculum" in recipe.checkpoint_decides:
-        small_first = () if recipe.linear_probe else image_size.small_first(model.config)
+        # Validation is at its worst after the small images, and would stop the run there.
+        may_stop = any(isinstance(x, keras.callbacks.EarlyStopping) for x in options.callbacks)
+        small_first = (
+            () if recipe.linear_probe or may_stop else image_size.small_first(model.config)
+        )
         recipe = recipe.replace(curriculum=stored.get("recipe", {}).get("curriculum", small_first))
 
     original = manifest.stored_dataset(folder, dataset)

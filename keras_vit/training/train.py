@@ -14,9 +14,9 @@ from keras_vit import data, migrations
 from keras_vit.backend import Placement, replicas, tf
 from keras_vit.config import checks, warn
 from keras_vit.data import SAMPLE
-from keras_vit.models import ImageModel, saved_precision, state_of, weights
+from keras_vit.models import ImageModel, anomaly_statistics, saved_precision, state_of, weights
 from keras_vit.pretraining import MaskedAutoencoder
-from keras_vit.training import calibration, manifest, probe, summary, sweep
+from keras_vit.training import anomalies, calibration, manifest, probe, summary, sweep
 from keras_vit.training.box_probe import BoxProbe
 from keras_vit.training.build import Start, starting_model
 from keras_vit.training.callbacks import Progress
@@ -205,7 +205,13 @@ def _fit_skipping_unreadable(
             splits = splits_for_recipe(dataset, plan.recipe)
             recipe, progress = _fit(model, splits, plan, folder, options)
             recipe = effective_recipe(recipe, plan.start, model)
+            assert splits.train is not None
+            is_new = anomalies.fit_gaussians(
+                model, splits.train, splits.validation, recipe, options
+            )
             fitted = calibration.calibrate(model, splits.validation, recipe, folder, options)
+            if is_new and not fitted:  # Calibration would have saved them.
+                anomalies.save_gaussians(model, folder)
             write_results(folder, model, splits, recipe, progress, fitted, options)
             return
         except tf.errors.OpError:
@@ -235,6 +241,10 @@ def _fit(
         f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{extra} at "
         f"{'x'.join(map(str, model.image_size))}."
     )
+    if model.config.task == "anomaly":
+        progress = anomalies.fit_bank(model, split, folder, options)
+        _load_kept(model, folder, options.procedure)
+        return recipe, progress
     kind = BoxProbe if isinstance(split.targets, data.Boxes) else probe.Probe
     first = kind(model, effective_recipe(recipe, plan.start, model), folder, options)
     logs = first.fit(split, validation) if first.is_wanted() else {}
@@ -257,6 +267,7 @@ def _load_kept(model: ImageModel, folder: RunFolder, procedure: Procedure) -> No
         raise FileNotFoundError(f"The run in {folder.path} has lost its {MODEL}. Use a new folder.")
     saved = folder.file(MODEL)
     with replicas.on_host():
-        kept = ImageModel.from_preset(saved).get_weights()
-    model.set_weights(kept)
+        kept = ImageModel.from_preset(saved)
+    model.set_weights(kept.get_weights())
+    anomaly_statistics.attach(model, anomaly_statistics.of(kept))
     procedure.restore(folder.file(DECODER).parent)

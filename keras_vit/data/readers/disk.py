@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
-from keras_vit.data.readers import archives, coco_index, folders, split_lists
+from keras_vit.data.readers import anomalies, archives, coco_index, folders, split_lists
 from keras_vit.data.readers.boxes import layouts as box_layouts
 from keras_vit.data.readers.boxes import yolo
 from keras_vit.data.readers.ledger import Ledger
@@ -30,14 +30,14 @@ class Request(NamedTuple):
     masks: str | os.PathLike[str] | None
     named: Legend | None
     skip_corrupt: bool
+    anomaly_seed: int | None = None  # Set where the classes are to be sorted into normal and not.
 
 
 def from_frame(frame: Any, request: Request) -> Dataset:
     """Opens a DataFrame."""
     ledger = Ledger(None if request.images is None else as_folder(request.images))
     dataset = _from_tables([(sheets.from_frame(frame), "train")], ledger, request, is_named=True)
-    ledger.close()
-    return dataclasses.replace(dataset, name="DataFrame")
+    return _closed(dataclasses.replace(dataset, name="DataFrame"), ledger, request)
 
 
 def from_path(path: Path, request: Request) -> Dataset:
@@ -74,8 +74,14 @@ def from_path(path: Path, request: Request) -> Dataset:
         else:
             table = [(sheets.from_file(path, options.score), "train")]
             dataset = _from_tables(table, ledger, request, is_named=True)
+    return _closed(dataclasses.replace(dataset, name=path.name), ledger, request)
+
+
+def _closed(dataset: Dataset, ledger: Ledger, request: Request) -> Dataset:
+    if request.anomaly_seed is not None:
+        dataset = anomalies.of_classes(dataset, ledger, request.anomaly_seed)
     ledger.close()
-    return dataclasses.replace(dataset, name=path.name)
+    return dataset
 
 
 def _from_folder(own: Ledger, ledger: Ledger, request: Request, yaml: Path | None) -> Dataset:
@@ -84,6 +90,12 @@ def _from_folder(own: Ledger, ledger: Ledger, request: Request, yaml: Path | Non
     if options.holds(Boxes):
         named = request.named and request.named.names
         return box_layouts.from_folder(own, ledger, options, named, request.skip_corrupt, yaml)
+    is_for_anomalies = request.anomaly_seed is not None
+    if is_for_anomalies and options.label_column == "" and own is ledger:
+        dataset = anomalies.from_folder(ledger, request.skip_corrupt, has_labels=False)
+        return discovery.reconciled(
+            dataset, ledger, dataclasses.replace(options, label_column=None)
+        )
     is_wanted = own is not ledger or options.is_for_labels
     if options.holds(Masks):
         if not is_wanted and (sides := _masks_in_files(ledger, request)):
@@ -105,7 +117,10 @@ def _from_folder(own: Ledger, ledger: Ledger, request: Request, yaml: Path | Non
         raise ValueError(f"{own.root} has no masks. {paired.LAYOUT}")
     if options.holds(Numbers):
         raise ValueError(f"{own.root} has no table with each image's file and its numbers.")
-    dataset = folders.load(ledger, request.skip_corrupt, is_chosen=options.layout == "folders")
+    if is_for_anomalies:
+        dataset = anomalies.from_folder(ledger, request.skip_corrupt, has_labels=True)
+    else:
+        dataset = folders.load(ledger, request.skip_corrupt, is_chosen=options.layout == "folders")
     return discovery.reconciled(dataset, ledger, options)
 
 
@@ -132,7 +147,9 @@ def _from_tables(
     tables: list[tuple[Sheet, str]], ledger: Ledger, request: Request, is_named: bool
 ) -> Dataset:
     """Only a table that the user has named may point outside the images' folder."""
-    options, _, _, named, skip_corrupt = request
+    options, named, skip_corrupt = request.options, request.named, request.skip_corrupt
+    if request.anomaly_seed is not None:
+        ledger.use("masks", anomalies.mask_files(ledger))
     if options.holds(Boxes):
         return box_layouts.from_tables([tables[0][0]], ledger, options, skip_corrupt, is_named)
     has_runs = options.holds(Masks) and run_lengths.columns_in(tables[0][0], options)

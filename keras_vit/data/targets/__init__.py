@@ -1,5 +1,6 @@
 """A split's labels, with a type for each kind. `base.Targets` says what each can do."""
 
+from keras_vit.data.targets.anomalies import Anomalies
 from keras_vit.data.targets.base import Targets
 from keras_vit.data.targets.boxes import Boxes
 from keras_vit.data.targets.classes import Classes, Tags
@@ -13,4 +14,5 @@ TARGETS: dict[str, type[Targets]] = {
     "regression": Numbers,
     "segmentation": Masks,
     "detection": Boxes,
+    "anomaly": Anomalies,
 }

@@ -33,9 +33,12 @@ class Supervised(Procedure):
             raise ValueError(
                 f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
                 "classifier needs two classes or more: put each class's images in a folder of its "
-                'name. Unlabelled images train with a `teacher`, or with the recipe "mae" or '
-                '"pretrain_masked".'
+                'name. For good parts alone, pass `task="anomaly"` (--task), and for boxes '
+                '`task="detection"`. Unlabelled images train with a `teacher`, or with the recipe '
+                '"mae" or "pretrain_masked".'
             )
+        if self.task.name == "anomaly":
+            return {"task": "anomaly", "num_classes": 1}
         if dataset.task is None:
             raise ValueError(f"{dataset.name} has no labels for {self.task.name}.")
         return {"task": self.task.name, "class_names": tuple(dataset.class_names)}
@@ -43,6 +46,8 @@ class Supervised(Procedure):
     def image_size(self, config: ModelConfig, dataset: Dataset, recipe: Recipe) -> tuple[int, int]:
         if isinstance(dataset.targets, Boxes):
             return image_size.for_boxes(config, dataset)
+        if self.task.name == "anomaly":
+            return image_size.for_anomalies(config, dataset)
         if self.task.is_dense:
             return image_size.for_masks(config, dataset)
         if recipe.probe_first or recipe.linear_probe:  # Other recipes mean the preset's own size.
@@ -51,7 +56,7 @@ class Supervised(Procedure):
 
     def adopt(self, config: ModelConfig, dataset: Dataset) -> ModelConfig:
         dataset.targets.check_task(config.task)
-        names = self.head_settings(dataset)["class_names"]
+        names = self.head_settings(dataset).get("class_names", ())
         fits = len(names) == config.num_classes
         if config.is_classifier and not config.class_names and not fits:
             raise ValueError(

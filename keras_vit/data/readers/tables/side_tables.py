@@ -44,7 +44,9 @@ def unexplained(ledger: Ledger) -> list[Path]:
     if len(of_one_image) > 10:  # A few are read, since labels.png may be a plot of labels.csv.
         ledger.leave_out("tables of one image", of_one_image)
     for path in map(Path, ledger.unexplained(paths)):
-        is_ours = "image,label,probability" in listings.start_of(path)[:40]
+        is_ours = re.search(
+            "image,(label,probability|label,score|anomaly_score)", listings.start_of(path)[:40]
+        )
         if is_ours or "submission" in path.name.lower():
             ledger.leave_out("predictions", [path])
     return list(map(Path, ledger.unexplained(paths)))

@@ -1,0 +1,101 @@
+"""What a model remembers of its normal images, for `anomaly_score` and `anomaly_threshold`."""
+
+import dataclasses
+import hashlib
+import io
+from typing import Any, Self
+
+import keras
+import numpy as np
+from scipy import linalg
+
+from keras_vit.backend import replicas
+from keras_vit.config import place_of
+from keras_vit.models.state import state_of
+
+_SMALL_WEIGHT = 100_000  # Values.
+_SHRINKAGE = 1e-3  # The least share of the covariance that is the identity.
+
+
+@dataclasses.dataclass(frozen=True)
+class AnomalyStatistics:
+    """The scores of held-out normal images and, for a classifier, a Gaussian for each class.
+
+    Attributes:
+        normal_scores: It is empty where no image was held out.
+        whitening: `(width, width)`: gives unit features the identity as their shared covariance.
+        means: `(classes, width)`, whitened.
+    """
+
+    normal_scores: np.ndarray
+    whitening: np.ndarray | None = None
+    means: np.ndarray | None = None
+
+    @classmethod
+    def of_classes(cls, features: np.ndarray, labels: np.ndarray) -> Self:
+        """Fits the Gaussians to the features of training images."""
+        from sklearn import covariance
+
+        units, labels = _unit(features), np.unique(labels, return_inverse=True)[1]
+        means = np.stack([units[labels == x].mean(axis=0) for x in range(labels.max() + 1)])
+        spread = units - means[labels]
+        shrinkage = covariance.ledoit_wolf_shrinkage(spread, assume_centered=True)
+        shared = spread.T @ spread / len(spread)
+        shared = covariance.shrunk_covariance(shared, np.clip(shrinkage, _SHRINKAGE, 1))
+        variances, axes = linalg.eigh(shared)
+        whitening = axes / np.sqrt(np.maximum(variances, 1e-10))
+        return cls(np.empty(0, "float32"), whitening.astype("f4"), (means @ whitening).astype("f4"))
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        """Returns the Mahalanobis distance to the nearest class (arXiv 2505.18032)."""
+        assert self.means is not None
+        whitened, means = _unit(features) @ self.whitening, self.means.astype("float64")
+        nearest = (np.square(means).sum(axis=1) - 2 * whitened @ means.T).argmin(axis=1)
+        return np.linalg.norm(whitened - means[nearest], axis=1).astype("float32")
+
+    def to_bytes(self) -> bytes:
+        """Returns an `.npz` file's content."""
+        np.savez(file := io.BytesIO(), **{k: x for k, x in vars(self).items() if x is not None})
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """Undoes `to_bytes`."""
+        return cls(**np.load(io.BytesIO(content)))
+
+
+def _unit(features: np.ndarray) -> np.ndarray:
+    features = features.astype("float64")
+    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
+
+
+def attach(model: keras.Model, statistics: AnomalyStatistics | None) -> None:
+    """Has a model keep statistics, for as long as its encoder stays as it is now."""
+    state_of(model).anomaly_statistics = statistics and (digest(model), statistics)
+
+
+def of(model: Any) -> AnomalyStatistics | None:
+    """Returns the statistics of a model or of an export, unless it has been trained since."""
+    if not isinstance(model, keras.Model):
+        return getattr(model, "anomaly_statistics", None)
+    former, statistics = state_of(model).anomaly_statistics or (b"", None)
+    return statistics if statistics and former == digest(model) else None
+
+
+def required(model: Any) -> AnomalyStatistics:
+    """As `of`, but says how to get them."""
+    if statistics := of(model):
+        return statistics
+    raise ValueError(
+        "This model does not know its normal images, or has changed since it learned them. A "
+        "classifier gets their statistics from `training.train` (keras-vit train), and keeps them "
+        "in any export but an int8 one. To leave its encoder as it is, use the recipe "
+        '"linear_probe". For normal images alone, load them with `task="anomaly"`.'
+    )
+
+
+def digest(model: keras.Model) -> bytes:
+    """Identifies an encoder by its small weights, since any training changes some of those."""
+    small = (x for x in model.weights if np.prod(x.shape) <= _SMALL_WEIGHT)
+    values = (replicas.to_host(x).tobytes() for x in small if place_of(x).role != "head")
+    return hashlib.sha256(b"".join(sorted(hashlib.sha256(x).digest() for x in values))).digest()

@@ -28,6 +28,11 @@ SHARE, NUMBER = r"(0\.\d+|1\.0+)", r"-?\d+\.\d+"
 # The arguments of a script, and a pattern for the end of its output. A word in capitals is one of
 # the inputs, as in the scripts' own usage lines.
 CASES = [
+    ("anomalies tiles PARTS --normal 4 --presets TINY", f"auroc {SHARE}, .*alarm_rate {SHARE}"),
+    (
+        "anomalies classes CIFAR --others PHOTOS --presets TINY --recipe SHORT",
+        f"unrelated images {SHARE}., by the top probability {SHARE}",
+    ),
     ("auditing CIFAR RUNS --seeds 1 --preset TINY", r"\d+ of 30 labels, \d+ of 10 copies, .*"),
     ("auditing --memory RUNS --count 30", f"Peak memory: {NUMBER} GB"),
     (
@@ -86,6 +91,9 @@ def inputs(tmp_path_factory):
         save(root / f"PHOTOS/{index % 3}_{index}.jpg", np.array(photo(60, 80, index)))
     rows = (f"PHOTOS/{index % 3}_{index}.jpg,{'ab'[index % 2]},{index // 4}" for index in range(10))
     (root / "TILES.csv").write_text("\n".join(["file,label,tile", *rows]))
+    (root / "PARTS.csv").write_text(
+        re.sub(",a,|,b,(?!2)", lambda x: ",Free,", (root / "TILES.csv").read_text())
+    )
     for split, count in (("train", 12), ("validation", 96)):
         scene_folder(root / "CAMVID" / split, count, names=None)
     (root / "CAMVID/classes.txt").write_text("sky\nroad\ncar")

@@ -10,9 +10,12 @@ import keras
 import matplotlib
 import pytest
 
+from keras_vit import cli
 from keras_vit.backend import devices
+from keras_vit.training import box_probe
 from tests.files import put
 from tests.helpers import ROOT, colour_folder, tiny, trained
+from tests.objects import objects, write_voc
 from tests.scenes import scene_folder
 
 NOTEBOOKS = sorted((ROOT / "examples").glob("*.ipynb"))
@@ -39,7 +42,10 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     if path.stem == "segment_pets":
         scene_folder(tmp_path / "scenes", 8)
         small["DATA"] = "scenes"
-    names = {}
+    if path.stem == "detect_objects":
+        small["DATA"] = str(write_voc(tmp_path / "cells", *objects(6)))
+        monkeypatch.setattr(box_probe, "_MOST_VIEWS", 4)
+    names = {"cli": cli}
     for source, tags in cells(path):
         if "check" not in tags or path.stem == "own_photos":  # It is the same in all of them.
             exec(source, names)

@@ -195,6 +195,7 @@ def batches(
     steps: range | None = None,
     update_size: int | None = None,
     one_hot: bool = False,
+    is_divided: bool = True,
 ) -> TFDataset:
     """Builds the pipeline.
 
@@ -210,6 +211,7 @@ def batches(
         update_size: The images in an update, if only the first pass is to count. Sample
             weights then make the last update's loss the mean over that pass's images in it.
         one_hot: Whether class indices become rows, even without mixing.
+        is_divided: With `False`, every host reads the whole of those `steps`.
     """
     targets = split.targets
     encode = targets.encoder(config, one_hot or augmenter.mixes)
@@ -217,7 +219,7 @@ def batches(
     targets.check_augmenter(augmenter, config)
 
     keras_shards = getattr(keras.distribution.distribution(), "auto_shard_dataset", False)
-    share, shares = (0, 1) if steps is None or keras_shards else replicas.share()
+    share, shares = (0, 1) if steps is None or keras_shards or not is_divided else replicas.share()
     own_size, left_over = batch_size // shares, len(split) % (update_size or 1)
     largest = min(own_size, len(split)) if steps is None else own_size
     subject = f"A batch of {largest:,} images at {'x'.join(map(str, config.image_size))}"

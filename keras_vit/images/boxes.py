@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-LEAST_VISIBLE = 0.4  # A box of which a crop or a tile shows a smaller share is ignored there.
+LEAST_VISIBLE = 0.5  # A box of which a crop or a tile shows a smaller share is ignored there.
 
 
 def area(boxes: Any) -> Any:

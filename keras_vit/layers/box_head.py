@@ -15,6 +15,7 @@ from keras_vit.layers.interpolation import resized
 _CELL = 8  # The side, in pixels, that a patch is divided down to.
 _PATCH_WIDTH, _CELL_WIDTH = 128, 64  # Channels.
 _DILATIONS = (1, 2, 4)
+_DROPOUT = 0.5  # Of the encoder's channels. Without it, the head memorises a few hundred images.
 _FIRST_LOGIT = -4.0  # Nearly every cell is background.
 _FIRST_DISTANCE = 4.0  # In cells.
 
@@ -37,6 +38,9 @@ class BoxHead(keras.layers.Layer):
         self.num_classes, self.stride = num_classes, stride
         self.num_prefix_tokens = num_prefix_tokens
         self.cells = max(round(stride / _CELL), 1)
+        self.dropout = keras.layers.SpatialDropout2D(
+            _DROPOUT, "channels_last", name="dropout", dtype="float32"
+        )
         self.projection = self._dense("projection", _PATCH_WIDTH)
         self.context = self._dense("context", _PATCH_WIDTH, "zeros")
         self.mixing = [
@@ -84,10 +88,17 @@ class BoxHead(keras.layers.Layer):
         self.uses_tiles = self.add_weight(name="uses_tiles", shape=(), **options)
 
     def call(
-        self, features: Tensor, pixels: Tensor, maps: Sequence[Tensor], grid: Grid = None
+        self,
+        features: Tensor,
+        pixels: Tensor,
+        maps: Sequence[Tensor],
+        grid: Grid = None,
+        training: bool = False,
     ) -> Tensor:
         """Reads pooled features, normalised pixels, and tokens on a `grid` or feature maps."""
-        x = self.projection(joined(maps, grid, self.num_prefix_tokens))
+        x = self.projection(
+            self.dropout(joined(maps, grid, self.num_prefix_tokens), training=training)
+        )
         x = x + self.context(standardised(features))[:, None, None]
         for convolution in self.mixing:
             x = x + convolution(_activated(x))
@@ -103,7 +114,7 @@ class BoxHead(keras.layers.Layer):
         return ops.concatenate([first, second, self.cell_scores(x) + _FIRST_LOGIT], axis=-1)
 
     def compute_output_spec(
-        self, features: Tensor, pixels: Tensor, maps: Sequence[Tensor], grid: Grid = None
+        self, features: Tensor, pixels: Tensor, maps: Sequence[Tensor], grid: Grid = None, **_: Any
     ) -> keras.KerasTensor:
         sides = (side and side * self.cells for side in grid_shape(maps, grid))
         return keras.KerasTensor((pixels.shape[0], *sides, 4 + self.num_classes), "float32")

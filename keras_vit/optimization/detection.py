@@ -11,7 +11,7 @@ from keras_vit.layers import cell_centres
 _CENTRE = 0.6  # An object's cells lie in an ellipse of this share of its sides,
 _LEAST_RADIUS = 0.75  # or of this many cells, which always reaches one.
 _OBJECT_WEIGHT = 8.0  # That an object's cells share, however many they are. Background has 1 each.
-_BOX_WEIGHT = 2.0
+_BOX_WEIGHT = 5.0
 
 
 @register

@@ -74,7 +74,7 @@ def test_the_loss_is_that_of_a_plain_loop():
             shared = np.maximum(both[:, 2:].min(0) - both[:, :2].max(0), 0).prod()
             union = (both[:, 2:] - both[:, :2]).prod(1).sum() - shared
             targets[owner], hull = shared / union, (both.max(0)[2:] - both.min(0)[:2]).prod()
-            total += 2 * weight * (2 - shared / union - union / hull)
+            total += 5 * weight * (2 - shared / union - union / hull)
         entropy = -targets * np.log(probs) - (1 - targets) * np.log(1 - probs)
         total += weight * np.sum(entropy * (probs - targets) ** 2 * counts)
     padded = np.array([[*labels, (-1,) * 6]], "float32")
@@ -197,7 +197,7 @@ class TestOnOneBackend:
     def test_a_run_resumes_exactly_and_notices_a_moved_box(
         self, tmp_path, blank_pictures, monkeypatch
     ):
-        monkeypatch.setattr(box_probe, "_MOST_UPDATES", 4)
+        monkeypatch.setattr(box_probe, "_MOST_VIEWS", 4)
         trained(tiny(**SMALL)).save(tmp_path / "start.keras")
         images, lists = objects(10)
 
@@ -218,7 +218,7 @@ class TestOnOneBackend:
 
     def test_the_commands(self, tmp_path, capsys, monkeypatch):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(box_probe, "_MOST_UPDATES", 60)
+        monkeypatch.setattr(box_probe, "_MOST_VIEWS", 48)
         trained(tiny(**SMALL)).save("start.keras")
         write_coco(tmp_path / "data", *objects(24))
         write_coco(tmp_path / "new", *objects(5, seed=1), ids=(9, 0, 4))

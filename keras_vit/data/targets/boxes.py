@@ -12,6 +12,7 @@ from keras_vit.backend import Function, Tensor, tf
 from keras_vit.config import ModelConfig
 from keras_vit.data import batched, decoding
 from keras_vit.data.augmentation.augmenter import Augmenter
+from keras_vit.data.augmentation.steps import PadCrop
 from keras_vit.data.sources.base import Record, captured, digest_of
 from keras_vit.data.targets import class_labels
 from keras_vit.data.targets.base import Targets, class_count
@@ -20,6 +21,7 @@ from keras_vit.data.targets.masks import Masks
 from keras_vit.data.targets.stores import LabelStore
 from keras_vit.images import as_array, boxes
 
+_SHIFT = 0.03  # Of a side: about a patch. More would cut objects off, as no photo of the set does.
 _FORM = (
     "Boxes are an array of shape (images, boxes, 5). A row is x1, y1, x2 and y2 as fractions of "
     "the image's width and height, and then the class. Rows of -1 fill up an image with fewer."
@@ -135,7 +137,8 @@ class Boxes(Targets):
 
     @classmethod
     def safe_steps(cls, steps: tuple[Any, ...], names: Sequence[str]) -> tuple[Any, ...]:
-        return Masks.safe_steps(steps, names)
+        """Shifts are added, since they move each object against the grid of patches."""
+        return (PadCrop(_SHIFT), *Masks.safe_steps(steps, names)) if steps else ()
 
     def check_augmenter(self, augmenter: Augmenter, config: ModelConfig) -> None:
         augmenter.check_moves_boxes()

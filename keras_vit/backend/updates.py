@@ -60,8 +60,10 @@ def _tensorflow_adamw(
     # This kernel adds ε before it corrects the moments.
     options |= {"lr": rate, "epsilon": 1e-8 * tf.sqrt(1 - options["beta2_power"])}
     for weight, gradient, mean, square in rows:
-        if decay:
-            weight.value.assign_sub(rate * decay * weight.value)
-        handles = {"var": weight.value.handle, "m": mean.value.handle, "v": square.value.handle}
         clipped = gradient if excess is None else gradient / excess
+        if decay:
+            # Otherwise every weight's decay is computed as the step begins, and held to its end.
+            with tf.control_dependencies([clipped]):
+                weight.value.assign_sub(rate * decay * weight.value.read_value())
+        handles = {"var": weight.value.handle, "m": mean.value.handle, "v": square.value.handle}
         tf.raw_ops.ResourceApplyAdam(**handles, grad=clipped, **options)

@@ -71,7 +71,7 @@ def _unit(features: np.ndarray) -> np.ndarray:
 
 def attach(model: keras.Model, statistics: AnomalyStatistics | None) -> None:
     """Has a model keep statistics, for as long as its encoder stays as it is now."""
-    state_of(model).anomaly_statistics = statistics and (digest(model), statistics)
+    state_of(model).anomaly_statistics = (digest(model), statistics) if statistics else None
 
 
 def of(model: Any) -> AnomalyStatistics | None:

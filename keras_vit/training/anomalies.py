@@ -77,7 +77,7 @@ def fit_bank(model: ImageModel, split: Split, folder: RunFolder, options: Option
     started, units = time.monotonic(), holdout.units_of(split)
     units = np.arange(len(split)) if units is None else units
     order = np.random.RandomState(options.seed).permutation(len(split))
-    bank, kept = Bank(model.get_layer("head").kernel.shape[0]), []
+    bank, kept = Bank(model.get_layer("head").kernel.shape[0]), list[tuple[np.ndarray, int]]()
     for patches, unit in zip(_patches(model, split.at(order), options), units[order], strict=True):
         bank.add(patches, unit)
         if len(kept) < _MOST_SCORED:

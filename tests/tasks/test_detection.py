@@ -40,7 +40,7 @@ def test_a_bare_fit_learns_and_is_saved(tmp_path):
     model, (images, lists) = new_model(image_size=(48, 64)), objects(16)
     examples = (np.stack(images), as_array(images, lists))
     model.compile(training.AdamW(5e-3, clip_norm=1.0))
-    model.fit(data.prepare(examples, model, 2), epochs=12, verbose=0)
+    model.fit(data.prepare(examples, model, 2), epochs=24, verbose=0)
     model.save(tmp_path / "a.keras")
     loaded = keras.saving.load_model(tmp_path / "a.keras")
     assert loaded.output_shape == (None, 6, 8, 7) and isinstance(loaded.loss, BoxLoss)

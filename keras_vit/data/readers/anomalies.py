@@ -109,7 +109,8 @@ def of_classes(dataset: Dataset, ledger: Ledger, seed: int) -> Dataset:
         if is_tested.any():
             splits["test"] = _joined(train.subset(is_tested), splits.get("test"))
             note(f"{is_tested.sum():,} images are for testing, the defective ones among them.")
-    return dataclasses.replace(dataset, class_names=kinds, **dict.fromkeys(SPLITS) | splits)
+    changes: dict = dict.fromkeys(SPLITS) | splits
+    return dataclasses.replace(dataset, class_names=kinds, **changes)
 
 
 def _spaced(name: str) -> str:

@@ -114,13 +114,15 @@ class Boxes(Targets):
         self.check_task(config.task)
         if not self.names and isinstance(self.store, BoxLists):
             _check_classes(self.store.rows, config.num_classes)
-        outputs = class_labels.outputs_by_name(self.names, config)
+        if (outputs := class_labels.outputs_by_name(self.names, config)) is None:
+            return super().encoder(config)
+        table = np.append(-1, outputs)  # Padding stays as it is.
 
         def encode(rows: Tensor) -> Tensor:
-            classes = tf.gather(np.append(-1, outputs), tf.cast(rows[..., 4:5], tf.int32) + 1)
+            classes = tf.gather(table, tf.cast(rows[..., 4:5], tf.int32) + 1)
             return tf.concat([rows[..., :4], tf.cast(classes, rows.dtype), rows[..., 5:]], -1)
 
-        return super().encoder(config) if outputs is None else encode
+        return encode
 
     @classmethod
     def check_fit_data(cls, model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:

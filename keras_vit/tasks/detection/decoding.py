@@ -16,7 +16,7 @@ def decode(outputs: np.ndarray) -> np.ndarray:
     """Returns the boxes of one image's `(rows, columns, 4 + classes)`, best first."""
     cells = outputs.reshape(-1, outputs.shape[-1])
     scores = special.expit(cells[:, 4:])
-    count = min(len(cells), np.count_nonzero(scores >= _LEAST_SCORE))
+    count = min(len(cells), int(np.count_nonzero(scores >= _LEAST_SCORE)))
     best = np.sort(np.argpartition(-scores, count - 1, axis=None)[:count])
     cell, label = np.unravel_index(best, scores.shape)
     candidates = np.column_stack([cells[cell, :4].clip(0, 1), label, scores[cell, label]])

@@ -45,7 +45,7 @@ def match(truth: np.ndarray, predicted: np.ndarray) -> Matches:
             overlaps = boxes.iou(predicted[index : index + 1], truth[own], is_crowd)
             reaches = overlaps >= IOUS[:, None]
             free = np.where(reaches & ~is_crowd & ~is_taken, overlaps, 0)
-            best, hits = len(own) - 1 - free[:, ::-1].argmax(axis=1), free.any(axis=1)
+            best, hits = len(own) - 1 - free[:, ::-1].argmax(axis=1), free.max(axis=1) > 0
             is_taken[hits, best[hits]] = True
             outcomes[index, (reaches & is_crowd).any(axis=1)] = IGNORED
             outcomes[index, hits] = HIT

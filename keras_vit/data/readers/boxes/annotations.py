@@ -141,7 +141,7 @@ def fitted(
         labels = [index[name] for name in annotation.classes]
         rows = np.column_stack([inside, labels, annotation.is_ignored])
         lists[path] = rows[boxes.area(rows) > 0]
-        clipped += np.count_nonzero((np.abs(corners - 0.5) > 0.5 + 1e-5).any(axis=1))
+        clipped += int((np.abs(corners - 0.5) > 0.5 + 1e-5).any(axis=1).sum())
         dropped += len(rows) - len(lists[path])
     counts = {
         "Boxes without an area, which are dropped": dropped,
@@ -160,10 +160,10 @@ def fitted(
 def _ignores_exif(annotation: Annotation, photo: Photo) -> bool | None:
     """Whether the boxes lie on the pixels as they are stored, or `None` if nothing tells."""
     sizes = (photo.stored, photo.shown)
-    fits = [_is_inside(annotation, size).all() for size in sizes]
+    fits = [bool(_is_inside(annotation, size).all()) for size in sizes]
     if fits[0] == fits[1] and annotation.size:
         fits = [_have_one_shape(annotation.size, size) for size in sizes]
-    return None if fits[0] == fits[1] else bool(fits[0])
+    return None if fits[0] == fits[1] else fits[0]
 
 
 def _have_one_shape(first: Size, second: Size) -> bool:

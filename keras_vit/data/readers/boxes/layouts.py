@@ -54,7 +54,7 @@ def from_folder(
     elif present == ["voc"]:
         labels = voc.read(paths["voc"], ledger)
     else:
-        labels = yolo.read(paths["yolo"], ledger, class_names, settings and str(settings))
+        labels = yolo.read(paths["yolo"], ledger, class_names, str(settings) if settings else None)
     if options.split_column == "":
         labels = labels._replace(splits=dict.fromkeys(labels.annotations, "train"))
     dataset = annotations.dataset_of(labels, ledger, skip_corrupt)

@@ -51,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
     add("--learning-rate", metavar="X", type=float, help="the peak rate (default: the recipe's)")
     add("--monitor", metavar="METRIC", help="keep the best epoch by this, and not the last")
     add("--teacher", metavar="MODEL", help="a classifier to learn from, in place of the labels")
-    add("--unlabelled", metavar="DATA", help="more images for the teacher to answer for")
+    add("--unlabelled", metavar="DATA", help="more images for the teacher to label")
     add("--classes", metavar="NAME", nargs="+", help="what a SigLIP or a CLIP teacher is to teach")
     add("--lora-rank", metavar="N", type=int, help="train only adapters of this rank, and the head")
     add("--frozen-blocks", metavar="N", type=int, help="leave the lowest blocks as they are")
@@ -59,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
     _add_data_arguments(add)
     _add_run_arguments(add)
 
-    add = command("predict", "Give a model's answers for images, and for the images in folders.")
+    add = command("predict", "Predict for images, and for the images in folders.")
     add("model", metavar="MODEL", help=f"{_MODEL}; or an export, or a run of folds")
     add(
         "images", metavar="IMAGE", nargs="+", help="an image, a folder, or a table such as test.csv"
@@ -98,7 +98,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--output",
         metavar="DIR",
-        help="write each image's answers, each class's result, and pictures of the worst",
+        help="write each image's prediction, each class's result, and pictures of the worst",
     )
     add("--json", action="store_true", help="print JSON")
     _add_data_arguments(add)

@@ -1,4 +1,4 @@
-"""The CIFAR-10 experiments of docs/training.md. Each resumes if it is interrupted.
+"""The CIFAR-10 experiments of docs/results.md. Each resumes if it is interrupted.
 
 python benchmarks/cifar.py DATA RUNS [EXPERIMENT...]
 """

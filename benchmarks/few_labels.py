@@ -1,4 +1,4 @@
-"""The CIFAR-10 runs of docs/small_models.md that have few labels. Each resumes if interrupted.
+"""The CIFAR-10 runs of docs/results.md that have few labels. Each resumes if interrupted.
 
 python benchmarks/few_labels.py DATA RUNS [EXPERIMENT...]
 """

@@ -1,4 +1,4 @@
-"""The small scaling study of docs/evaluation.md. It resumes if it is interrupted.
+"""The small scaling study of docs/results.md. It resumes if it is interrupted.
 
 python benchmarks/scaling.py DATA RUNS
 """

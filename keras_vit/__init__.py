@@ -7,7 +7,7 @@ from keras_vit.evaluation import search
 from keras_vit.models import BiT, Ensemble, ViT, zero_shot
 from keras_vit.pretraining import MaskedAutoencoder, MaskedPatchModel, Reconstruction
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BiT",

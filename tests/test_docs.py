@@ -14,8 +14,10 @@ import pytest
 import keras_vit
 from keras_vit.backend.tf_data import tf
 from keras_vit.export.description import describe
+from keras_vit.training import box_probe
 from tests.helpers import ROOT, close, colour_folder, photo, pixels, tiny, trained
 from tests.models.test_zero_shot import with_words
+from tests.objects import objects, write_voc
 from tests.scenes import scene_folder
 from tests.tasks.test_autoencoder import saved_peer
 
@@ -27,12 +29,13 @@ STAND_INS = {
     '"vit_r50_b16"': '"vit_r_ti16", load_weights=False',
     '"bit_r152x4"': '"bit_r50x1", depths=[1], width=32',
     '"oxford_iiit_pet"': '"photos"',
-    "(2, 2, 2, 2)}": "(1,)}, num_layers=1, image_size=32",
     "EfficientNetB0(include_top=False), num_layers=4": (
         "MobileNet(include_top=False, weights=None, alpha=0.25), num_layers=1, hidden_dim=24"
     ),
     '"siglip_b16", ["cat", "dog"]': '"words", ["red", "blue"]',
     "[2, 5, 8, 11]": "[0]",
+    "scores >= 0.5": "scores >= 0.05",
+    "Resampling.BICUBIC": "Resampling.BILINEAR",
     '"more_photos"': '"photos/train/red"',
 }
 
@@ -42,10 +45,10 @@ def examples(page):
 
 
 def on_one_backend(pages):
-    """The page on exports runs on TensorFlow, since others start a process for each export."""
+    """Pages with exports run on TensorFlow, since others start a process for each export."""
     is_other = keras.config.backend() != "tensorflow"
     on_tensorflow = pytest.mark.skipif(is_other, reason="Export is quickest there")
-    marks = {"export": on_tensorflow}
+    marks = dict.fromkeys(("export", "detection", "quickstart"), on_tensorflow)
     return [
         pytest.param(page, id=page.stem, marks=marks.get(page.stem, pytest.mark.any_backend))
         for page in pages
@@ -77,7 +80,7 @@ def a_users_folder(tmp_path, monkeypatch, blank_pictures):
 
 
 @pytest.mark.parametrize("page", on_one_backend(filter(examples, PAGES)))
-def test_a_pages_examples_run(page, a_users_folder):
+def test_a_pages_examples_run(page, a_users_folder, monkeypatch):
     names = {"keras_vit": keras_vit, "ViT": keras_vit.ViT, "data": keras_vit.data}
     names |= {
         "model": keras_vit.ViT.from_preset("tiny.keras"),
@@ -85,6 +88,11 @@ def test_a_pages_examples_run(page, a_users_folder):
     }
     if "camvid" in "".join(examples(page)):
         scene_folder(Path("camvid"), 6)
+    if "bccd" in "".join(examples(page)):
+        write_voc(Path("bccd"), *objects(8))
+        monkeypatch.setattr(box_probe, "_MOST_VIEWS", 24)
+    if "good_parts" in "".join(examples(page)):
+        shutil.copytree("photos/train/red", "good_parts")
     if "siglip_b16" in "".join(examples(page)):
         with_words("siglip", Path("words"))
     if "mae_b16" in "".join(examples(page)):
@@ -97,7 +105,11 @@ def test_a_pages_examples_run(page, a_users_folder):
         shown = (eval if isinstance(last, ast.Expr) else exec)(ast.unparse(last), names)
         for path in re.findall(r'(?:output=|savefig\(|save\(\w+, |save\()"(.*?)"', source):
             assert Path(path).stat().st_size, path
-        if "InferenceSession" in source:  # The deployed file answers as the model does.
+        if "suppression" in source:  # The deployed file finds what the model does.
+            [expected] = names["model"].detect("a.jpg", 0.05)
+            assert len(names["found"]) == len(expected["scores"]) > 0
+            close(names["found"][0][0], expected["boxes"][0], 2)
+        elif "InferenceSession" in source:
             assert shown == names["model"].classify("cat.jpg")[0][0][0]
     for model in (value for value in names.values() if isinstance(value, keras_vit.ViT)):
         assert np.isfinite(model.embed("cat.jpg")).all()
@@ -121,7 +133,7 @@ def test_the_deployed_example_resizes_as_the_model_does(rule, size, tmp_path, mo
     session = mock.Mock(run=lambda _, inputs: [model.predict_on_batch(inputs["images"])])
     session.get_modelmeta().custom_metadata_map = metadata
     monkeypatch.setattr("onnxruntime.InferenceSession", lambda _: session)
-    exec(examples(ROOT / "docs/photos.md")[-1], names := {})
+    exec(examples(ROOT / "docs/export.md")[1], names := {})
     odds = np.exp(names["logits"][0])
     close(odds / odds.sum(), [chance for _, chance in sorted(model.classify("cat.jpg")[0])], 1e-5)
 
@@ -129,7 +141,7 @@ def test_the_deployed_example_resizes_as_the_model_does(rule, size, tmp_path, mo
 def code_in_tables(page):
     """Returns each call in a table, but for other libraries' in the first column."""
     rows = re.findall(r"^\|(.*)\|$", page.read_text(), re.MULTILINE)
-    cells = [row.partition("|")[2] if page.stem == "migrating" else row for row in rows]
+    cells = [row.partition("|")[2] if page.stem == "models" else row for row in rows]
     spans = [span for cell in cells for span in re.findall(r"`([^`]+)`", cell)]
     return [span for span in spans if re.search(r"[\w\]]\(", span) and "..." not in span]
 

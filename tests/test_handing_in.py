@@ -205,7 +205,7 @@ TAGS = {"class_names": ["road", "bare ground", "water"], "task": "multi_label"}
 )
 def test_a_submission_is_in_the_samples_labels(cells, logits, settings, expected, tmp_path):
     if expected is None:
-        with pytest.raises(ValueError, match="SampleSub.csv has answers such as"):
+        with pytest.raises(ValueError, match="SampleSub.csv has labels such as"):
             submission(tmp_path, cells, logits, **settings)
     else:
         assert submission(tmp_path, cells, logits, **settings) == expected

@@ -147,7 +147,7 @@ def test_spare_bytes_after_a_whole_picture_get_only_a_warning(tmp_path):
     padded = sound[:-2] + bytes(range(1, 246)) + sound[-2:]
     with pytest.warns(UserWarning, match="spare bytes"):
         assert np.array_equal(data.read_image(padded), data.read_image(sound))
-    with pytest.warns(UserWarning, match="1 JPEGs have spare bytes.*1.jpg"):
+    with pytest.warns(UserWarning, match="1 JPEG has spare bytes.*1.jpg"):
         assert len(data.load(files.put(tmp_path, "1.jpg", content=padded)).train) == 1
 
 

@@ -107,7 +107,7 @@ def test_everything_public_is_recorded():
 
 
 def test_each_public_name_has_an_example_and_is_in_the_manual():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text()))
     assert [name for name, _ in public() if name.split(".")[-1] not in listed] == []
     assert [name for name, value in public() if ">>>" not in (value.__doc__ or "")] == []
 

@@ -69,7 +69,7 @@ def imagenet_wordnet_ids() -> tuple[str, ...]:
 class Preset:
     """An architecture with its preprocessing, and where its weights are, if it has any.
 
-    `top1` is a published ImageNet accuracy in percent; docs/presets.md names the sources.
+    `top1` is a published ImageNet accuracy in percent; docs/models.md names the sources.
     """
 
     settings: Mapping[str, Any]
@@ -112,7 +112,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 
 
-# For training from scratch on small images. docs/small_models.md measures each choice.
+# For training from scratch on small images. benchmarks/compact.py measures each choice.
 _COMPACT = {
     "image_size": 32,
     "stem": {"stages": ((32,), (64, 64), (128,))},

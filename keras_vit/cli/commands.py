@@ -15,7 +15,7 @@ from keras_vit.checkpoints import PRESETS, keras_file
 from keras_vit.cli import box_files
 from keras_vit.cli.predict import open_named
 from keras_vit.cli.predict import predict as predict
-from keras_vit.config import as_table, checks, fields_of, say, warn
+from keras_vit.config import as_table, checks, counted, fields_of, say, warn
 from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, zero_shot
 from keras_vit.tasks import task_of
@@ -113,7 +113,7 @@ def evaluate(arguments: Namespace) -> None:
             f"{dataset.name} has no test or validation split, so all its images were measured. "
             "If the model trained on them, this overstates its accuracy."
         )
-    images = f"{report.examples:,} " + ("images" if name == "train" else f"{name} images")
+    images = counted(report.examples, "image" if name == "train" else f"{name} image")
     chosen_by = None if name == "test" else _epoch_chosen_by(arguments.model)
     if chosen_by and provenance.kept_apart(split.images.hashes()).any():
         images += f", which {summary.selection_note(chosen_by)}"
@@ -205,7 +205,7 @@ def export(arguments: Namespace) -> None:
     result = exporting.save(arguments.model, arguments.file, **options)
     print(f"Wrote {result.path}. Its outputs are {result.error:.3%} away from the Keras model's.")
     if result.agreement is not None:
-        print(f"It gives the model's answer for {result.agreement:.1%} of the images.")
+        print(f"It agrees with the model on {result.agreement:.1%} of the images.")
     print(f"It is described in {result.description}")
 
 

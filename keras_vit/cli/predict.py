@@ -9,7 +9,7 @@ from keras_vit import data as datasets
 from keras_vit import outputs, training
 from keras_vit.cli import predictors
 from keras_vit.cli.submission import Submission
-from keras_vit.config import checks, say, warn
+from keras_vit.config import checks, counted, say, warn
 from keras_vit.inference import with_progress
 from keras_vit.models import guards, zero_shot
 from keras_vit.tasks import task_of
@@ -49,12 +49,15 @@ def predict(arguments: Namespace) -> None:
                 formatter = predictors.as_json if arguments.json else predictors.as_text
                 print(formatter(image, prediction), flush=True)
         if non_images:
-            warn(f"{len(non_images):,} files are not images, such as {non_images[0]}.")
+            warn(
+                f"Skipped {counted(len(non_images), 'file')} of other kinds than images, such as "
+                f"{non_images[0]}."
+            )
         if not count:  # Raised here, it leaves an earlier file of predictions as it is.
             if errors:
                 raise ReportedError
             raise ValueError(f"There are no images in {', '.join(arguments.images)}.")
-    images = "one image" if count == 1 else f"{count:,} images"
+    images = counted(count, "image")
     if arguments.csv and not arguments.json:
         print(f"The predictions for {images} are in {arguments.csv}")
     if arguments.output and not arguments.json:
@@ -93,7 +96,7 @@ def _write_submission(
     config = predictor.model.config
     if task_of(config).is_dense or not arguments.csv or arguments.json:
         raise ValueError(
-            "A table's answers are classes or numbers, and go into a table: add --csv FILE. For "
+            "A table gets classes or numbers, which go into a table: add --csv FILE. For "
             "masks, boxes or --json, pass the folder of the images."
         )
     submission = Submission(requests, config, arguments.sample, arguments.probabilities)
@@ -107,7 +110,10 @@ def _write_submission(
         for name, (_, row) in zip(submission.ids, rows, strict=True):
             add(submission.row(name, row[: config.num_classes]))
     suffix = f", as {submission.sample.name} asks" if submission.sample else ""
-    say(f"{arguments.csv} has {submission.meaning} for {len(submission.ids):,} rows{suffix}.")
+    say(
+        f"{arguments.csv} has {submission.meaning} for "
+        f"{counted(len(submission.ids), 'row')}{suffix}."
+    )
 
 
 def open_named(name: str, class_names: list[str] | None, multi_label: bool = False) -> Any:

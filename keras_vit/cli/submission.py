@@ -100,9 +100,9 @@ class Submission:
     def _refuse(self, unknown: list[str], written: str) -> None:
         if self.sample and unknown:
             raise ValueError(
-                f"{self.sample.name} has answers such as {min(unknown)!r}, but the model would "
+                f"{self.sample.name} has labels such as {min(unknown)!r}, but the model would "
                 f"write {written}. Give its classes the sample's names, with `rename_classes` in "
-                "`model.reconfigure`. If the sample's answers are only placeholders, blank them "
+                "`model.reconfigure`. If the sample's labels are only placeholders, blank them "
                 "in a copy, and pass that as --sample-submission."
             )
 

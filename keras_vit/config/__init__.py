@@ -18,7 +18,17 @@ from keras_vit.config.architectures import (
     width_of,
 )
 from keras_vit.config.bounds import Limit
-from keras_vit.config.messages import as_table, duration, listed, note, noting, say, some, warn
+from keras_vit.config.messages import (
+    as_table,
+    counted,
+    duration,
+    listed,
+    note,
+    noting,
+    say,
+    some,
+    warn,
+)
 from keras_vit.config.mirroring import has_sides
 from keras_vit.config.outer_models import config_of, for_new_head, inner_model
 from keras_vit.config.records import (

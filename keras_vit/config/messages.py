@@ -53,6 +53,17 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{max(seconds, 2):.0f} seconds"
 
 
+def counted(count: int, noun: str, verb: str = "") -> str:
+    """Returns "1 image" or "2,000 images", and then any verb, which is given in the plural."""
+    if count == 1:
+        verb = {"are": "is", "have": "has"}.get(verb, verb and f"{verb}s")
+    elif noun.endswith(("s", "x")):
+        noun += "es"
+    else:
+        noun += "s"
+    return f"{count:,} {noun} {verb}".rstrip()
+
+
 def some(names: Sequence[object], count: int = 4) -> str:
     """Lists the first `count` names for a message, and counts the rest."""
     rest = f" and {len(names) - count:,} more" if len(names) > count else ""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from keras_vit.config import note, warn
+from keras_vit.config import counted, note, warn
 from keras_vit.data import holdout
 from keras_vit.data.duplicates import duplicates_of, is_filler
 from keras_vit.data.provenance import Provenance, hashes_of
@@ -71,12 +71,12 @@ class Division:
         """Returns a sentence for each kind of image that is left out, with their count."""
         lines = []
         for name in self.given:
-            images = "training images" if name == "train" else f"{name} images"
+            image = "training image" if name == "train" else f"{name} image"
             other = "held-out ones" if name == "train" else "a class's only training images"
             if count := len(self._indices(name, DUPLICATE)):
-                lines.append(f"Left out {count:,} {images}, which are duplicates of {other}.")
+                lines.append(f"Left out {counted(count, image)}, for duplicating {other}.")
             if count := len(self._indices(name, TRAINED_ON)):
-                lines.append(f"Left out {count:,} {images}, which an earlier run trained on.")
+                lines.append(f"Left out {counted(count, image)}, which an earlier run trained on.")
         return lines
 
     def as_given(self) -> "Division":

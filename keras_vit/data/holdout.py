@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import numpy as np
 from scipy import sparse
 
-from keras_vit.config import note, warn
+from keras_vit.config import counted, note, warn
 from keras_vit.data import duplicates
 from keras_vit.data.splits import Split
 
@@ -51,8 +51,8 @@ def units_of(split: Split, folds: int | None = None) -> np.ndarray | None:
     if not (together := sizes[sizes > 1]).size:
         return None
     note(
-        f"{together.sum():,} images are duplicates or nearly so, in {len(together):,} sets. Each "
-        "set stays on one side of the validation split."
+        f"{counted(together.sum(), 'image', 'are')} duplicates or nearly so, in "
+        f"{counted(len(together), 'set')}. Each set stays on one side of the validation split."
     )
     return units
 

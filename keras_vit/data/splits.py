@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.backend import Tensor, TFDataset, graph_function, tf
-from keras_vit.config import ModelConfig
+from keras_vit.config import ModelConfig, counted
 from keras_vit.data.decoding import Window
 from keras_vit.data.sources.base import ImageSource, Record, captured
 from keras_vit.data.targets import Tags, Targets
@@ -36,7 +36,7 @@ class Split:
         return len(self.images)
 
     def __repr__(self) -> str:
-        return f"<Split of {len(self):,} images: {self.targets}>"
+        return f"<Split of {counted(len(self), 'image')}: {self.targets}>"
 
     @property
     def class_names(self) -> list[str]:
@@ -92,8 +92,9 @@ class Split:
             asked = np.arange(len(self))[which if which.size else []]
         except IndexError as error:
             raise IndexError(
-                f"These are not indices or a mask of a split of {len(self):,} images: {error}. "
-                "For a DataFrame's rows, load it with `validation_fraction=0`, or use `folds`."
+                f"These are not indices or a mask of a split of {counted(len(self), 'image')}: "
+                f"{error}. For a DataFrame's rows, load it with `validation_fraction=0`, or use "
+                "`folds`."
             ) from None
         indices = np.unique(asked)
         if repeats := asked.size - len(indices):

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_vit import data, outputs, training
 from keras_vit.checkpoints import PRESETS, PresetName
-from keras_vit.config import listed
+from keras_vit.config import counted, listed
 from keras_vit.data import duplicates, hashes_of, image_sources
 from keras_vit.evaluation import audit_files, label_errors
 from keras_vit.evaluation.search import encoder_of
@@ -129,7 +129,7 @@ def _embed(model: ImageModel, splits: list[data.Split]) -> np.ndarray:
         sources = [[path for paths in sources for path in paths]]
     parts = [embedding_cache.embed(model, images) for images in sources]
     if faults := [str(error) for part in parts for error in part.faults.values()]:
-        raise ValueError(f"{len(faults):,} images cannot be read:{listed(faults)}")
+        raise ValueError(f"{counted(len(faults), 'image')} cannot be read:{listed(faults)}")
     return parts[0].vectors if len(parts) == 1 else np.concatenate([x.vectors for x in parts])
 
 

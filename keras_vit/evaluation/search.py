@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.checkpoints import PresetName
-from keras_vit.config import checks, listed, warn
+from keras_vit.config import checks, counted, listed, warn
 from keras_vit.data import image_sources
 from keras_vit.images import as_pixels
 from keras_vit.models import ImageModel, embedding_cache, text_embeddings
@@ -63,7 +63,7 @@ def search(
     if len(faults) == len(paths):
         raise ValueError(f"No image in {folder} can be read:{listed(map(str, faults.values()))}")
     if faults:
-        warn(f"{len(faults):,} images are skipped:{listed(map(str, faults.values()))}")
+        warn(f"{counted(len(faults), 'image', 'are')} skipped:{listed(map(str, faults.values()))}")
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors)) * np.linalg.norm(wanted)
     scores = np.clip(vectors @ wanted / np.maximum(lengths, 1e-12), -1, 1)
     order = [index for index in np.argsort(-scores, kind="stable").tolist() if index not in faults]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_vit.backend import graph_function, tf
-from keras_vit.config import ModelConfig, warn
+from keras_vit.config import ModelConfig, counted, warn
 from keras_vit.data import ImageArray, Provenance, Split, hashes_of, pipeline
 from keras_vit.images import as_array
 from keras_vit.training import provenance_of
@@ -73,7 +73,10 @@ class Untrained:
     def tell(self) -> None:
         """Says how many images were left out, if any were."""
         if self.left_out:
-            warn(f"{self.left_out:,} images are left out, since the model trained on them.")
+            warn(
+                f"{counted(self.left_out, 'image', 'are')} left out, since the model trained on "
+                "them."
+            )
 
     def _nothing_left(self) -> ValueError:
         return ValueError(

@@ -127,7 +127,7 @@ class ExportedModel(PredictionMethods):
         if self._described.get("untrained"):
             raise ValueError(
                 f"The head of {self._path.name} is all zeros, so every image would get the same "
-                "answer. Fine-tune the model, and export it again."
+                "output. Fine-tune the model, and export it again."
             )
 
     def _blank(self) -> np.ndarray:

@@ -127,7 +127,7 @@ def save(
         warn(
             f"This int8 file is {exported.error:.1%} away from the model, but was tried only on "
             "made-up images. Real ones, as `images=` (--calibration), also measure how often it "
-            "gives the model's answer."
+            "gives the model's prediction."
         )
     return exported
 

@@ -82,7 +82,7 @@ def error(actual: Any, expected: Any, meaning: OutputKind, kind: str) -> float:
         if kind == "int8" and _activation(meaning):
             advice += (
                 f" Or pass at least {2 * ENOUGH_IMAGES} real images as `images=` (--calibration), "
-                "so that it is judged by its answers."
+                "so that it is judged by its predictions."
             )
         raise ValueError(
             f"The exported model's outputs are {distance:.2%} away from the Keras model's, past "
@@ -126,7 +126,7 @@ def agreement(actual: Any, expected: Any, meaning: OutputKind) -> float | None:
     share = 1 - float(differs.mean())
     if share < _MIN_AGREEMENT and differs.sum() > _ALLOWED_DISAGREEMENTS:
         raise ValueError(
-            f"The export gives the model's answer for only {share:.1%} of the {len(actual)} "
+            f"The export gives the model's prediction for only {share:.1%} of the {len(actual)} "
             f"images, under the limit of {_MIN_AGREEMENT:.0%}, so nothing was written. Merge fewer "
             "tokens, or export it without int8."
         )

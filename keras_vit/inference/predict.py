@@ -83,7 +83,7 @@ def check_equal_weights(sample_weights: Any) -> None:
 def _finite(outputs: np.ndarray) -> np.ndarray:
     if not np.isfinite(outputs).all():
         raise FloatingPointError(
-            "The model's outputs are NaN or infinite, so it has no answer. Its weights are "
+            "The model's outputs are NaN or infinite, so it cannot predict. Its weights are "
             "damaged, or its training diverged: use an earlier copy, or train at a lower rate."
         )
     return outputs

@@ -133,7 +133,7 @@ def check_trained(model: Any) -> None:
         raise ValueError("This model has seen no normal images. Show it some by `training.train`.")
     if is_untrained.all():
         raise ValueError(
-            "This model's head was never trained, so every image would get the same answer. "
+            "This model's head was never trained, so every image would get the same output. "
             f"Fine-tune it before you {method} with it. `class_names=` attaches a new head; to "
             "name a trained head's outputs, use `rename_classes=`."
         )

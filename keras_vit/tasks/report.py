@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from keras_vit import outputs
-from keras_vit.config import as_table
+from keras_vit.config import as_table, counted
 from keras_vit.html import Document
 from keras_vit.plotting import Figure
 
@@ -110,7 +110,7 @@ class BaseReport:
     def __repr__(self) -> str:
         main = next(name for name in self.METRICS if getattr(self, name) is not None)
         result = f"{spelled(main)} {_number(getattr(self, main))}"
-        return f"<{type(self).__name__}: {result} on {self.examples:,} images>"
+        return f"<{type(self).__name__}: {result} on {counted(self.examples, 'image')}>"
 
     def as_json(self) -> dict[str, Any]:
         """Returns the metrics and the details as JSON values."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_vit.backend import replicas
 from keras_vit.checkpoints import WITH_TEXT
+from keras_vit.config import counted
 from keras_vit.data import Classes, Split, holdout
 from keras_vit.html import cell_text
 from keras_vit.models import ImageModel, head_of, kernel_from_names
@@ -96,7 +97,7 @@ class Probe:
     def _fit_head(self, train: Split, validation: Split | None, part: RunFolder) -> Logs:
         """Fits and saves the first model, and returns its logs."""
         train, verbose = self._sample(train), self.options.verbose == 1
-        self.options.say(f"Fitting the head to the features of {len(train):,} images.")
+        self.options.say(f"Fitting the head to the features of {counted(len(train), 'image')}.")
         placed = self.options.placement.place(self.model)
         examples = features.cached(placed, train, verbose)
         folds = holdout.quick_folds(train, linear_head.FOLDS, self.options.seed)

@@ -190,7 +190,7 @@ class Recipe(Record):
         needs_labels = self.linear_probe or self.balance_classes or self.label_smoothing
         if self.temperature and (needs_labels or is_self_supervised(self)):
             raise ValueError(
-                "A student learns from its teacher's answers alone, so it takes no `linear_probe`, "
+                "A student learns from its teacher's logits alone, so it takes no `linear_probe`, "
                 '`balance_classes`, `label_smoothing` or masking. Start from the recipe "distill".'
             )
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from keras_vit.config import counted
 from keras_vit.data import Dataset
 from keras_vit.html import Document, cell_text
 from keras_vit.models import ImageModel
@@ -94,7 +95,7 @@ def page(
         document.table(*comparison.table(metrics))
         document.text(comparison.summary(metrics))
     if report := reports.get("test", reports.get("validation")):
-        images = f"{report.examples:,} {'test' if dataset.test else 'validation'} images"
+        images = counted(report.examples, "test image" if dataset.test else "validation image")
         document.text(f"The tables and pictures of images are about the {images}.")
     for curve in curves:
         document.figure(curve, "A measure of each epoch")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from keras_vit.config import counted
 from keras_vit.html import cell_text
 from keras_vit.tasks import TASKS, BaseReport, spelled
 
@@ -67,7 +68,7 @@ def _describe(
             line += " (95% interval {} to {})".format(*map(cell_text, interval))
         lines.append(line)
     if lines:
-        lines[0] += f" on {report.examples:,} images"
+        lines[0] += f" on {counted(report.examples, 'image')}"
         if is_validation and (chosen_by := metrics.get("epoch_chosen_by")):
             lines[0] += f", which {selection_note(chosen_by)}"
     return [*lines, *(f"  {line}" for line in report.highlights())]

@@ -12,7 +12,7 @@ import keras
 
 from keras_vit import data, migrations
 from keras_vit.backend import Placement, replicas, tf
-from keras_vit.config import checks, warn
+from keras_vit.config import checks, counted, warn
 from keras_vit.data import SAMPLE
 from keras_vit.models import ImageModel, anomaly_statistics, saved_precision, state_of, weights
 from keras_vit.pretraining import MaskedAutoencoder
@@ -238,8 +238,8 @@ def _fit(
     extra = f" and {count - len(split):,} more without labels" if count > len(split) else ""
     options.say(
         f"Training {model.config.source or 'a ' + type(model).__name__} "
-        f"({model.count_params():,} weights) on {len(split):,} images of {dataset.name}{extra} at "
-        f"{'x'.join(map(str, model.image_size))}."
+        f"({model.count_params():,} weights) on {counted(len(split), 'image')} of "
+        f"{dataset.name}{extra} at {'x'.join(map(str, model.image_size))}."
     )
     if model.config.task == "anomaly":
         progress = anomalies.fit_bank(model, split, folder, options)

@@ -72,6 +72,6 @@ class TestNames:
             ViT.from_preset(tmp_path / "model.keras")
 
     def test_the_docs_list_every_preset(self):
-        page = (ROOT / "docs/presets.md").read_text()
+        page = (ROOT / "docs/models.md").read_text()
         table = page[page.index("| Kind |") : page.index("A bare")]
         assert sorted(re.findall(r"`(\w+)`", table)) == sorted(keras_vit.list_presets())

@@ -72,7 +72,7 @@ def test_training_copies_of_given_splits_are_dropped_and_counted(tmp_path):
     dataset = data.load(tmp_path)
     assert subjects(dataset.train) == set(map(str, range(7, 30)))
     assert (len(dataset.validation), len(dataset.test)) == (3, 4)
-    assert "Left out 7 training images, which are duplicates of held-out ones." in str(dataset)
+    assert "Left out 7 training images, for duplicating held-out ones." in str(dataset)
     assert all(subjects(x.train) <= subjects(dataset.train) for x in dataset.folds(2))
 
 

@@ -222,7 +222,7 @@ def test_another_splits_mask_does_not_stand_in(tmp_path):
         "mask": "00.png",
         "split": ["train", "val"],
     }
-    with pytest.raises(ValueError, match="1 masks cannot be used"):
+    with pytest.raises(ValueError, match="1 mask cannot be used"):
         load(pd.DataFrame(rows), images=tmp_path)
 
 

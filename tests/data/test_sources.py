@@ -71,7 +71,7 @@ def test_split_folders_share_their_labels(tmp_path):
     shutil.copy(tmp_path / "val/red/0.jpg", tmp_path / "Train/.ipynb_checkpoints")
     (tmp_path / "Train/red/notes.txt").write_text("not an image")
     (tmp_path / "Train/red/1.CR2").write_text("a camera's own format")
-    with pytest.warns(UserWarning, match="1 files .* cannot be read.*1.CR2"):
+    with pytest.warns(UserWarning, match="1 file .* cannot be read.*1.CR2"):
         photos = data.load(tmp_path)
     assert (len(photos.train), photos.num_classes) == (9, 3)
     assert photos.validation.labels.tolist() == [2, 2] and photos.test.labels.tolist() == [1, 2]

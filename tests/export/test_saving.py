@@ -156,7 +156,7 @@ def test_a_file_that_changes_the_answers_for_real_images_is_refused(tmp_path):
     model, images = trained(tiny(num_classes=30)), pixels(40)
     mean = reference.logits(images, arrays(model), model.config).mean(axis=0)
     model.get_layer("head").bias.assign_sub(mean.astype("float32"))
-    with pytest.raises(ValueError, match="answer for only .* of the 40 images.*Merge fewer"):
+    with pytest.raises(ValueError, match="prediction for only .* of the 40 images.*Merge fewer"):
         export.save(model, tmp_path / "a.onnx", merge_tokens=8, images=images)
     assert not (tmp_path / "a.onnx").exists()
 

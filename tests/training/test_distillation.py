@@ -168,7 +168,7 @@ class TestOnOneBackend:
         assert evaluation.evaluate(run.model, dataset.validation, verbose=False).accuracy == 1
         assert (found["teacher_weights"], found["compared_on"]) == (9, 6)
         assert found["student_images_per_second"] > 0 < found["teacher_images_per_second"]
-        assert "same answer for 100.0%" in (tmp_path / "report.html").read_text()
+        assert "same prediction for 100.0%" in (tmp_path / "report.html").read_text()
 
         saved = keras.models.load_model(tmp_path / "model.keras")
         assert type(saved) is ViT and saved.count_params() == student().count_params()

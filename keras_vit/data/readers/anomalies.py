@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_vit.config import note, some
+from keras_vit.config import counted, note, some
 from keras_vit.data import holdout, names
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers import class_folders, split_lists
@@ -108,7 +108,10 @@ def of_classes(dataset: Dataset, ledger: Ledger, seed: int) -> Dataset:
             splits["train"] = train.subset(~is_tested)
         if is_tested.any():
             splits["test"] = _joined(train.subset(is_tested), splits.get("test"))
-            note(f"{is_tested.sum():,} images are for testing, the defective ones among them.")
+            note(
+                f"{counted(is_tested.sum(), 'image', 'are')} for testing, the defective ones among "
+                "them."
+            )
     changes: dict = dict.fromkeys(SPLITS) | splits
     return dataclasses.replace(dataset, class_names=kinds, **changes)
 

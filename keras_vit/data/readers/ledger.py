@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from keras_vit.config import note, some, warn
+from keras_vit.config import counted, note, some, warn
 from keras_vit.data import names
 from keras_vit.images import may_be_image
 
@@ -120,8 +120,8 @@ class Ledger:
         )
         if unread := [self.name(path) for path in left if path.lower().endswith(_OTHER_FORMATS)]:
             warn(
-                f"{len(unread):,} files are in formats that cannot be read, and are left out: "
-                f"{some(unread, 2)}. Convert them to PNG or TIFF."
+                f"{counted(len(unread), 'file', 'are')} left out, for a format that cannot be "
+                f"read: {some(unread, 2)}. Convert them to PNG or TIFF."
             )
         self.leave_out("other files", left)
         for heading, side in (("Used", self._used), ("Left out", self._left_out)):

@@ -14,7 +14,7 @@ import numpy as np
 import PIL
 from tqdm import tqdm
 
-from keras_vit.config import listed, some, warn
+from keras_vit.config import counted, listed, some, warn
 from keras_vit.data.readers import cache
 from keras_vit.data.sources.base import digest_of
 from keras_vit.data.sources.files import FileForm, FileInfo, ImageFiles
@@ -54,7 +54,7 @@ class Scan:
         if damage:
             warn(f"{subject} and are left out:{damage}")
         if padded := [path for path, found in self.images.items() if found.form.has_spare_bytes]:
-            warn(f"{len(padded):,} JPEGs have {jpeg.SPARE_BYTES}: {some(padded)}.")
+            warn(f"{counted(len(padded), 'JPEG', 'have')} {jpeg.SPARE_BYTES}: {some(padded)}.")
         examples = {found.form: path for path, found in self.images.items()}
         bands = {form.bands: path for form, path in examples.items() if form.bands > 1}
         if len(bands) > 1 and bands.keys() != {3, 4}:

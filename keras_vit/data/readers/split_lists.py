@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from keras_vit.config import note, some
+from keras_vit.config import counted, note, some
 from keras_vit.data import names
 from keras_vit.data.readers.ledger import Ledger
 from keras_vit.data.readers.tables import sheets, split_columns
@@ -79,8 +79,8 @@ def _check_nothing_is_missed(ledger: Ledger, unknown: dict[str, list[str]], unli
     for path, lines in unknown.items():
         if lost := [line for line in lines if not _find(line, None, everything)]:
             raise ValueError(
-                f"{path} has lines that name no image, {some(lost, 2)}, and {unlisted:,} images "
-                f"are in no split list. {_WAY_OUT}"
+                f"{path} has lines that name no image, {some(lost, 2)}, and "
+                f"{counted(unlisted, 'image', 'are')} in no split list. {_WAY_OUT}"
             )
     if not unknown:
         others = ledger.unexplained(ledger.files)

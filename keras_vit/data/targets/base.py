@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from keras_vit.backend import Function, Tensor
-from keras_vit.config import CLASSIFIERS, ModelConfig, has_sides
+from keras_vit.config import CLASSIFIERS, ModelConfig, counted, has_sides
 from keras_vit.data.augmentation.augmenter import Augmenter
 from keras_vit.data.augmentation.steps import Flip
 from keras_vit.data.decoding import Window
@@ -163,4 +163,4 @@ def has_foreign_head(config: ModelConfig) -> bool:
 
 def class_count(names: Sequence[str]) -> str:
     """Returns "1 class" or "12 classes"."""
-    return "1 class" if len(names) == 1 else f"{len(names):,} classes"
+    return counted(len(names), "class")

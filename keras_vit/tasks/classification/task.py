@@ -121,7 +121,7 @@ class Classification(Task):
         if accuracy < chance + min(0.15 * (1 - chance), chance + 0.02):
             warn(
                 f"The run ends at an accuracy of {accuracy:.3f}, which is near chance: always "
-                f"giving the commonest answer scores {chance:.3f}. In a new folder, try the recipe "
+                f"giving the commonest class scores {chance:.3f}. In a new folder, try the recipe "
                 '"linear_probe". If that learns, fine-tune with more epochs, or with a tenth of '
                 f"the `learning_rate` of {metrics['learning_rate']:g}. If it does not, check that "
                 "the labels belong to their images and that the pixels run from 0 to 255."

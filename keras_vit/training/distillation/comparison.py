@@ -88,6 +88,6 @@ def summary(metrics: dict[str, Any]) -> str:
     if "agreement" in metrics:
         text += (
             f" They were compared on {metrics['compared_on']:,} images, and give the "
-            f"same answer for {metrics['agreement']:.1%}."
+            f"same prediction for {metrics['agreement']:.1%}."
         )
     return text

@@ -50,7 +50,7 @@ class DistillationInputs:
         if split and isinstance(split.images, ImageStream) and not split.images.repeats_itself():
             raise ValueError(
                 "`unlabelled` gives other images each time that it is read, so the teacher's "
-                "answers could not be matched to them. Remove its `shuffle` and any random `map`, "
+                "logits could not be matched to them. Remove its `shuffle` and any random `map`, "
                 "and call `list_files` with `shuffle=False`. The run shuffles and augments itself."
             )
         self._left_out = np.zeros(0, "<u8")
@@ -146,7 +146,7 @@ def distillation_inputs(
     """Opens what `train` was given, if that makes the run a distillation."""
     if teacher is None and unlabelled is not None:
         raise ValueError(
-            "`unlabelled` images need a `teacher` (--teacher) to answer for them. Without one, "
+            "`unlabelled` images need a `teacher` (--teacher) to label them. Without one, "
             'pre-train on them first: pass them as the data, with the recipe "mae".'
         )
     if teacher is None:

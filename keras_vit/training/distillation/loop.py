@@ -93,7 +93,9 @@ class DistillationLoop(Loop):
         speed = images_per_second(teacher.model, BATCH * replicas.count(), repeats=1)
         if count / speed < _LONG_SECONDS:
             return
-        message = f"The teacher needs about {duration(count / speed)} for its {count:,} answers."
+        message = (
+            f"The teacher needs about {duration(count / speed)} for its {count:,} predictions."
+        )
         if count > images:
             message += (
                 ' With the recipe "distill_once" it answers once for each image, in '

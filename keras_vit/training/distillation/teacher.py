@@ -44,9 +44,9 @@ class Teacher:
             )
         if not self.config.num_classes:
             raise ValueError(
-                "The teacher has no head, so it has no answers to teach. Fine-tune it first, or "
-                "give a SigLIP or a CLIP its classes: `keras_vit.zero_shot(preset, class_names)`, "
-                "or --classes."
+                "The teacher has no head, so it has no predictions to teach. Fine-tune it first, "
+                "or give a SigLIP or a CLIP its classes: `keras_vit.zero_shot(preset, "
+                "class_names)`, or --classes."
             )
         guards.check_trained(self.model)
         guards.check_takes_pixels(self.model)

@@ -80,9 +80,7 @@ class TeacherLogits:
         if done == total:
             return parts[0]
 
-        self.options.say(
-            f"The teacher {'goes on with' if done else 'answers for'} the {name} images."
-        )
+        self.options.say(f"The teacher {'goes on with' if done else 'labels'} the {name} images.")
         bar = keras.utils.Progbar(total, verbose=int(self.options.verbose == 1))
         saved_at = time.monotonic()
         for count, (images, *_) in enumerate(batches.skip(done).as_numpy_iterator(), done + 1):

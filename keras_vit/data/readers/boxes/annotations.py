@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_vit.config import note, some, warn
+from keras_vit.config import counted, note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers.ledger import Ledger
@@ -124,7 +124,10 @@ def fitted(
     ignores_exif = set(verdicts.values()) - {None} == {True}
     if turned:
         how = "as they are stored" if ignores_exif else "upright"
-        note(f"{len(turned):,} photos are turned by EXIF, and were labelled {how}.")
+        note(
+            f"{counted(len(turned), 'photo', 'are')} turned by EXIF. The boxes lie on the pixels "
+            f"{how}."
+        )
 
     index = {name: label for label, name in enumerate(class_names)}
     lists, faults, clipped, dropped = {}, {}, 0, 0

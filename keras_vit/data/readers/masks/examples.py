@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_vit.config import listed, note, warn
+from keras_vit.config import counted, listed, note, warn
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers.masks import appearance, layers, values
 from keras_vit.data.readers.masks.legend import Legend
@@ -77,7 +77,10 @@ def load(
         stacks, class_names = layers.as_classes(stacks, layer_names, class_names, named)
     masks = {path: layers.joined(stack) for path, stack in stacks.items()}
     if several := sum(len(stack) > 1 for stack in stacks.values()):
-        note(f"{several:,} images have several masks, which are joined, with the smaller on top.")
+        note(
+            f"{counted(several, 'image', 'have')} several masks, which are joined, with the "
+            "smaller on top."
+        )
 
     def split(name: str) -> Split | None:
         own = {path: mask for path, mask in masks.items() if examples[path].split == name}
@@ -105,12 +108,12 @@ def read_masks(
     sound = {k: x for k, x in results.items() if isinstance(x, _Examined) and k[0] not in unfit}
     if not sound or (unfit and not skip_corrupt):
         raise ValueError(
-            f"{len(unfit):,} masks cannot be used. Replace them, or leave their images out with "
-            f"`skip_corrupt=True` (--skip-corrupt):{listed(unfit.values())}"
+            f"{counted(len(unfit), 'mask')} cannot be used. Replace them, or leave their images "
+            f"out with `skip_corrupt=True` (--skip-corrupt):{listed(unfit.values())}"
         )
     if unfit:
         warn(
-            f"{len(unfit):,} masks cannot be used, and their images are left out:"
+            f"{counted(len(unfit), 'mask')} cannot be used, and each one's image is left out:"
             + listed(unfit.values())
         )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_vit.config import listed, note, some
+from keras_vit.config import counted, listed, note, some
 from keras_vit.data.readers.masks import black_and_white
 from keras_vit.data.readers.masks.black_and_white import WHITE
 from keras_vit.data.readers.masks.legend import Legend
@@ -268,10 +268,10 @@ def _tables(
     ]
     if faults:
         raise ValueError(
-            f"{len(faults):,} masks have values that are none of the {len(legend.names)} classes "
-            f"of {legend.source}. Give each value a class, or name it 'void', there or in "
-            "`class_names=` (--class-file). Masks that were resized or painted with smoothing have "
-            f"such values too:{listed(faults)}"
+            f"{counted(len(faults), 'mask', 'have')} values that are none of the "
+            f"{len(legend.names)} classes of {legend.source}. Give each value a class, or name it "
+            "'void', there or in `class_names=` (--class-file). Masks that were resized or painted "
+            f"with smoothing have such values too:{listed(faults)}"
         )
     tables = {k: {v: classes[meant] for v, meant in x.items()} for k, x in meanings.items()}
     present = {label for table in tables.values() for label in table.values()}

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from keras_vit.config import note, some
+from keras_vit.config import counted, note, some
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers.tables import headings
 from keras_vit.data.readers.tables.headings import key
@@ -91,7 +91,7 @@ def assign(dataset: Dataset, cells: pd.DataFrame, is_named: bool) -> list[str]:
     )
     headings.refuse(dataset.name, "groups that are in two splits", [*crossing.values()], advice)
     if alone:
-        note(f"{alone:,} images have no group, so each counts as its own.")
+        note(f"{counted(alone, 'image', 'have')} no group, so each counts as its own.")
     return used
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from keras_vit.config import note, some, warn
+from keras_vit.config import counted, note, some, warn
 from keras_vit.data import names
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers import split_lists
@@ -105,9 +105,9 @@ class _Join:
         refuse(name, "rows that conflict", conflicts, advice)
         if repeats:  # In a DataFrame, they are meant to weigh more, and they shift the indices.
             (note if path else warn)(
-                f"{len(repeats):,} rows repeat an earlier one, such as row {repeats[0]}, and each "
-                "image is kept once. To give rare classes more weight, use `class_weights()` or "
-                "`balance_classes=True`."
+                f"{counted(len(repeats), 'row', 'repeat')} an earlier one, such as row "
+                f"{repeats[0]}, and each image is kept once. To give rare classes more weight, use "
+                "`class_weights()` or `balance_classes=True`."
             )
         return pd.Series(paths, dtype=object)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_vit.config import note, some
+from keras_vit.config import counted, note, some
 from keras_vit.data import names
 from keras_vit.data.dataset import Dataset
 from keras_vit.data.readers import folders
@@ -206,7 +206,9 @@ def _locate(
         )
         headings.refuse(sheet.name, "rows that fit several images", unclear, advice)
         if lost := [number for number in sheet.frame.index if number not in paths]:
-            note(f"{len(lost):,} rows of {sheet.name} name no image, such as row {lost[0]}.")
+            note(
+                f"{sheet.name} names no image in {counted(len(lost), 'row')}, as in row {lost[0]}."
+            )
     return pd.Series(paths, dtype=object)
 
 

@@ -26,7 +26,7 @@ from keras_vit import (
 from keras_vit.models.wrapped import Wrapped
 from keras_vit.optimization import Divergence, SharedLossScale, Unweighted
 from keras_vit.training import folds, report_page, results
-from tests import scenes
+from tests import objects, scenes
 from tests.helpers import COLOURS, pixels, tiny, trained
 
 STORED = Path(__file__).with_name("stored")
@@ -48,6 +48,8 @@ RUNS = {
     "masked": ("photos", None, {"loss": "masked"}),
     "mae": ("photos", None, {"recipe": "mae"}),
     "folds": ("photos", None, {}),
+    "detection": ("objects", "detection", {}),
+    "anomaly": ("scenes/images", "anomaly", {}),
 }
 
 
@@ -95,6 +97,7 @@ def write_data(root):
     (root / "tags/labels.csv").write_text("\n".join(tags))
     scenes.scene_folder(root / "scenes", 10)
     scenes.shade_table(root / "prices", 10)
+    objects.write_coco(root / "objects", *objects.objects(10, (16, 16), (5, 8)))
 
 
 def models():
@@ -109,6 +112,7 @@ def models():
         return model
 
     classes, masks = np.arange(2), scenes.scenes(2, (16, 16))[1]
+    boxes = objects.as_array(*objects.objects(2))
     numbers, probabilities = np.array([[3e5, 0.1], [2e5, 0.3]]), np.full((2, 3), 1 / 3)
     regression = tiny(num_layers=1, task="regression", class_names=["price", "share"])
     muon = training.get_recipe("cifar_compact").make_optimizer(1000)
@@ -146,6 +150,7 @@ def models():
         "segmentation_iou": fitted(
             one(task="segmentation"), masks, metrics=[keras.metrics.MeanIoU(3)]
         ),
+        "detection": fitted(one(task="detection", class_names=SIDES), boxes),
         "quantised": quantised,
         "features": one(variable_size=True).feature_extractor(),
         "own_head": own_head,
@@ -169,6 +174,14 @@ def outputs_of(model):
 def prediction_rows(model, name):
     """Returns what a run's model makes of files, which it reads and resizes by its own rule."""
     return model.embed(sorted(Path("data", "scans" if name == "scans" else "photos").glob("*/0*")))
+
+
+def anomaly_scores(model):
+    return [*model.anomaly_score("data/photos"), model.anomaly_threshold(0.5)]
+
+
+def best_boxes(model):
+    return [found["boxes"][0] for found in model.detect("data/photos", threshold=0)]
 
 
 def probabilities_of(model):
@@ -208,8 +221,15 @@ def main():
                 model = train(name, f"finished/{name}", Interrupt(stops=False))
             expected[f"outputs/{name}"] = outputs_of(model)
             expected[f"answers/{name}"] = prediction_rows(model, name)
-            with contextlib.suppress(KeyboardInterrupt):
-                train(name, f"stopped/{name}", Interrupt())
+            if name in ("classification", "anomaly"):
+                expected[f"anomalies/{name}"] = anomaly_scores(model)
+            if name == "detection":
+                expected["boxes"] = best_boxes(model)
+            if name not in ("probe", "anomaly"):  # Those have no steps to be stopped between.
+                with contextlib.suppress(KeyboardInterrupt):
+                    train(name, f"stopped/{name}", Interrupt())
+            if name in ("detection", "anomaly"):
+                export.save(model, f"exports/{name}.onnx")
         np.savez_compressed("expected.npz", **expected)
     for empty in sorted(folder.rglob("*"), reverse=True):  # Git would not keep them.
         if empty.is_dir() and not any(empty.iterdir()):

@@ -78,6 +78,11 @@ CASES = [
     ("tiles SEGMENTER CAMVID --shrink 32", f"16 frames side by side, tiles=None: {SHARE}"),
     ("zero_shot PHOTOS CIFAR --preset WORDS --shots 1 --recipe SHORT", f"1,000 names: {SHARE}"),
 ]
+LONG = ("few_labels", "photos", "scaling", "speed")  # Each trains often, or starts processes.
+CASES = [
+    pytest.param(*case, marks=pytest.mark.slow) if str(case[0]).startswith(LONG) else case
+    for case in CASES
+]
 SCRIPTS = [getattr(case, "values", case)[0].split()[0] for case in CASES]
 
 

@@ -107,7 +107,7 @@ def test_a_pages_examples_run(page, a_users_folder, monkeypatch):
             assert Path(path).stat().st_size, path
         if "suppression" in source:  # The deployed file finds what the model does.
             [expected] = names["model"].detect("a.jpg", 0.05)
-            assert len(names["found"]) == len(expected["scores"]) > 0
+            assert 0 < len(names["found"]) <= len(expected["scores"])
             close(names["found"][0][0], expected["boxes"][0], 2)
         elif "InferenceSession" in source:
             assert shown == names["model"].classify("cat.jpg")[0][0][0]

@@ -11,23 +11,36 @@ from tests import releases
 from tests.helpers import close, numpy
 
 RELEASES = sorted(releases.STORED.glob("release_*"))
-MODELS = [file for folder in RELEASES for file in sorted(folder.glob("models/*.keras"))]
 ALIKE = ("lora", "distill_once", "masked")  # Each takes the path of another run.
-RUNS = [pytest.param(x, marks=pytest.mark.slow) if x in ALIKE else x for x in releases.RUNS]
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def expected(request, monkeypatch):
+def stored(pattern):
+    """Returns each release's entries. One that an earlier release has too is a slow test."""
+    seen, cases = set(ALIKE), []
+    for folder in RELEASES:
+        for path in sorted(folder.glob(pattern)):
+            if path.suffix == ".json":  # An export's description.
+                continue
+            marks = [pytest.mark.slow] * (path.name in seen)
+            cases.append(
+                pytest.param(folder, path.name, id=f"{folder.name}-{path.name}", marks=marks)
+            )
+            seen.add(path.name)
+    return cases
+
+
+@pytest.fixture
+def expected(release, monkeypatch):
     """Enters a release's folder, and returns what that release computed."""
-    monkeypatch.chdir(request.param)
+    monkeypatch.chdir(release)
     return np.load("expected.npz")
 
 
 @pytest.mark.slow_to_compile
-@pytest.mark.parametrize("file", MODELS, ids=lambda file: file.stem)
-def test_a_model_gives_its_outputs_and_keeps_its_optimizer(file):
-    model = keras.models.load_model(file)
-    outputs = np.load(file.parents[1] / "expected.npz")[f"models/{file.stem}"]
+@pytest.mark.parametrize(("release", "name"), stored("models/*.keras"))
+def test_a_model_gives_its_outputs_and_keeps_its_optimizer(release, name, expected):
+    model = keras.models.load_model(file := release / "models" / name)
+    outputs = expected[f"models/{file.stem}"]
     close(releases.outputs_of(model), outputs, 1e-4 * max(np.abs(outputs).max(), 1))
     if file.stem in ("compact", "merging", "multi_label", "regression", "segmentation"):
         assert numpy(model.optimizer.iterations) == 1
@@ -35,13 +48,15 @@ def test_a_model_gives_its_outputs_and_keeps_its_optimizer(file):
 
 @pytest.mark.any_backend
 @pytest.mark.filterwarnings("ignore:The run ends at")
-@pytest.mark.parametrize("name", RUNS)
 class TestRuns:
     def check(self, model, name, expected):
         outputs = expected[f"outputs/{name}"]
         close(releases.outputs_of(model), outputs, 1e-4 * max(np.abs(outputs).max(), 1))
         close(releases.prediction_rows(model, name), expected[f"answers/{name}"], 1e-3)
+        if f"anomalies/{name}" in expected:
+            close(releases.anomaly_scores(model), expected[f"anomalies/{name}"], 1e-3)
 
+    @pytest.mark.parametrize(("release", "name"), stored("stopped/*"))
     def test_a_stopped_one_ends_as_it_would_have(self, name, expected, tmp_path, blank_pictures):
         shutil.copytree(f"stopped/{name}", tmp_path / "run")
         counter = releases.Interrupt(stops=False)
@@ -62,6 +77,7 @@ class TestRuns:
             0 < counter.steps <= {"folds": 8, "distill": 5}.get(name, 3)
         )  # It did not start over.
 
+    @pytest.mark.parametrize(("release", "name"), stored("finished/*"))
     def test_a_finished_one_opens_and_is_complete(self, name, expected, tmp_path):
         shutil.copytree(f"finished/{name}", run := tmp_path / "run")
         self.check(ViT.from_preset(run / "fold_2" if name == "folds" else run), name, expected)
@@ -71,6 +87,19 @@ class TestRuns:
 
 
 @pytest.mark.any_backend
-@pytest.mark.parametrize("name", releases.EXPORTS)
+@pytest.mark.parametrize(("release", "name"), stored("exports/export*"))
 def test_an_export_gives_its_probabilities(name, expected):
     close(releases.probabilities_of(export.load(f"exports/{name}")), expected["exports"], 1e-4)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(("release", "name"), stored("exports/detection.onnx"))
+def test_an_export_gives_its_boxes(name, expected):
+    close(releases.best_boxes(export.load(f"exports/{name}")), expected["boxes"], 1e-2)
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize(("release", "name"), stored("exports/anomaly.onnx"))
+def test_an_export_gives_its_anomaly_scores(name, expected):
+    scores = releases.anomaly_scores(export.load(f"exports/{name}"))
+    close(scores, expected["anomalies/anomaly"], 1e-3)

@@ -15,6 +15,7 @@ from keras_vit.models.state import state_of
 
 _SMALL_WEIGHT = 100_000  # Values.
 _SHRINKAGE = 1e-3  # The least share of the covariance that is the identity.
+_PRIOR_IMAGES = 10  # A class's radius starts as the common one, with the weight of so many images.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +26,13 @@ class AnomalyStatistics:
         normal_scores: It is empty where no image was held out.
         whitening: `(width, width)`: gives unit features the identity as their shared covariance.
         means: `(classes, width)`, whitened.
+        radii: `(classes,)`: how far each class's images lie from its mean, with 1 as usual.
     """
 
     normal_scores: np.ndarray
     whitening: np.ndarray | None = None
     means: np.ndarray | None = None
+    radii: np.ndarray | None = None
 
     @classmethod
     def of_classes(cls, features: np.ndarray, labels: np.ndarray) -> Self:
@@ -44,14 +47,20 @@ class AnomalyStatistics:
         shared = covariance.shrunk_covariance(shared, np.clip(shrinkage, _SHRINKAGE, 1))
         variances, axes = linalg.eigh(shared)
         whitening = axes / np.sqrt(np.maximum(variances, 1e-10))
-        return cls(np.empty(0, "float32"), whitening.astype("f4"), (means @ whitening).astype("f4"))
+        squares = np.bincount(labels, np.square(spread @ whitening).sum(axis=1)) + 1e-12
+        freedom = np.bincount(labels) - 1
+        shares = squares / squares.sum() * freedom.sum()
+        radii = np.sqrt((shares + _PRIOR_IMAGES) / (freedom + _PRIOR_IMAGES))
+        return cls(*(np.asarray(x, "float32") for x in ([], whitening, means @ whitening, radii)))
 
     def scores(self, features: np.ndarray) -> np.ndarray:
-        """Returns the Mahalanobis distance to the nearest class (arXiv 2505.18032)."""
-        assert self.means is not None
+        """Returns the least Mahalanobis distance to a class (arXiv 2505.18032), in its radii."""
+        from sklearn import metrics
+
+        assert self.means is not None and self.radii is not None
         whitened, means = _unit(features) @ self.whitening, self.means.astype("float64")
-        nearest = (np.square(means).sum(axis=1) - 2 * whitened @ means.T).argmin(axis=1)
-        return np.linalg.norm(whitened - means[nearest], axis=1).astype("float32")
+        distances = metrics.euclidean_distances(whitened, means)
+        return (distances / self.radii).min(axis=1).astype("float32")
 
     def to_bytes(self) -> bytes:
         """Returns an `.npz` file's content."""

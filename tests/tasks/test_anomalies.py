@@ -193,8 +193,11 @@ class TestOnOneBackend:
         means = np.stack([units[:60][labels == label].mean(axis=0) for label in range(3)])
         shared = covariance.LedoitWolf(assume_centered=True).fit(units[:60] - means[labels])
         expected = spatial.distance.cdist(units[60:], means, "mahalanobis", VI=shared.precision_)
+        squares = shared.mahalanobis(units[:60] - means[labels])
+        shares = [squares[labels == label].mean() / squares.mean() for label in range(3)]
+        radii = np.sqrt((19 * np.array(shares) + 10) / 29)
         statistics = AnomalyStatistics.of_classes(features[:60], labels)
-        close(statistics.scores(3 * features[60:]), expected.min(axis=1), 1e-3)
+        close(statistics.scores(3 * features[60:]), (expected / radii).min(axis=1), 1e-3)
 
     @pytest.mark.parametrize("recipe", ["finetune_lora", "linear_probe"])
     def test_a_classifier_knows_the_unfamiliar(self, recipe, tmp_path, capsys, monkeypatch):

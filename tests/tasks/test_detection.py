@@ -131,6 +131,12 @@ class TestOnOneBackend:
         found = decode_boxes(outputs)
         assert found[0, 4] == 1 and len(found) == 1 + 15 * 30
 
+    def test_close_boxes_vote_and_a_farther_one_loses_most_of_its_score(self):
+        rights, scores = np.array([0.5, 0.45, 0.3]), np.array([0.9, 0.6, 0.8])
+        outputs = [[0, 0, x, 1, np.log(p / (1 - p))] for x, p in zip(rights, scores, strict=True)]
+        expected = [[0, 0, 0.48, 1, 0, 0.9], [0, 0, 0.3, 1, 0, 0.8 * 0.4**2]]
+        close(decode_boxes(np.array([outputs])), expected, 1e-6)
+
     def test_tiles_find_each_object_once(self):
         def by_colour(images):
             outputs = np.full((len(images), 1, 40, 7), -20.0)
@@ -160,8 +166,8 @@ class TestOnOneBackend:
             write_voc(tmp_path / name, *objects(2, (90, 160), sides))
             found = data.load(tmp_path / name, task="detection", validation_fraction=0)
             sizes.append(image_size.for_boxes(ViTConfig(), found))
-        # The checkpoint's area, 24 pixels for a side of 8, and the area of 32 by 32 patches.
-        assert sizes == [(160, 304), (272, 480), (384, 688)]
+        # The checkpoint's area, 20 pixels for a side of 8, and the area of 32 by 32 patches.
+        assert sizes == [(160, 304), (224, 400), (384, 688)]
 
     def test_other_architectures_and_sizes(self):
         options = {"task": "detection", "class_names": NAMES}

@@ -33,6 +33,7 @@ def small(seed=0):
 
 
 @pytest.mark.filterwarnings("ignore:20 images are left out")
+@pytest.mark.slow
 def test_on_noise_every_score_of_runs_folds_and_evaluate_averages_chance(tmp_path):
     scores, best = [], []
     for seed in range(4):

@@ -33,7 +33,7 @@ class Detection(Task):
         "Keras's `class_weight` reads one label for each image, and an image has many boxes."
     )
     recipe_defaults: ClassVar = {
-        "finetune": {"epochs": 2, "batch_size": 4, "head_rate": 5.0},
+        "finetune": {"epochs": 6, "batch_size": 4, "head_rate": 5.0},
         "linear_probe": {"epochs": 15, "batch_size": 4, "learning_rate": 3e-3, "warmup": 0.1},
     }
     unused_fields = ("balance_classes", "label_smoothing")

@@ -28,7 +28,7 @@ SHARE, NUMBER = r"(0\.\d+|1\.0+)", r"-?\d+\.\d+"
 # The arguments of a script, and a pattern for the end of its output. A word in capitals is one of
 # the inputs, as in the scripts' own usage lines.
 CASES = [
-    ("anomalies tiles PARTS --normal 4 --presets TINY", f"auroc {SHARE}, .*alarm_rate {SHARE}"),
+    ("anomalies tiles PARTS --normal 8 --presets TINY", f"auroc {SHARE}, .*alarm_rate {SHARE}"),
     (
         "anomalies classes CIFAR --others PHOTOS --presets TINY --recipe SHORT",
         f"unrelated images {SHARE}., by the top probability {SHARE}",

@@ -5,6 +5,7 @@ adds the new ones. A method or an attribute that the manual does not name may ch
 """
 
 import argparse
+import functools
 import inspect
 import re
 
@@ -45,8 +46,10 @@ def parameters(name, function):
             yield f"{name}({where}{p.replace(annotation=p.empty)})"
 
 
-def is_shown(member):
-    """Whether the manual has this method or attribute in code, and not just as a word."""
+def is_shown(name, member):
+    """Whether a manual has had this method or attribute in code, and not just as a word."""
+    if f"{name}.{member}" in recorded():
+        return True
     return not member.startswith("_") and re.search(rf"[.`]{member}\b", MANUAL)
 
 
@@ -55,11 +58,11 @@ def members(name, kind):
     inherited = {key for base in kind.__mro__ if base not in own for key in vars(base)}
     yield from parameters(name, kind.__init__)
     attributes = (key for base in own for key in inspect.get_annotations(base))
-    yield from (f"{name}.{key}" for key in attributes if is_shown(key))
+    yield from (f"{name}.{key}" for key in attributes if is_shown(name, key))
     if issubclass(kind, keras.Layer) and "call" in vars(kind):
         yield from parameters(f"{name}.call", kind.call)
     for key in {key for base in own for key in vars(base)} - inherited:
-        if is_shown(key):
+        if is_shown(name, key):
             is_method = inspect.isroutine(value := getattr(kind, key))
             yield from parameters(f"{name}.{key}", value) if is_method else [f"{name}.{key}"]
 
@@ -94,6 +97,7 @@ def interface():
     return {line for line in lines if not INTERNAL.match(line)}
 
 
+@functools.cache
 def recorded():
     return set(RECORD.read_text().splitlines())
 

@@ -206,6 +206,8 @@ def export(arguments: Namespace) -> None:
     print(f"Wrote {result.path}. Its outputs are {result.error:.3%} away from the Keras model's.")
     if result.agreement is not None:
         print(f"It agrees with the model on {result.agreement:.1%} of the images.")
+    if json.loads(result.description.read_text()).get("uses_tiles"):
+        print("It reads one tile. `export.load` cuts a photo into tiles, as your own program must.")
     print(f"It is described in {result.description}")
 
 
@@ -233,8 +235,10 @@ def scaling(arguments: Namespace) -> None:
 
 def _load(arguments: Namespace, **options: Any) -> datasets.Dataset:
     flags = {name: value for name, value in vars(arguments).items() if name in _DATA_OPTIONS}
+    if (flags := flags | options).get("label_column") == [""]:  # The flag takes several.
+        flags["label_column"] = ""
     source = datasets.SAMPLE if arguments.data is None else arguments.data
-    return datasets.load(source, layout=arguments.data_layout, **flags | options)
+    return datasets.load(source, layout=arguments.data_layout, **flags)
 
 
 def _set_up_devices(arguments: Namespace) -> None:

@@ -45,7 +45,8 @@ def predict(arguments: Namespace) -> None:
             count += 1
             if write:
                 write(image, prediction)
-            if arguments.json or not (write or arguments.output):
+            is_in_files = write or (arguments.output and not predictor.prints_beside_output)
+            if arguments.json or not is_in_files:
                 formatter = predictors.as_json if arguments.json else predictors.as_text
                 print(formatter(image, prediction), flush=True)
         if non_images:

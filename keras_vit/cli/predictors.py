@@ -70,6 +70,7 @@ class Predictor:
 
     flags: tuple[str, ...] = ()  # Those of `_FLAGS` that it takes.
     written = ""  # What --output gets.
+    prints_beside_output = False
 
     def __init__(self, model: Any, arguments: Namespace) -> None:
         self.model, self.arguments = model, arguments
@@ -168,6 +169,7 @@ class _Classes(Predictor):
 
 class _Anomalies(Predictor):
     flags, written = ("output", "false_alarms"), "heat maps"
+    prints_beside_output = True
 
     def columns(self) -> list[str]:
         return _VERDICT

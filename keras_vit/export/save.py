@@ -182,6 +182,9 @@ def _for_deployment(
         extra["calibrated"] = calibration is not None
     if isinstance(model, ImageModel):
         extra["features"] = onnx_graph.FEATURES if kind == "onnx" else runtimes.POOLED
+    statistics = None if int8 else anomaly_statistics.of(model)
+    if statistics and statistics.means is None:
+        extra["anomaly_threshold"] = model.anomaly_threshold()
     described = description.describe(model, kind, int8, source.meaning, **extra)
 
     with (
@@ -192,7 +195,7 @@ def _for_deployment(
         _convert(source, kind, draft, int8)
         if kind == "onnx" and int8:
             _quantize(draft, source.meaning, calibration)
-        description.embed(draft, described, None if int8 else anomaly_statistics.of(model))
+        description.embed(draft, described, statistics)
         actual = verification.outputs(ExportedModel(draft), pixels)
         expected = verification.outputs(model, pixels)
         tolerance = "merged" if described["merge_tokens"] else "exact"

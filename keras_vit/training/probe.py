@@ -170,7 +170,10 @@ class Probe:
             saved = ImageModel.from_preset(file)
         validation = self._sample(validation)
         excess = self._errors(self.model, validation) - self._errors(saved, validation)
-        return bool(excess.sum() > _CRITICAL_Z * np.linalg.norm(excess))
+        is_better = bool(excess.sum() > _CRITICAL_Z * np.linalg.norm(excess))
+        if not is_better and min(gains, default=0) < 0:
+            self.options.say("The first model was ahead only within chance, so the last is kept.")
+        return is_better
 
     def _errors(self, model: ImageModel, split: Split) -> np.ndarray:
         placed = self.options.placement.place(model)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from keras_vit.config import counted
+from keras_vit.config import counted, duration
 from keras_vit.data import Dataset
 from keras_vit.html import Document, cell_text
 from keras_vit.models import ImageModel
@@ -76,7 +76,7 @@ def page(
     document.text(
         f"The model has {model.count_params():,} weights, and sees images at "
         f"{'×'.join(map(str, model.image_size))}. {origin} "
-        f"Training took {metrics['seconds'] / 60:.1f} minutes."
+        f"Training took {duration(metrics['seconds'])}."
     )
     document.code(options.command)
 

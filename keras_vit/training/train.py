@@ -13,7 +13,7 @@ import keras
 from keras_vit import data, migrations
 from keras_vit.backend import Placement, replicas, tf
 from keras_vit.config import checks, counted, warn
-from keras_vit.data import SAMPLE
+from keras_vit.data import SAMPLE, tiles
 from keras_vit.models import ImageModel, anomaly_statistics, saved_precision, state_of, weights
 from keras_vit.pretraining import MaskedAutoencoder
 from keras_vit.training import anomalies, calibration, manifest, probe, summary, sweep
@@ -241,6 +241,11 @@ def _fit(
         f"({model.count_params():,} weights) on {counted(len(split), 'image')} of "
         f"{dataset.name}{extra} at {'x'.join(map(str, model.image_size))}."
     )
+    if tile := tiles.tile_size(split, model.config):
+        options.say(
+            f"The objects are small, so it learns and detects in tiles of {tile[0]}x{tile[1]} "
+            "pixels, and on each whole image."
+        )
     if model.config.task == "anomaly":
         progress = anomalies.fit_bank(model, split, folder, options)
         _load_kept(model, folder, options.procedure)

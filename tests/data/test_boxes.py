@@ -286,7 +286,7 @@ def test_small_objects_in_large_images_are_trained_on_in_tiles(tmp_path):
     assert (
         tiles.tile_size(load(write_voc(tmp_path / "a", IMAGES, LISTS)).train, model.config) is None
     )
-    assert 48 <= tiles.tile_size(split, model.config)[0] < 60
+    assert 56 <= tiles.tile_size(split, model.config)[0] < 72
     batches = data.prepare(split, model, 1, training=True)
     assert_on_their_objects(batches)
     counts = [np.sum((x[..., 4] >= 0) & (x[..., 5] == 0)) for _, x in batches.as_numpy_iterator()]

@@ -91,7 +91,10 @@ def test_exports_are_complete(run, name, parts, tmp_path, capsys):
         classifier, AnomalyStatistics(scores, *[*vars(statistics).values()][1:])
     )
     for model in (run.model, classifier):
-        export.save(model, tmp_path / name).description.unlink()
+        file = export.save(model, tmp_path / name).description
+        if model is run.model:
+            assert json.loads(file.read_text())["anomaly_threshold"] == model.anomaly_threshold()
+        file.unlink()
         loaded, expected = export.load(tmp_path / name), model.anomaly_score(images)
         assert loaded.anomaly_score(images) == pytest.approx(expected, 1e-2)
         assert loaded.anomaly_threshold(0.1) == model.anomaly_threshold(0.1)
@@ -185,6 +188,13 @@ class TestOnOneBackend:
         call(capsys, "predict", "run", parts / "test", "--output", "maps", "--csv", "a.csv")
         assert pd.read_csv("a.csv").is_anomalous[5:].all()
         assert (tmp_path / "maps/spot/000_heat.jpg").exists()
+        _, out, _ = call(capsys, "predict", "run", parts / "test/spot/000.png", "--output", "one")
+        assert "anomalous: a score of" in out
+
+    def test_a_flag_says_that_every_folder_is_normal(self, tmp_path, capsys):
+        colour_folder(tmp_path, 3, ["blue", "green"])
+        _, out, _ = call(capsys, "data", tmp_path, "--task", "anomaly", "--label-column", "")
+        assert "good" in out and "blue  " not in out
 
     def test_the_distance_is_mahalanobiss(self):
         rng, labels = np.random.default_rng(0), np.arange(60) % 3

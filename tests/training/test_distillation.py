@@ -342,8 +342,8 @@ class TestOnOneBackend:
             (own, {"teacher": trained(tiny(class_names=["red", "blue"]))}, "not know: 'green'"),
             (own, {"teacher": tiny(task="regression")}, "must classify"),
             (student(multi_label=True), {"teacher": own}, "picks one class"),
-            (own, usual | {"recipe": "linear_probe"}, "answers alone"),
-            (own, usual | {"balance_classes": True}, "answers alone"),
+            (own, usual | {"recipe": "linear_probe"}, "logits alone"),
+            (own, usual | {"balance_classes": True}, "logits alone"),
         ]:
             with pytest.raises(ValueError, match=message):
                 training.train(model, photos, **options, **SHORT)

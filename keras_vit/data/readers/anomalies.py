@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_vit.config import counted, note, some
+from keras_vit.config import counted, note, noting, some
 from keras_vit.data import holdout, names
 from keras_vit.data.dataset import SPLITS, Dataset
 from keras_vit.data.readers import class_folders, split_lists
@@ -183,7 +183,9 @@ def _is_tested(train: Split, test: Split | None, seed: int) -> np.ndarray:
         is_tested = np.isin(train.groups, train.groups[is_tested])
     if (is_tested.any() or tested) and 0 not in tested and not is_tested.all():
         normal = train.subset(~is_tested)
-        is_tested[~is_tested] = holdout.draw(normal, holdout.units_of(normal), _TESTED, seed)
+        with noting():  # Drawing the validation split tells of the duplicates.
+            units = holdout.units_of(normal)
+        is_tested[~is_tested] = holdout.draw(normal, units, _TESTED, seed)
     return is_tested
 
 

@@ -33,6 +33,8 @@ def load(ledger: Ledger, skip_corrupt: bool, is_chosen: bool = False) -> Dataset
     if ledger.images and all(_ARRAYS.fullmatch(parts[-1]) for parts in ledger.images.values()):
         raise ValueError(f"{root} holds arrays, not a file for each image. {names.FOR_ARRAYS}")
     ledger.leave_out('masks, which `task="segmentation"` reads', among_photos.masks(ledger.images))
+    of_boxes = [x for x in ledger.files if x.lower().endswith((".xml", f"{os.sep}data.yaml"))]
+    ledger.leave_out('annotations, which `task="detection"` may read', of_boxes)
     if not is_chosen:
         ledger.leave_out("pictures beside the data", class_folders.pictures(ledger.images))
     filed = class_folders.read(

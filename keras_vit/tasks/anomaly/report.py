@@ -1,6 +1,7 @@
 """The report of a model of anomalies."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -133,7 +134,8 @@ class AnomalyReport(BaseReport):
             score, name = self.scores[index], plotting.short(self.class_names[self.labels[index]])
             is_right = (score > self.threshold) == (self.labels[index] > 0)
             colour = "black" if is_right else "firebrick"
-            plotting.show(ax, image, f"{name}: {score:.3f}", fontsize=9, color=colour)
+            file = f"\n{plotting.short(os.path.basename(self.files[index]))}" if self.files else ""
+            plotting.show(ax, image, f"{name}: {score:.3f}{file}", fontsize=9, color=colour)
             plotting.draw_heat(ax, anomaly_map(distances, image.shape), self.threshold, mask)
         return figure
 
@@ -146,7 +148,10 @@ class AnomalyReport(BaseReport):
 
     def sections(self) -> Iterator[Section]:
         yield Section("The scores", [Plot(self.plot_scores(), "Each image's score, by its class")])
-        caption = "A wrong verdict has a red title, and a mask a white outline."
+        caption = (
+            "Orange is the threshold, and red is half as much again. A wrong verdict has a red "
+            "title, and a mask a white outline."
+        )
         yield Section("Heat maps", [Plot(self.plot_heat_maps(), "Heat maps", caption)])
 
     def plot_files(self) -> dict[str, Callable[[], Figure]]:

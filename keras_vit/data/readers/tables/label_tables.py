@@ -101,6 +101,7 @@ class _Join:
         refuse(name, "rows that fit several images", unclear, advice)
         advice = (
             '. If an image has a row for each label, pass `label_separator="|"` (--label-separator)'
+            ', and if for each box, `task="detection"` (--task)'
         )
         refuse(name, "rows that conflict", conflicts, advice)
         if repeats:  # In a DataFrame, they are meant to weigh more, and they shift the indices.

@@ -28,10 +28,9 @@ demo: $(VENV)/.package
 wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
-# Colab's tests have an environment of their own, so they run while the main one is installed.
 # The longest jobs come first, so that both cores finish together.
 test: | $(BIN)/python
-	$(MAKE) $(IN_PARALLEL) test-colab test-tensorflow test-any-others test-jax test-any-runs \
+	$(MAKE) $(IN_PARALLEL) test-any-runs test-tensorflow test-any-others test-jax \
 		test-torch test-benchmarks test-oldest lint
 
 test-quick: lint
@@ -73,7 +72,7 @@ test-colab: wheel
 	$(COLAB)/bin/python -m pip install --quiet --no-compile --requirement tests/colab/versions.txt
 	$(COLAB)/bin/python -m pytest -q -p no:cacheprovider --confcutdir tests/colab tests/colab
 
-test-slow: $(VENV)/.tests
+test-slow: $(VENV)/.tests test-colab
 	KERAS_BACKEND=torch $(PYTEST) -m slow
 	KERAS_BACKEND=jax $(PYTEST) -m "slow and not any_backend"
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "slow and not any_backend"

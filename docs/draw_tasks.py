@@ -21,14 +21,14 @@ cat, coffee = (arguments.samples / name for name in ("chelsea.png", "coffee.png"
 # Normal parts are cut from the left of a photo of gravel. On the right, a coin is laid.
 gravel = Image.open(arguments.samples / "gravel.png")
 with tempfile.TemporaryDirectory() as folder:
-    for top in range(0, 353, 44):
-        for left in (0, 96, 192):
-            gravel.crop((left, top, left + 160, top + 160)).save(f"{folder}/{top}_{left}.png")
+    for top in range(0, 512, 128):
+        for left in (0, 128, 256):
+            gravel.crop((left, top, left + 128, top + 128)).save(f"{folder}/{top}_{left}.png")
     inspector = training.train("dinov2_s14", data.load(folder, task="anomaly"), verbose=0).model
-normal, strange = (gravel.crop((352, top, 512, top + 160)) for top in (40, 300))
+normal, strange = (gravel.crop((384, top, 512, top + 128)) for top in (128, 256))
 coin = Image.open(arguments.samples / "coins.png").crop((304, 16, 366, 74)).resize((26, 26))
 is_coin = np.hypot(*np.ogrid[-12.5:13, -12.5:13]) < 11.5
-strange.paste(coin, (92, 50), Image.fromarray(is_coin))
+strange.paste(coin, (72, 40), Image.fromarray(is_coin))
 
 
 def draw_heat_map(ax: plotting.Axes, image: Image.Image, title: str | None = None) -> None:

@@ -230,6 +230,7 @@ def main():
                     train(name, f"stopped/{name}", Interrupt())
             if name in ("detection", "anomaly"):
                 export.save(model, f"exports/{name}.onnx")
+        Path("finished/folds/out_of_fold.csv").unlink()  # It names the images by their full paths.
         np.savez_compressed("expected.npz", **expected)
     for empty in sorted(folder.rglob("*"), reverse=True):  # Git would not keep them.
         if empty.is_dir() and not any(empty.iterdir()):

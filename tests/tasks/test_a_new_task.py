@@ -56,6 +56,7 @@ def keras_vit(capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_from_a_table_to_onnx(entered, table, tmp_path, capsys):
     dataset = data.load(table, task="keypoints", label_column=["x", "y"])
     assert (dataset.task, dataset.class_names) == ("keypoints", ["x", "y"])

@@ -82,7 +82,7 @@ def test_a_score_is_the_distance_to_the_nearest_normal_patch(run, parts, tmp_pat
 
 
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="Export is quickest there")
-@pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])
+@pytest.mark.parametrize("name", ["m.onnx", pytest.param("m.tflite", marks=pytest.mark.slow)])
 def test_exports_are_complete(run, name, parts, tmp_path, capsys):
     classifier, images = start(), parts / "test/spot"
     statistics = AnomalyStatistics.of_classes(classifier.embed(parts), np.arange(37) % 2)

@@ -83,7 +83,7 @@ def test_the_loss_is_that_of_a_plain_loop():
 
 
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="Export is quickest there")
-@pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])
+@pytest.mark.parametrize("name", ["m.onnx", pytest.param("m.tflite", marks=pytest.mark.slow)])
 def test_an_export_gives_the_same_boxes(name, tmp_path):
     model, (images, _) = new_model(), objects(2)
     scores = model.get_layer("head").cell_scores

@@ -40,6 +40,7 @@ def stop_before(epoch):
     return [keras.callbacks.LambdaCallback(on_epoch_begin=stop)]
 
 
+@pytest.mark.slow_to_compile
 def test_an_interrupted_run_leaves_a_model_and_resumes_to_the_same_end(
     start, photos, tmp_path, capsys
 ):
@@ -178,6 +179,7 @@ def test_the_size_has_the_checkpoints_area_and_the_datas_shape(sizes, expected, 
     assert training.train(start, tmp_path / "photos", "linear_probe").model.image_size == expected
 
 
+@pytest.mark.slow_to_compile
 def test_small_images_come_first_and_do_not_replace_the_first_model(photos, tmp_path):
     start = trained(tiny(num_layers=1, num_classes=0, image_size=40, source="a checkpoint"))
     start.save(path := tmp_path / "large.keras")

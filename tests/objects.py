@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pandas as pd
 
-from tests.files import put
 from tests.scenes import NAMES, PAINTS, save
 
 
@@ -61,7 +60,7 @@ def voc_text(rows, size):
 
 
 def write_text(path, text):
-    put(path.parent, path.name)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
 
 

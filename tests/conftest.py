@@ -6,7 +6,7 @@ import keras
 import pytest
 
 from keras_vit import plotting
-from keras_vit.training import report_page, results
+from keras_vit.training import anomalies, report_page, results
 from keras_vit.training.procedures.pretraining import Autoencoding
 from tests.helpers import QUICK_JAX
 
@@ -69,6 +69,13 @@ def _unoptimised_pipelines(request):
         if request.path.parent.name != "data":
             patch.setattr(StructuredFunctionWrapper, "__init__", with_attribute)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_anomaly_statistics(request, monkeypatch):
+    """They take two more passes in each run. Tests of tasks, commands and releases keep them."""
+    if request.path.parent.name in ("training", "evaluation", "data", "models", "backend"):
+        monkeypatch.setattr(anomalies, "fit_gaussians", lambda *_: False)
 
 
 @pytest.fixture

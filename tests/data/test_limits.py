@@ -49,6 +49,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_bombs_are_refused_and_a_200_megapixel_photo_loads(tmp_path):
     bombs, small = tmp_path / "bombs", files.jpeg()
     header = io.BytesIO()

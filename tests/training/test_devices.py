@@ -57,6 +57,7 @@ def test_each_layout_on_eight_devices_gives_one_devices_results(one_device, tmp_
 
 
 @only("tensorflow")
+@pytest.mark.slow
 def test_two_tensorflow_devices_give_one_devices_results(one_device, tmp_path):
     python(MAIN, "two_tensorflow_devices", tmp_path)
     found = result(tmp_path)

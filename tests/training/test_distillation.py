@@ -158,6 +158,7 @@ class TestOnOneBackend:
         training.train(student(), *job, teacher=by_colour(), **options)
         assert asked == [32, 32, 6]
 
+    @pytest.mark.slow
     def test_the_student_learns_and_is_set_beside_its_teacher(self, photos, more, tmp_path):
         dataset = data.load(photos, validation_fraction=0.4)
         teacher = by_colour(last=[keras.layers.Softmax()])

@@ -98,7 +98,7 @@ class DistillationLoop(Loop):
         )
         if count > images:
             message += (
-                ' With the recipe "distill_once" it answers once for each image, in '
+                ' With the recipe "distill_once" it runs once for each image, in '
                 f"{duration(images / speed)}."
             )
         self.options.say(message)

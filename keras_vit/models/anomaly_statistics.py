@@ -51,7 +51,8 @@ class AnomalyStatistics:
         freedom = np.bincount(labels) - 1
         shares = squares / squares.sum() * freedom.sum()
         radii = np.sqrt((shares + _PRIOR_IMAGES) / (freedom + _PRIOR_IMAGES))
-        return cls(*(np.asarray(x, "float32") for x in ([], whitening, means @ whitening, radii)))
+        arrays = (np.empty(0), whitening, means @ whitening, radii)
+        return cls(*(array.astype("float32") for array in arrays))
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """Returns the least Mahalanobis distance to a class (arXiv 2505.18032), in its radii."""

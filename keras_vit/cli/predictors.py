@@ -153,10 +153,8 @@ class _Classes(Predictor):
         logits, features = np.split(row, [len(self.names)])
         pairs = top_k_classes(logits, self.model.config, self.arguments.top_k)
         fields: dict[str, Any] = {"predictions": [{"label": x, "probability": p} for x, p in pairs]}
-        lines, cells = (
-            [f"{prob:6.1%}  {label}" for label, prob in pairs],
-            [*itertools.chain(*pairs)],
-        )
+        lines = [f"{prob:6.1%}  {label}" for label, prob in pairs]
+        cells = list(itertools.chain(*pairs))
         if self.statistics:
             score = float(self.statistics.scores(features[None])[0])
             verdict = [score, score > self.threshold]

@@ -48,7 +48,6 @@ from keras_vit.data.targets import (
 from keras_vit.data.targets.boxes import as_rows as as_box_rows
 from keras_vit.data.targets.classes import is_multi_hot
 from keras_vit.data.targets.stores import StreamLabels
-from keras_vit.data.tiles import tile_starts
 from keras_vit.images import read_image
 
 __all__ = [

@@ -18,7 +18,7 @@ OVERLAP = 0.25  # The least share of a tile that its neighbour covers too.
 # The side of a small box, in patches: what a model's size aims for, and the least without tiles.
 WANTED_SIDE, LEAST_SIDE = 1.25, 0.75
 _SMALL = 0.05  # The share of the boxes that count as small.
-_FEW = 50
+_FEW = 50  # A class with fewer boxes counts for less in `small_side`.
 _WORTH_TILING = 1.5  # Times a tile's side.
 
 

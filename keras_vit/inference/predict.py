@@ -30,8 +30,8 @@ def outputs_for_pixels(
     model: Any, images: Iterable[np.ndarray], batch_size: int
 ) -> Iterator[np.ndarray]:
     """Yields the outputs for each image that has the model's size already."""
-    remaining = iter(images)
-    while batch := list(itertools.islice(remaining, checks.integer("batch_size", batch_size))):
+    remaining, batch_size = iter(images), checks.integer("batch_size", batch_size)
+    while batch := list(itertools.islice(remaining, batch_size)):
         yield from forward(model, np.stack(batch, dtype="float32"), batch_size, alone=True)
 
 

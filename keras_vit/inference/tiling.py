@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse, special
 
 from keras_vit.config import ModelConfig, checks
-from keras_vit.data import tile_starts
+from keras_vit.data import tiles as tile_layout
 from keras_vit.images import each_image, rescale_for, resize
 from keras_vit.inference.predict import outputs_for_pixels
 
@@ -91,7 +91,7 @@ class Segmenter:
         size = pixels.shape[:2]
         tile = tuple(np.minimum(size, self.source_size).tolist())
         height, width = tile
-        tops, lefts = tile_starts(size[0], height), tile_starts(size[1], width)
+        tops, lefts = map(tile_layout.tile_starts, size, tile)
         crops = (pixels[y : y + height, x : x + width] for y in tops for x in lefts)
         tile_probs = self._probabilities(resize(crop, self.config) for crop in crops)
         whole = next(self._probabilities([small])) if self.tiles is None else None

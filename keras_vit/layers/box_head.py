@@ -16,8 +16,8 @@ _CELL = 8  # The side, in pixels, that a patch is divided down to.
 _PATCH_WIDTH, _CELL_WIDTH = 128, 64  # Channels.
 _DILATIONS = (1, 2, 4)
 _DROPOUT = 0.5  # Of the encoder's channels. Without it, the head memorises a few hundred images.
-_FIRST_LOGIT = -4.0  # Nearly every cell is background.
-_FIRST_DISTANCE = 4.0  # In cells.
+_INITIAL_LOGIT = -4.0  # Nearly every cell is background.
+_INITIAL_DISTANCE = 4.0  # In cells.
 
 
 @register
@@ -109,9 +109,9 @@ class BoxHead(keras.layers.Layer):
         x = _activated(x + self.refining(_activated(x)))
 
         centres, cell = cell_centres(rows, columns)
-        distances = _FIRST_DISTANCE * ops.exp(ops.minimum(self.distances(x), 6.0))
+        distances = _INITIAL_DISTANCE * ops.exp(ops.minimum(self.distances(x), 6.0))
         first, second = centres - distances[..., :2] * cell, centres + distances[..., 2:] * cell
-        return ops.concatenate([first, second, self.cell_scores(x) + _FIRST_LOGIT], axis=-1)
+        return ops.concatenate([first, second, self.cell_scores(x) + _INITIAL_LOGIT], axis=-1)
 
     def compute_output_spec(
         self, features: Tensor, pixels: Tensor, maps: Sequence[Tensor], grid: Grid = None, **_: Any

@@ -48,9 +48,9 @@ class AnomalyStatistics:
         variances, axes = linalg.eigh(shared)
         whitening = axes / np.sqrt(np.maximum(variances, 1e-10))
         squares = np.bincount(labels, np.square(spread @ whitening).sum(axis=1)) + 1e-12
-        freedom = np.bincount(labels) - 1
-        shares = squares / squares.sum() * freedom.sum()
-        radii = np.sqrt((shares + _PRIOR_IMAGES) / (freedom + _PRIOR_IMAGES))
+        degrees_of_freedom = np.bincount(labels) - 1
+        scaled = squares / squares.sum() * degrees_of_freedom.sum()  # The pooled variance is 1.
+        radii = np.sqrt((scaled + _PRIOR_IMAGES) / (degrees_of_freedom + _PRIOR_IMAGES))
         arrays = (np.empty(0), whitening, means @ whitening, radii)
         return cls(*(array.astype("float32") for array in arrays))
 

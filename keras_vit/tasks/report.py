@@ -17,8 +17,7 @@ from keras_vit.plotting import Figure
 Row = dict[str, Any]
 _MOST_PRINTED = 100  # Rows of a table in text.
 _SPELLED = {"auc": "AUC", "f1": "F1", "iou": "IoU", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
-_SPELLED |= {"top5": "top-5", "examples": "images"}
-_SPELLED |= {"auroc": "AUROC"}
+_SPELLED |= {"top5": "top-5", "examples": "images", "auroc": "AUROC"}
 _SPELLED |= {"ap": "AP", "ap50": "AP50", "map": "mAP50-95", "map50": "mAP50", "map75": "mAP75"}
 
 

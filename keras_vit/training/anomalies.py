@@ -52,11 +52,9 @@ class Bank:
         worst = np.argsort(self.novelty, kind="stable")[: len(best)]
         wins = novelty[best] > self.novelty[worst]
         best, worst = best[wins], worst[wins]
-        self.patches[worst], self.novelty[worst], self.units[worst] = (
-            patches[best],
-            novelty[best],
-            unit,
-        )
+        self.patches[worst] = patches[best]
+        self.novelty[worst] = novelty[best]
+        self.units[worst] = unit
 
     def held_out_score(self, patches: np.ndarray, unit: int) -> float | None:
         """Returns an image's score without the patches of its own unit, if there are others."""

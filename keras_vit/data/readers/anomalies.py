@@ -193,8 +193,6 @@ def _joined(first: Split, second: Split | None) -> Split:
     if second is None:
         return first
     assert isinstance(first.images, ImageFiles) and isinstance(second.images, ImageFiles)
-    paths, infos = (
-        first.images.paths + second.images.paths,
-        first.images.infos + second.images.infos,
-    )
+    paths = first.images.paths + second.images.paths
+    infos = first.images.infos + second.images.infos
     return Split(ImageFiles(paths, infos), first.targets.followed_by([second.targets]))

@@ -113,10 +113,8 @@ class AnomalyReport(BaseReport):
         """Draws each image's score in its class's row, and the threshold."""
         present = np.unique(self.labels)
         figure = plotting.new_figure(6, 1.2 + 0.35 * len(present))
-        ax, jitter = (
-            figure.add_subplot(),
-            np.random.default_rng(0).uniform(-0.25, 0.25, self.examples),
-        )
+        ax = figure.add_subplot()
+        jitter = np.random.default_rng(0).uniform(-0.25, 0.25, self.examples)
         colours = np.where(self.labels > 0, "C3", "C0")
         ax.scatter(self.scores, np.searchsorted(present, self.labels) + jitter, 8, colours)
         ax.axvline(self.threshold, color="black", linestyle="--", linewidth=1)

@@ -44,11 +44,37 @@ product.defvjp(lambda matrix, kernel: (_dot(matrix, kernel), (matrix, kernel)), 
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """As `ops.dot_product_attention`, in float32. It is faster only without gradients."""
+    """As `ops.dot_product_attention`, in float32. The bias gets no gradient."""
     q, k, v = (x.astype("float32").swapaxes(1, 2) for x in (queries, keys, values))
-    logits = (q * q.shape[-1] ** -0.5) @ k.mT
-    logits = logits if bias is None else logits + bias
-    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
-    # The softmax's division is applied to the output, which is smaller.
-    output = weights @ v * (1 / weights.sum(-1, keepdims=True))
+    output = _attend(q * q.shape[-1] ** -0.5, k, v, bias)
     return output.swapaxes(1, 2).astype(queries.dtype)
+
+
+def _unnormalized_weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
+    logits = q @ k.mT if bias is None else q @ k.mT + bias
+    return jnp.exp(logits - logits.max(-1, keepdims=True))
+
+
+@jax.custom_vjp
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    weights = _unnormalized_weights(q, k, bias)
+    # The softmax's division is applied to the output, which is smaller.
+    return weights @ v * (1 / weights.sum(-1, keepdims=True))
+
+
+def _attend_forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Keeps one `(batch, heads, queries, keys)` array for the gradient, where JAX keeps three."""
+    weights = _unnormalized_weights(q, k, bias)
+    weights = weights * (1 / weights.sum(-1, keepdims=True))
+    output = weights @ v
+    return output, (q, k, v, weights, output)
+
+
+def _attend_backward(kept: tuple[Tensor, ...], gradient: Tensor) -> tuple[Tensor, ...]:
+    q, k, v, weights, output = kept
+    by_logits = weights * (gradient @ v.mT - (gradient * output).sum(-1, keepdims=True))
+    by_keys, by_values = _transposed_product(by_logits, q), _transposed_product(weights, gradient)
+    return by_logits @ k, by_keys, by_values, None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)

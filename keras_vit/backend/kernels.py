@@ -211,7 +211,7 @@ def gather(sequences: Tensor, indices: Tensor) -> Tensor:
 
 def attention_kernel(tokens: Tensor, training: bool | None) -> Function | None:
     """Returns a form of `ops.dot_product_attention`, or `None` where plain matmuls are faster."""
-    if _is_jax_cpu(tokens) and not training:
+    if _is_jax_cpu(tokens):
         from keras_vit.backend import jax_cpu
 
         return jax_cpu.attention

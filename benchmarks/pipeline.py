@@ -4,12 +4,16 @@ python benchmarks/pipeline.py FOLDER [--only crops|randaugment|large]
 """
 
 import argparse
+import copy
+import os
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import keras
+import numpy as np
 import tensorflow as tf
 from common import describe_machine, report, take_turns
 from photos import enlarged
@@ -73,6 +77,7 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("--only", choices=("crops", "randaugment", "large"))
     parser.add_argument("--rounds", type=int, help="15 for crops and 3 for RandAugment by default")
+    parser.add_argument("--images", type=int, default=4000, help="in a pass, for crops")
     arguments = parser.parse_args()
     split = data.load(arguments.folder, validation_fraction=0).train
     describe_machine("keras", "tensorflow")
@@ -84,12 +89,21 @@ def main() -> None:
         return timer(data.prepare(of, ViTConfig(), BATCH, training=True, augment=augment), len(of))
 
     if arguments.only in (None, "crops"):
+        # A pass takes 0.05 s to start, so each goes over the files until it has an epoch's length.
+        epoch = split.at(np.arange(arguments.images) % len(split))
+
+        def default() -> Callable[[], float]:
+            copied = copy.deepcopy(epoch)  # It starts with an empty cache.
+            return timer(data.prepare(copied, ViTConfig(), training=True), len(epoch))
+
         crops = {
-            "bare tf.data": timer(bare(split.paths), len(split)),
-            "crop and flip": ours(),
-            "the same, antialiased": ours(antialias=True),
-            "the default": timer(data.prepare(split, ViTConfig(), training=True), len(split)),
+            "bare tf.data": timer(bare(epoch.paths), len(epoch)),
+            "crop and flip": ours(of=epoch),
+            "the same, antialiased": ours(antialias=True, of=epoch),
+            "the default, later passes": default(),
         }
+        with mock.patch.dict(os.environ, KERAS_VIT_MAX_PHOTO_CACHE_BYTES="1"):
+            crops["the default, with nothing kept"] = default()
         report(take_turns(crops, arguments.rounds or 15), "bare tf.data")
     if arguments.only in (None, "randaugment"):
         augmented = {

@@ -56,7 +56,10 @@ CASES = [
     ("finetuning CIFAR RUNS cheap --preset TINY --recipe SHORT", f"'test_accuracy': {SHARE}.*"),
     pytest.param("loading --backends jax", f"{NUMBER} times the file", marks=pytest.mark.hub),
     ("photos PHOTOS --count 1 --rounds 1 --preset PEER", f"keras-vit --help +{NUMBER} .*"),
-    ("pipeline PHOTOS --rounds 1 --only crops", f"the default +{NUMBER} .*"),
+    (
+        "pipeline PHOTOS --rounds 1 --only crops --images 8",
+        f"the default, later passes +{NUMBER} .*",
+    ),
     pytest.param(  # Keras's own RandAugment takes most of a minute to trace.
         "pipeline PHOTOS --rounds 1 --only randaugment",
         f"data.RandAugment +{NUMBER} .*",

@@ -286,7 +286,8 @@ def batches(
     first = tf.data.Dataset.from_tensors(tf.zeros([2], tf.int64)) if seeds is None else seeds
     dataset = first.flat_map(graph_function(one_pass))
     cores = os.cpu_count() or 1
-    dataset = dataset.map(graph_function(load_example), cores, deterministic=True)
+    # The order is fixed, so with one image to a core they would all wait for the slowest.
+    dataset = dataset.map(graph_function(load_example), 2 * cores, deterministic=True)
     dataset = dataset.batch(largest, drop_remainder=steps is not None)
     # Keras layers draw from one random state, so they must see the batches in order.
     dataset = dataset.map(graph_function(finish), None if augmenter.layers else min(cores, 8))

@@ -66,18 +66,33 @@ def _no_larger(image: Tensor, side: int, config: ModelConfig) -> Tensor:
 
 def _resized(image: Tensor, size: Tensor, config: ModelConfig, antialias: bool) -> Tensor:
     method = {"lanczos": "lanczos3"}.get(config.interpolation, config.interpolation)
-
-    def by(antialias: bool) -> Tensor:
-        pixels = tf.cast(tf.image.resize(image, size, method, antialias=antialias), tf.float32)
-        overshoots = method in ("bicubic", "lanczos3") and image.dtype == tf.uint8
-        return tf.clip_by_value(pixels, 0, 255) if overshoots else pixels
+    if method == "nearest" or (method == "bilinear" and not antialias):
+        return tf.cast(tf.image.resize(image, size, method), tf.float32)
 
     def resized() -> Tensor:
-        if not antialias or method != "bilinear":
-            return by(antialias)
-        # Enlarging needs no antialiasing, whose kernel is ten times slower.
-        is_enlarged = tf.reduce_all(size >= tf.shape(image)[:2])
-        return tf.cond(is_enlarged, lambda: by(False), lambda: by(True))
+        if antialias:
+            pixels = _antialiased(image, size, method)
+        else:
+            pixels = tf.image.resize(image, size, method)
+        overshoots = method != "bilinear" and image.dtype == tf.uint8
+        return tf.clip_by_value(pixels, 0, 255) if overshoots else pixels
 
     fits = tf.reduce_all(size == tf.shape(image)[:2])
     return tf.cond(fits, lambda: tf.cast(image, tf.float32), resized)
+
+
+def _antialiased(image: Tensor, size: Tensor, method: str) -> Tensor:
+    """Gives what one antialiased `tf.image.resize` would, three to four times as fast.
+
+    That kernel is vectorised only when it blends whole rows, so the columns take a turn as rows.
+    """
+
+    def with_rows(count: Tensor, matrix: Tensor) -> Tensor:
+        return tf.image.resize(matrix[:, None], (count, 1), method, antialias=True)[:, 0]
+
+    old_rows, old_columns, channels = tf.unstack(tf.shape(image), 3)
+    rows, columns = tf.unstack(size, 2)
+    by_row = with_rows(rows, tf.reshape(image, (old_rows, -1)))
+    by_column = with_rows(columns, tf.reshape(tf.transpose(by_row), (old_columns, -1)))
+    by_row = tf.transpose(tf.reshape(by_column, (-1, rows)))
+    return tf.reshape(by_row, (rows, columns, image.shape[-1] or channels))

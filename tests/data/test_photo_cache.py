@@ -9,6 +9,7 @@ from PIL import Image
 
 from keras_vit import ViTConfig, data
 from keras_vit.data import decoding
+from keras_vit.data.sources import photo_cache
 from tests.scenes import save
 
 pytestmark = pytest.mark.any_backend
@@ -26,7 +27,7 @@ def photo(seed, size=(200, 300)):
 def photos(tmp_path):
     for number in range(4):
         save(tmp_path / f"{number}.png", photo(number))
-    save(tmp_path / "small.png", photo(9, (8, 8)))
+    save(tmp_path / "small.png", photo(9, (3, 3)))
     return data.load(tmp_path, validation_fraction=0).train
 
 
@@ -55,6 +56,18 @@ def test_a_warm_a_cold_and_a_full_cache_give_the_same(augment, photos, decoded, 
     full = [images(fresh, config(), **options) for _ in range(2)][1]
     assert len(decoded) == 16
     assert np.array_equal(cold, warm) and np.array_equal(cold, full)
+
+
+def test_smaller_photos_are_kept_only_while_all_fit_in_memory(tmp_path, decoded, monkeypatch):
+    save(tmp_path / "a.png", photo(0, (16, 24)))
+    found = []
+    for memory, decodings in ((3 * 32 * 32, 1), (3 * 32 * 32 - 1, 2)):
+        monkeypatch.setattr(photo_cache, "_FITS_IN_MEMORY", memory)
+        split = data.load(tmp_path, validation_fraction=0).train
+        decoded.clear()
+        found += [images(split, config(), training=True, seed=0) for _ in range(2)]
+        assert len(decoded) == decodings
+    assert all(np.array_equal(found[0], other) for other in found[1:])
 
 
 def test_each_model_gets_its_own_size_and_rule(photos):

@@ -188,6 +188,18 @@ def test_each_interpolation_is_pillows(interpolation):
     close(collect(data.prepare(image[None], config))[0].astype(int), np.asarray(expected), 1)
 
 
+@pytest.mark.parametrize(
+    ("size", "channels"), [((5, 7), 3), ((9, 53), 1), ((53, 9), 5), ((1, 24), 3), ((16, 1), 2)]
+)
+def test_each_side_and_each_channel_is_resized_as_pillow_would(size, channels):
+    image = np.random.default_rng(0).uniform(64, 192, (*size, channels)).astype("float32")
+    config = CONFIG.replace(interpolation="bicubic", channels=channels, mean=127.5, std=127.5)
+    bands = [
+        Image.fromarray(band).resize((24, 16), Image.BICUBIC) for band in image.transpose(2, 0, 1)
+    ]
+    close(collect(data.prepare(image[None], config))[0], np.stack(bands, -1), 0.01)
+
+
 def test_a_subset_of_a_relabelled_stream_keeps_each_images_row():
     images = np.arange(6, dtype="uint8")[:, None, None, None] * np.ones((16, 16, 3), "uint8")
     split = pipeline.as_split(tf.data.Dataset.from_tensor_slices(images))

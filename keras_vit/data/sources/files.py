@@ -10,7 +10,7 @@ from keras_vit.backend import Tensor, tf
 from keras_vit.config import ModelConfig
 from keras_vit.data import decoding, names
 from keras_vit.data.sources.base import HASH, ImageSource, Record, captured
-from keras_vit.data.sources.photo_cache import PhotoCache
+from keras_vit.data.sources.photo_cache import PhotoCache, least_kept_bytes
 from keras_vit.images import Range, as_pixels, hashing, ranges
 
 
@@ -85,8 +85,10 @@ class ImageFiles(ImageSource):
                 return in_tensorflow()
             return tf.cond(is_plain, in_tensorflow, in_python)
 
-        # A file is large if what is kept of it would take no more than about twice its bytes.
-        if reduction is None or is_float or self.rescale or sizes.max() < 2 * reduction.side**2:
+        if reduction is None or is_float or self.rescale:
+            return decode(window)
+        least_bytes = least_kept_bytes(reduction.side, len(self), window.box is not None)
+        if sizes.max() < least_bytes:
             return decode(window)
 
         def from_cache() -> Tensor:
@@ -95,7 +97,7 @@ class ImageFiles(ImageSource):
             image = self.cache.kept(path, version, lambda: reduction.apply(decode(whole)))
             return decoding.crop(tf.ensure_shape(image, (None, None, self.channels)), window)
 
-        return tf.cond(size >= 2 * reduction.side**2, from_cache, lambda: decode(window))
+        return tf.cond(size >= least_bytes, from_cache, lambda: decode(window))
 
     def undecoded(self) -> list[str]:
         return self.paths

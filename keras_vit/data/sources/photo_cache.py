@@ -1,4 +1,4 @@
-"""Keeps large photos in the size that a model needs, so that later passes need not decode them."""
+"""Keeps photos in the size that a model needs, so that later passes need not decode them."""
 
 import contextlib
 import math
@@ -18,6 +18,18 @@ from keras_vit.data.readers import cache
 BYTES = Limit("KERAS_VIT_MAX_PHOTO_CACHE_BYTES", 8 * 10**9, "bytes")
 _KEPT_FREE = 2 * 10**9  # Bytes of the disk.
 _NOTHING = np.zeros((0, 0, 0), "uint8")
+_FITS_IN_MEMORY = 2 * 10**9  # Bytes that the system's file cache can be expected to hold.
+
+
+def least_kept_bytes(side: int, count: int, is_cropped: bool) -> int:
+    """Returns the size from which each of `count` files is worth keeping with this `side`.
+
+    From a disk, pixels pay only if they take no more than about twice the file's bytes. From
+    memory they pay for any photo with about as many pixels, unless only a crop need be decoded.
+    """
+    if is_cropped or count * 3 * side**2 > _FITS_IN_MEMORY:
+        return 2 * side**2
+    return side**2 // 8
 
 
 class PhotoCache:

@@ -143,7 +143,7 @@ def compare(table: str, group: dict[str, Contender], arguments: argparse.Namespa
             name: f"{statistics.median(v) * scale:.1%} of peak" for name, v in measured.items()
         }
     else:
-        notes = {name: f"{peak / 1e9:.1f} GB" for name, peak in peaks.items()}
+        notes = {name: f"{peak / 1e9:.2f} GB" for name, peak in peaks.items()}
     peers = [name for name in group if name.startswith(PEERS)] or [next(iter(group))]
     report(measured, max(peers, key=lambda name: statistics.median(measured[name])), notes)
     pairs = [

@@ -16,6 +16,7 @@ from keras_vit.backend.kernels import (
     cheaply,
     check_kernels,
     depthwise_3x3,
+    feed_forward,
     gather,
     gelu,
     gelu_tanh,

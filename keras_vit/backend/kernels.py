@@ -186,6 +186,23 @@ def activated(
     return cheaply(activation, linear(layer, matrix), training=training)
 
 
+def feed_forward(
+    expand: keras.layers.Dense,
+    activation: Function,
+    project: keras.layers.Dense,
+    matrix: Tensor,
+    training: bool | None,
+) -> Tensor:
+    """Applies two `dense` layers with an activation between them."""
+    if not training or project.quantization_mode or not _is_tensorflow_cpu(matrix, training):
+        return linear(project, activated(expand, matrix, activation, training))
+    from keras_vit.backend import tensorflow_cpu
+
+    kernel, bias = (ops.cast(weight, matrix.dtype) for weight in (project.kernel, project.bias))
+    expanded = linear(expand, matrix)
+    return tensorflow_cpu.activated_product(_in_float32(activation), expanded, kernel) + bias
+
+
 def _packed_linear(layer: keras.layers.Dense, matrix: Tensor, gelu: str | None = None) -> Tensor:
     from keras_vit.backend import torch_cpu
 

@@ -31,6 +31,21 @@ def recomputed(function: Function, *arguments: Any) -> Tensor:
     return run(*map(tf.convert_to_tensor, arguments))
 
 
+def activated_product(activation: Function, matrix: Tensor, kernel: Tensor) -> Tensor:
+    """`activation(matrix)·kernel`. The gradient computes the activation again, to save memory."""
+
+    @tf.custom_gradient
+    def run(matrix: Tensor, kernel: Tensor) -> tuple[Tensor, Function]:
+        def backward(gradient: Tensor) -> list[Tensor]:
+            by_hidden = tf.matmul(gradient, kernel, transpose_b=True)
+            hidden, by_matrix = _compiled(_with_gradient(activation), by_hidden, matrix)
+            return [by_matrix, tf.matmul(hidden, gradient, transpose_a=True)]
+
+        return _compiled(activation, matrix) @ kernel, backward
+
+    return run(matrix, kernel)
+
+
 def _compiled(function: Function, *tensors: Tensor) -> Tensor:
     return _traced(function, *(tf.TensorSpec(x.shape, x.dtype) for x in tensors))(*tensors)
 
@@ -46,3 +61,12 @@ def _gradient_of(function: Function) -> Function:
         return tf.gradients(function(*tensors), list(tensors), gradient)
 
     return backward
+
+
+@functools.cache
+def _with_gradient(function: Function) -> Function:
+    def both(gradient: Tensor, x: Tensor) -> list[Tensor]:
+        output = function(x)
+        return [output, *tf.gradients(output, x, gradient)]
+
+    return both

@@ -5,7 +5,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_vit.backend import Function, Shape, Tensor, activated, cheaply, gelu, gelu_tanh, linear
+from keras_vit.backend import (
+    Function,
+    Shape,
+    Tensor,
+    activated,
+    cheaply,
+    feed_forward,
+    gelu,
+    gelu_tanh,
+    linear,
+)
 from keras_vit.config import MLPS, BlockConfig
 from keras_vit.layers.common import Grid, as_matrix, as_tokens, built_dense, dropout_of, normal
 
@@ -40,10 +50,13 @@ class MLP(keras.layers.Layer):
 
     def call(self, tokens: Tensor, grid: Grid = None, training: bool | None = None) -> Tensor:
         activation = ACTIVATION_FUNCTIONS[self.settings.activation]
-        hidden = activated(self.expand, as_matrix(tokens), activation, training)
+        matrix = as_matrix(tokens)
         if training and self.dropout.rate:
-            hidden = self.dropout(hidden, training=True)
-        return as_tokens(linear(self.project, hidden), like=tokens)
+            hidden = activated(self.expand, matrix, activation, training)
+            output = linear(self.project, self.dropout(hidden, training=True))
+        else:
+            output = feed_forward(self.expand, activation, self.project, matrix, training)
+        return as_tokens(output, like=tokens)
 
 
 class GatedMLP(MLP):

@@ -4,6 +4,7 @@ scikit-learn's models cannot be drawn towards a head that is already known, nor 
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -104,10 +105,10 @@ def fit(examples: Examples, objective: Objective, folds: np.ndarray, prior: np.n
     # NumPy and SciPy each have a pool of threads, and the two spin against each other.
     with threadpoolctl.threadpool_limits(1, "blas"):
         start = _scaled_prior(examples.at(searched), objective, prior * std[:, None])
-        penalty = _best_penalty(examples.at(searched), objective, folds[searched], start)
+        penalty, scale = _best_penalty(examples.at(searched), objective, folds[searched], start)
         kernel, bias = _solve(examples, objective, penalty, start.kernel, start)
     kernel = kernel / std[:, None]
-    return Head(kernel, bias - mean @ kernel)
+    return Head(scale * kernel, scale * (bias - mean @ kernel))
 
 
 def _scaled_prior(examples: Examples, objective: Objective, kernel: np.ndarray) -> Head:
@@ -129,21 +130,46 @@ def _scaled_prior(examples: Examples, objective: Objective, kernel: np.ndarray) 
 
 def _best_penalty(
     examples: Examples, objective: Objective, folds: np.ndarray, start: Head
-) -> float:
-    """Lowers the penalty until the loss on held-out images has risen twice."""
+) -> tuple[float, float]:
+    """Lowers the penalty until the loss on held-out images has risen twice.
+
+    Returns the best one, with the factor that its head's outputs need.
+    """
     parts: list[tuple[Examples, Examples]] = []
     for fold in np.unique(folds):
         if sum(len(held.labels) for _, held in parts) < _ENOUGH_HELD_OUT:
             parts.append((examples.at(folds != fold), examples.at(folds == fold)))
-    heads, losses = [start] * len(parts), list[float]()
+    held_out = Examples(*map(np.concatenate, zip(*[held for _, held in parts], strict=True)))
+    heads, losses, scales = [start] * len(parts), list[float](), list[float]()
     for penalty in _PENALTIES:
-        losses.append(0.0)
+        outputs = []
         for index, (rest, held) in enumerate(parts):
             heads[index] = head = _solve(rest, objective, penalty, start.kernel, heads[index])
-            losses[-1] += held.weights @ objective(head(held.features), held.labels)[0]
+            outputs.append(head(held.features))
+        loss, scale = _at_best_scale(np.concatenate(outputs), held_out, objective)
+        losses.append(loss)
+        scales.append(scale)
         if np.argmin(losses) < len(losses) - 2:
             break
-    return _PENALTIES[np.argmin(losses)]
+    return _PENALTIES[np.argmin(losses)], scales[np.argmin(losses)]
+
+
+def _at_best_scale(
+    outputs: np.ndarray, held_out: Examples, objective: Objective
+) -> tuple[float, float]:
+    """Returns the loss at the logits' best scale, and that scale, which has a log-normal prior.
+
+    The plain loss would choose the penalty that is rightly confident, not the most accurate one.
+    """
+
+    def loss(log_scale: float) -> float:
+        losses, _ = objective(math.exp(log_scale) * outputs, held_out.labels)
+        return held_out.weights @ losses + log_scale**2 / 2
+
+    if objective.kind == "squared":
+        return loss(0), 1.0
+    best = optimize.minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 0.01})
+    return best.fun, math.exp(best.x)
 
 
 def _solve(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import special
 from sklearn import linear_model
 
 from keras_vit.training import linear_head
@@ -29,7 +30,7 @@ def fit(features, labels, objective, prior=BLANK, weights=None):
 
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid", "squared"])
-def test_at_one_penalty_it_is_scikit_learns_model(kind, monkeypatch):
+def test_at_one_penalty_it_is_scikit_learns_model_but_for_a_temperature(kind, monkeypatch):
     monkeypatch.setattr(linear_head, "_PENALTIES", np.array([4.0]))
     monkeypatch.setattr(linear_head, "_CHUNK", 64)
     features, outputs, _ = problem()
@@ -46,7 +47,18 @@ def test_at_one_penalty_it_is_scikit_learns_model(kind, monkeypatch):
         labels = outputs
         expected = linear_model.Ridge(4).fit(features, labels, weights).predict(features)
     shifted = 50 * features + 7  # Neither the features' scale nor their mean matters.
-    close(fit(shifted, labels, Objective(kind, ONES), weights=weights)(shifted), expected, 0.05)
+    found = fit(shifted, labels, Objective(kind, ONES), weights=weights)(shifted)
+    scale = 1 if kind == "squared" else np.linalg.norm(found) / np.linalg.norm(expected)
+    close(found / scale, expected, 0.05)
+
+
+@pytest.mark.parametrize("penalty", [0.01, 1000])
+def test_at_any_penalty_it_is_as_confident_as_it_is_right(penalty, monkeypatch):
+    monkeypatch.setattr(linear_head, "_PENALTIES", np.array([penalty]))
+    (features, outputs, _), (new, truth, _) = problem(1000, 2), problem(4000, 2, seed=3)
+    probs = special.softmax(fit(features, outputs.argmax(1), Objective("softmax", ONES))(new), 1)
+    accuracy = np.mean(probs.argmax(1) == truth.argmax(1))
+    assert probs.max(1).mean() == pytest.approx(accuracy, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])

@@ -1,17 +1,23 @@
 """Why the default is what it is: presets by their probes, and recipes by whole runs.
 
-python benchmarks/defaults.py presets|runs [--cifar DIR] [--sample] [--tiles CSV] [--photos DIR]
+python benchmarks/defaults.py TABLE [--cifar DIR] [--sample] [--tiles CSV] [--photos DIR]
 
 Each data set is cut into two halves, with every group on one side. A seed trains on one half, and
 tests on the other. `presets` gives each probe's accuracy, and the images that a second embeds.
 `runs` trains by the default recipe, or as `--recipe` changes it, beside the probe and zero-shot.
+`first` times a default run up to its first model, against opening the preset and `embed`.
 """
 
 import argparse
+import contextlib
 import dataclasses
+import os
+import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
+import keras
 import numpy as np
 import pandas as pd
 from cifar import first_of_each_class
@@ -35,7 +41,7 @@ KINDS |= {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("table", choices=["presets", "runs"])
+parser.add_argument("table", choices=["presets", "runs", "first"])
 parser.add_argument("--cifar", help="CIFAR-10, as a folder with train/CLASS and test/CLASS")
 parser.add_argument("--sample", action="store_true", help="the package's own sample")
 parser.add_argument("--tiles", help="a table with the columns file, label and tile")
@@ -124,7 +130,27 @@ def compare_runs(preset: str, half: data.Dataset, seed: int) -> None:
     results.append(
         scored("first model kept" if run.metrics["best_epoch"] == 0 else "run", run.model)
     )
-    print(f"{preset} {half.name} {seed}: {', '.join(results)}", flush=True)
+    seconds = run.metrics["seconds"]
+    print(f"{preset} {half.name} {seed}: {', '.join(results)} in {seconds:.0f} s", flush=True)
+
+
+def time_first_model(preset: str, half: data.Dataset, seed: int) -> None:
+    def stop(_: object) -> None:
+        raise KeyboardInterrupt
+
+    callbacks = [keras.callbacks.LambdaCallback(on_train_begin=stop)]
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, KERAS_VIT_CACHE=cache):
+        start = time.perf_counter()
+        with contextlib.suppress(KeyboardInterrupt):
+            training.train(preset, half, seed=seed, callbacks=callbacks, verbose=0)
+        first = time.perf_counter() - start
+    start = time.perf_counter()
+    model = ViT.from_preset(preset, num_classes=0, crop_fraction=None, dtype="auto")
+    model.embed([*half.train.images.undecoded(), *half.validation.images.undecoded()])
+    embed = time.perf_counter() - start
+    print(
+        f"{preset} {half.name} {seed}: {first:.1f} s, {first / embed:.2f} times embed", flush=True
+    )
 
 
 for dataset in datasets().values():
@@ -134,4 +160,5 @@ for dataset in datasets().values():
         continue
     for preset in arguments.presets or [training.get_recipe().preset]:
         for seed, half in zip(arguments.seeds, halves(dataset), strict=True):
-            compare_runs(preset, half, seed)
+            measure = compare_runs if arguments.table == "runs" else time_first_model
+            measure(preset, half, seed)

@@ -43,6 +43,7 @@ CASES = [
     ("compact CIFAR RUNS mimetic --recipe SHORT", f"mimetic: {SHARE}, .* weights, .*"),
     ("curriculum --rounds 1 --batch-size 2", f"locality with curriculum {NUMBER}"),
     ("defaults presets --cifar CIFAR --presets TINY", f"cifar: {NUMBER} a second, {SHARE}"),
+    ("defaults first --cifar CIFAR --presets TINY --seeds 0", f"{NUMBER} times embed"),
     ("defaults runs --tiles TILES --presets TINY --seeds 0 --recipe SHORT", f"(run|kept) {SHARE}"),
     ("deletion PHOTOS --count 2 --preset PEER", r"class map: \[[\d. ]+\]"),
     ("duplicates leak TILES", r"hashes: .*% of \d+ validation photos leak"),

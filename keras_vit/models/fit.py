@@ -23,6 +23,7 @@ from keras_vit.optimization import Accuracy, AnnealedAdamW, ExactMatch, SharedLo
 from keras_vit.tasks import Objectives, Task, task_of
 
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "OOM when", "can't allocate memory")
+_IS_UNUSED = "optimizer_is_unused"
 
 
 # Keras rewrites the bases of a functional model, so a shared subclass would make all functional.
@@ -105,11 +106,17 @@ class FitMethods(_Model):
             )
         self._compile_error = None
 
+    def get_compile_config(self) -> dict[str, Any]:
+        """Marks an unused optimiser, whose state Keras would otherwise warn of as missing."""
+        config = super().get_compile_config()
+        return config | {_IS_UNUSED: True} if config and not self.optimizer.built else config
+
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model. Keras declines to do so where `compile` is overridden."""
         if config:
             # JAX's default of `True` would start `torch.compile` on PyTorch.
             config = config | {"jit_compile": "auto"}
+            is_unused = config.pop(_IS_UNUSED, False)
             former = migrations.former_classes(ExactMatch if self.config.multi_label else Accuracy)
             options = keras.saving.deserialize_keras_object(config, former)
             try:
@@ -117,7 +124,8 @@ class FitMethods(_Model):
             except ValueError as error:  # A file must open, even with what `compile` refuses.
                 super().compile(**options)
                 self._compile_error = str(error)
-            self.optimizer.build(self.trainable_variables)
+            if not is_unused:
+                self.optimizer.build(self.trainable_variables)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         super().save(filepath, *args, **kwargs)

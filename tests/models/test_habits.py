@@ -293,6 +293,17 @@ def test_scaled_pixels_are_refused_inside_another_model():
         outer.fit(IMAGES / np.float32(255), LABELS, verbose=0)
 
 
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_compiled_model_that_has_not_trained_loads_quietly_and_trains(tmp_path):
+    model = tiny(num_layers=1)
+    model.compile()
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    loaded.fit(IMAGES, LABELS, verbose=0)
+    loaded.save(tmp_path / "model.keras")
+    assert int(keras.models.load_model(tmp_path / "model.keras").optimizer.iterations.numpy()) == 1
+
+
 @pytest.mark.any_backend
 def test_a_file_opens_even_with_a_metric_that_compile_refuses(tmp_path):
     model = tiny(num_layers=1, multi_label=True)

@@ -85,6 +85,14 @@ def test_cocos_ids_do_not_matter_and_classes_meet_a_model_by_name(ids, tmp_path)
     close(labels.numpy()[..., 4], np.where(expected[..., 4] < 0, -1, expected[..., 4] + 1))
 
 
+@pytest.mark.parametrize("name", ["null", '""', '" "'])
+def test_a_coco_category_without_a_name_is_refused(name, tmp_path):
+    file = write_coco(tmp_path, IMAGES, LISTS) / "annotations.json"
+    file.write_text(file.read_text().replace(f'"{NAMES[1]}"', name))
+    with pytest.raises(ValueError, match="Category 2 in .* has no name"):
+        load(file)
+
+
 def test_vocs_lists_give_the_splits_and_parts_are_no_objects(tmp_path):
     write_voc(tmp_path, IMAGES, LISTS)
     lists = {"Main/train": "00\n01\n02", "Main/val": "04\n05", "Main/red_train": "00 -1\n07 1"}

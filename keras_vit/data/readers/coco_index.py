@@ -85,7 +85,9 @@ def _split_of(parts: Parts) -> str | None:
 def _add(index: Index, path: str, split: str | None, files: Files, is_alone: bool) -> None:
     content = json.loads(Path(path).read_bytes())
     categories = _by_id(path, content, "categories")
-    class_names = {key: names.visible(str(x["name"])).strip() for key, x in categories.items()}
+    class_names = {key: _name_of(category) for key, category in categories.items()}
+    if nameless := [key for key, name in class_names.items() if not name]:
+        raise ValueError(f'Category {nameless[0]} in {path} has no name. Give it a "name".')
     images = _by_id(path, content, "images")
     annotations: dict[str, list[dict[str, Any]]] = {key: [] for key in images}
     for annotation in content["annotations"]:
@@ -137,10 +139,14 @@ def ids_in(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
         categories = sorted(content["categories"], key=lambda x: x["id"] in used)  # Those win.
         return (
             {image["file_name"]: image["id"] for image in content["images"]},
-            {names.visible(str(x["name"])).strip(): x["id"] for x in categories},
+            {_name_of(category): category["id"] for category in categories},
         )
     except _MALFORMED as error:
         raise ValueError(f"{path} is not in COCO's format: {error!r}.") from None
+
+
+def _name_of(category: dict[str, Any]) -> str:
+    return "" if category["name"] is None else names.visible(str(category["name"])).strip()
 
 
 def _by_id(path: str, content: dict[str, Any], what: str) -> dict[str, dict[str, Any]]:

@@ -129,11 +129,16 @@ class Checkpointer(keras.callbacks.Callback):
 
 
 class TimeLeft(keras.callbacks.Callback):
-    """Says once how long the run will take, when it has timed enough steps."""
+    """Says once how long the run will take, when it has timed enough steps.
 
-    def __init__(self, later_steps: Callable[[], float], say: Callable[[str], None]) -> None:
+    `later_work` returns the training steps and the compilations that follow this epoch's steps.
+    """
+
+    def __init__(
+        self, later_work: Callable[[], tuple[float, float]], say: Callable[[str], None]
+    ) -> None:
         super().__init__()
-        self.later_steps, self.say, self.has_spoken = later_steps, say, False
+        self.later_work, self.say, self.has_spoken = later_work, say, False
         self.timings: list[tuple[float, int]] = []  # The seconds and the steps of each call.
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
@@ -148,7 +153,12 @@ class TimeLeft(keras.callbacks.Callback):
             return
         seconds, steps = np.sum(self.timings[_UNTIMED_CALLS:], axis=0)
         if seconds > _TIMED_SECONDS or not steps_left:
-            left = duration(seconds / steps * (steps_left + self.later_steps()))
+            step_seconds, (first_seconds, first_steps) = seconds / steps, self.timings[0]
+            compile_seconds = max(first_seconds - first_steps * step_seconds, 0)
+            later_steps, compilations = self.later_work()
+            left = duration(
+                step_seconds * (steps_left + later_steps) + compile_seconds * compilations
+            )
             after_bar = "\n" if self.params["verbose"] == 1 else ""
             self.say(f"{after_bar}Training will take about {left} more.")
             self.has_spoken = True

@@ -117,7 +117,7 @@ class Loop:
         averaging = Averaging(self.optimizer)
         params = {"epochs": self.epochs, "verbose": options.verbose}
         callbacks = RunCallbacks(
-            [checkpointer, averaging, TimeLeft(self._later_steps, options.say), *options.callbacks],
+            [checkpointer, averaging, TimeLeft(self._later_work, options.say), *options.callbacks],
             add_history=True,
             add_progbar=options.verbose > 0,
             model=self.training_model,
@@ -168,8 +168,8 @@ class Loop:
             return sizes[epoch * len(sizes) // curriculum_epochs]
         return self.model.image_size
 
-    def _later_steps(self) -> float:
-        """Estimates the later epochs and all validation, in training steps at the current size.
+    def _later_work(self) -> tuple[float, float]:
+        """Estimates the later epochs and all validation, in steps and compilations like these.
 
         A step's cost follows the image's area, and a forward pass alone costs a third of it.
         """
@@ -177,7 +177,8 @@ class Loop:
         areas = [math.prod(self._image_size(epoch)) for epoch in range(now, self.epochs)]
         steps = len(self.validation_split or ()) / self.device_batch / 3
         validation = len(areas) * steps * math.prod(self.model.image_size)
-        return (per_epoch * sum(areas[1:]) + validation) / areas[0]
+        compilations = len(set(areas)) - 1 + (1 / 3 if validation else 0)
+        return (per_epoch * sum(areas[1:]) + validation) / areas[0], compilations
 
     def _batches(self) -> TFDataset:
         """The rest of this epoch, which depends only on the seed, the epoch and the step."""

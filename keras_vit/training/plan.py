@@ -78,7 +78,8 @@ class RunPlan:
         """Returns the part of the plan that `settings.json` stores without comparing it."""
         names = () if isinstance(self.start, ImageModel) else MODEL_FIELDS  # It is not rebuilt.
         fields = self.recipe.to_dict()
-        return {"request": self.request, "model": {name: fields[name] for name in names}}
+        model = {name: fields[name] for name in names if name != "preset" or self.start is None}
+        return {"request": self.request, "model": model}
 
 
 def plan_run(

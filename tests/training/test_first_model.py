@@ -188,20 +188,27 @@ def test_small_images_come_first_and_do_not_replace_the_first_model(photos, tmp_
         training.train(path, photos, callbacks=stop_before(1), **options)
     close(ViT.from_preset(tmp_path / "run").embed(pixels()), start.embed(pixels()))
     run = training.train(path, photos, **options)
+    assert "dinov2" not in (run.output / "settings.json").read_text()  # The recipe's own preset.
     assert run.history["image_size"] == [20, 40] and not run.model.config.variable_size
 
 
 @pytest.mark.any_backend
-def test_a_run_says_how_long_it_will_take(photos, monkeypatch, capsys):
-    """A step takes a minute. Three are timed, of the 4 × 6, and validation is 4 × 18 / 7 / 3."""
+@pytest.mark.parametrize(("compiling", "expected"), [(0, "24 minutes"), (30, "34 minutes")])
+def test_a_run_says_how_long_it_will_take(compiling, expected, photos, monkeypatch, capsys):
+    """A step takes a minute. Three are timed, of the 4 × 6, and validation is 4 × 18 / 7 / 3.
+
+    Compiling the validation is still to come, at a third of what the first step's took.
+    """
     clock = [0.0]
     monkeypatch.setattr(callbacks.time, "monotonic", lambda: clock[0])
-    tick = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_, **__: clock.append(clock.pop() + 60)
-    )
-    options = {"epochs": 4, "batch_size": 7, "checkpoint_minutes": 99, "callbacks": [tick]}
+
+    def tick(*_, **__):
+        clock[0] += 60 if clock[0] else 60 * (1 + compiling)
+
+    ticking = [keras.callbacks.LambdaCallback(on_train_batch_begin=tick)]
+    options = {"epochs": 4, "batch_size": 7, "checkpoint_minutes": 99, "callbacks": ticking}
     training.train(tiny(num_layers=1), photos, **options)
-    assert re.findall("will take about (.*) more", capsys.readouterr().out) == ["24 minutes"]
+    assert re.findall("will take about (.*) more", capsys.readouterr().out) == [expected]
 
 
 @pytest.mark.any_backend

@@ -14,7 +14,7 @@ from keras_vit.models import Ensemble, ImageModel, ViT, guards, is_run_of_folds,
 from keras_vit.tasks import choose_task, task_of
 from keras_vit.training.procedures.base import Procedure
 from keras_vit.training.procedures.pretraining import PRETRAINING
-from keras_vit.training.procedures.supervised import Supervised
+from keras_vit.training.procedures.supervised import NormalPatches, Supervised
 from keras_vit.training.recipe import Recipe, is_self_supervised
 
 Start = ImageModel | str | os.PathLike[str] | None
@@ -54,9 +54,8 @@ def choose_procedure(start: Start, dataset: Dataset, recipe: Recipe) -> Procedur
     """The recipe decides what a run learns, or else the user's model, or else the data."""
     if is_self_supervised(recipe):
         return PRETRAINING[recipe.loss]()
-    return Supervised(
-        choose_task(start.config if isinstance(start, ImageModel) else None, dataset.task)
-    )
+    task = choose_task(start.config if isinstance(start, ImageModel) else None, dataset.task)
+    return NormalPatches(task) if task.name == "anomaly" else Supervised(task)
 
 
 def starting_model(

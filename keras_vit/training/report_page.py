@@ -13,6 +13,7 @@ from keras_vit.plotting import Figure
 from keras_vit.tasks import BaseReport, title_of
 from keras_vit.training.distillation import comparison
 from keras_vit.training.options import Options
+from keras_vit.training.procedures.supervised import NormalPatches
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.summary import selection_note
 
@@ -70,7 +71,7 @@ def page(
     origin = f"It is that of epoch {metrics['best_epoch']} of {metrics['epochs']}."
     if recipe.linear_probe or not metrics["best_epoch"]:
         origin = "Only its head was fitted."
-    is_trained = model.config.task != "anomaly"
+    is_trained = not isinstance(options.procedure, NormalPatches)
     if not is_trained:
         origin = "It keeps a bank of normal patches, and took no gradient steps."
     document.text(

@@ -18,6 +18,7 @@ from keras_vit.training.callbacks import Logs, Progress, restores_best_weights
 from keras_vit.training.distillation import comparison
 from keras_vit.training.distillation.teacher_logits import TeacherLogits
 from keras_vit.training.options import Options
+from keras_vit.training.procedures.supervised import NormalPatches
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.run_folder import CURVES, HISTORY, METRICS, PAGE, PREDICTIONS, RunFolder
 
@@ -57,11 +58,11 @@ def write_results(
             if options.distillation:  # A student's loss is against its teacher, not the labels.
                 values.pop("loss", None)
             metrics |= {f"{name}_{key}": value for key, value in values.items()}
-        if model.config.task != "anomaly":
-            picture = predictions(model, split or dataset.train)
-        else:
+        if isinstance(options.procedure, NormalPatches):
             last: Any = reports.get("test") or reports.get("validation")
             picture = last and last.plot_heat_maps()
+        else:
+            picture = predictions(model, split or dataset.train)
     else:
         picture = options.procedure.plot(model, recipe, _some_images(model, split or dataset.train))
     png = b"" if picture is None else as_png(picture)

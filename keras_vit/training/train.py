@@ -25,6 +25,7 @@ from keras_vit.training.distillation.loop import loop_for
 from keras_vit.training.options import Options, verbosity
 from keras_vit.training.plan import RunPlan, plan_run, splits_for_recipe
 from keras_vit.training.procedures.base import Procedure
+from keras_vit.training.procedures.supervised import NormalPatches
 from keras_vit.training.recipe import Recipe
 from keras_vit.training.report_page import effective_recipe, format_call
 from keras_vit.training.results import write_results
@@ -246,7 +247,7 @@ def _fit(
             f"The objects are small, so it learns and detects in tiles of {tile[0]}x{tile[1]} "
             "pixels, and on each whole image."
         )
-    if model.config.task == "anomaly":
+    if isinstance(options.procedure, NormalPatches):
         progress = anomalies.fit_bank(model, split, folder, options)
         _load_kept(model, folder, options.procedure)
         return recipe, progress

@@ -161,13 +161,15 @@ class TestOnOneBackend:
         if as_table:  # The first three are of parts that have a defect too.
             assert {str(row[0]) for row in rows[:3]} < set(found.test.paths)
 
-    def test_mistakes_name_their_cause(self, run, tmp_path):
+    def test_mistakes_name_their_cause(self, run, parts, tmp_path):
         colour_folder(tmp_path, 2)
         with pytest.raises(ValueError, match='none is called good.*`label_column=""`'):
             data.load(tmp_path, task="anomaly")
         assert len(data.load(tmp_path, task="anomaly", label_column="").full_train) == 6
         with pytest.raises(ValueError, match='For good parts alone, pass `task="anomaly"`'):
             training.train(tiny(), tmp_path / "red")
+        with pytest.raises(ValueError, match="only of the class 'good'.*`task=.anomaly.`"):
+            training.train(tiny(), parts)
         with pytest.raises(ValueError, match="has seen no normal images"):
             start(task="anomaly", num_classes=1).anomaly_score(tmp_path)
         with pytest.raises(ValueError, match="takes no gradient steps"):

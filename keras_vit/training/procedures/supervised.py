@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_vit.config import CLASSIFIERS, ModelConfig
-from keras_vit.data import Boxes, Dataset
+from keras_vit.data import Boxes, Classes, Dataset
 from keras_vit.tasks import Task
 from keras_vit.training import image_size
 from keras_vit.training.procedures.base import Procedure
@@ -29,16 +29,14 @@ class Supervised(Procedure):
 
     def head_settings(self, dataset: Dataset) -> dict[str, Any]:
         dataset.targets.check_task(self.task.name)
-        if self.task.name in CLASSIFIERS and len(dataset.class_names) < 2:
+        if self.task.name in CLASSIFIERS and (lack := _lack_of_classes(dataset)):
             raise ValueError(
-                f"{dataset.name} has {'one class' if dataset.class_names else 'no labels'}, and a "
+                f"{dataset.name} has {lack}, and a "
                 "classifier needs two classes or more: put each class's images in a folder of its "
                 'name. For good parts alone, pass `task="anomaly"` (--task), and for boxes '
                 '`task="detection"`. Unlabelled images train with a `teacher`, or with the recipe '
                 '"mae" or "pretrain_masked".'
             )
-        if self.task.name == "anomaly":
-            return {"task": "anomaly", "num_classes": 1}
         if dataset.task is None:
             raise ValueError(f"{dataset.name} has no labels for {self.task.name}.")
         return {"task": self.task.name, "class_names": tuple(dataset.class_names)}
@@ -46,8 +44,6 @@ class Supervised(Procedure):
     def image_size(self, config: ModelConfig, dataset: Dataset, recipe: Recipe) -> tuple[int, int]:
         if isinstance(dataset.targets, Boxes):
             return image_size.for_boxes(config, dataset)
-        if self.task.name == "anomaly":
-            return image_size.for_anomalies(config, dataset)
         if self.task.is_dense:
             return image_size.for_masks(config, dataset)
         if recipe.probe_first or recipe.linear_probe:  # Other recipes mean the preset's own size.
@@ -66,3 +62,26 @@ class Supervised(Procedure):
         config = config.replace(task=self.task.name)
         dataset.targets.encoder(config)  # It refuses labels that the head does not have.
         return config.replace(class_names=config.class_names or (names if fits else None))
+
+
+class NormalPatches(Supervised):
+    """The model keeps a bank of the normal images' patches, and takes no gradient steps."""
+
+    def head_settings(self, dataset: Dataset) -> dict[str, Any]:
+        dataset.targets.check_task(self.task.name)
+        return {"task": self.task.name, "num_classes": 1}
+
+    def image_size(self, config: ModelConfig, dataset: Dataset, recipe: Recipe) -> tuple[int, int]:
+        return image_size.for_anomalies(config, dataset)
+
+
+def _lack_of_classes(dataset: Dataset) -> str | None:
+    """Says why the data cannot train a classifier, if it cannot."""
+    if len(dataset.class_names) < 2:
+        return "one class" if dataset.class_names else "no labels"
+    train = dataset.division.given.get("train")
+    if train and train.paths and isinstance(train.targets, Classes) and train.labels is not None:
+        first, *others = set(train.labels.tolist())
+        if not others:
+            return f"training images only of the class {train.class_names[first]!r}"
+    return None

@@ -44,7 +44,10 @@ CASES = [
     ("curriculum --rounds 1 --batch-size 2", f"locality with curriculum {NUMBER}"),
     ("defaults presets --cifar CIFAR --presets TINY", f"cifar: {NUMBER} a second, {SHARE}"),
     ("defaults first --cifar CIFAR --presets TINY --seeds 0", f"{NUMBER} times embed"),
-    ("defaults runs --tiles TILES --presets TINY --seeds 0 --recipe SHORT", f"(run|kept) {SHARE}"),
+    (
+        "defaults runs --tiles TILES --presets TINY --seeds 0 --recipe SHORT",
+        rf"(run|kept) {SHARE} in \d+ s",
+    ),
     ("deletion PHOTOS --count 2 --preset PEER", r"class map: \[[\d. ]+\]"),
     ("duplicates leak TILES", r"hashes: .*% of \d+ validation photos leak"),
     ("duplicates joined PHOTOS", r"darker: .*% are found"),
@@ -59,7 +62,7 @@ CASES = [
     ("photos PHOTOS --count 1 --rounds 1 --preset PEER", f"keras-vit --help +{NUMBER} .*"),
     (
         "pipeline PHOTOS --rounds 1 --only crops --images 8",
-        f"the default, later passes +{NUMBER} .*",
+        f"with nothing kept +{NUMBER} .*",
     ),
     pytest.param(  # Keras's own RandAugment takes most of a minute to trace.
         "pipeline PHOTOS --rounds 1 --only randaugment",

@@ -33,7 +33,7 @@ def load(ledger: Ledger, skip_corrupt: bool, is_chosen: bool = False) -> Dataset
     if ledger.images and all(_ARRAYS.fullmatch(parts[-1]) for parts in ledger.images.values()):
         raise ValueError(f"{root} holds arrays, not a file for each image. {names.FOR_ARRAYS}")
     masks = among_photos.masks(ledger.images)
-    ledger.leave_out('masks, which `task="segmentation"` and `task="anomaly"` read', masks)
+    ledger.leave_out('masks, which `task="segmentation"` or `task="anomaly"` reads', masks)
     of_boxes = [x for x in ledger.files if x.lower().endswith((".xml", f"{os.sep}data.yaml"))]
     ledger.leave_out('annotations, which `task="detection"` may read', of_boxes)
     if not is_chosen:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from keras_vit.config import CLASSIFIERS, ModelConfig
-from keras_vit.data import Boxes, Classes, Dataset
+from keras_vit.data import Boxes, Dataset
 from keras_vit.tasks import Task
 from keras_vit.training import image_size
 from keras_vit.training.procedures.base import Procedure
@@ -80,8 +82,9 @@ def _lack_of_classes(dataset: Dataset) -> str | None:
     if len(dataset.class_names) < 2:
         return "one class" if dataset.class_names else "no labels"
     train = dataset.division.given.get("train")
-    if train and train.paths and isinstance(train.targets, Classes) and train.labels is not None:
-        first, *others = set(train.labels.tolist())
-        if not others:
-            return f"training images only of the class {train.class_names[first]!r}"
+    if not train or not train.paths or dataset.multi_label:  # A stream's labels would take a pass.
+        return None
+    labels = train.labels
+    if labels is not None and len(np.unique(labels)) == 1:
+        return f"training images only of the class {dataset.class_names[labels[0]]!r}"
     return None

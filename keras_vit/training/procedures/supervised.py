@@ -33,11 +33,10 @@ class Supervised(Procedure):
         dataset.targets.check_task(self.task.name)
         if self.task.name in CLASSIFIERS and (lack := _lack_of_classes(dataset)):
             raise ValueError(
-                f"{dataset.name} has {lack}, and a "
-                "classifier needs two classes or more: put each class's images in a folder of its "
-                'name. For good parts alone, pass `task="anomaly"` (--task), and for boxes '
-                '`task="detection"`. Unlabelled images train with a `teacher`, or with the recipe '
-                '"mae" or "pretrain_masked".'
+                f"{dataset.name} has {lack}, and a classifier needs two classes or more: put each "
+                "class's images in a folder of its name. For good parts alone, pass "
+                '`task="anomaly"` (--task), and for boxes `task="detection"`. Unlabelled images '
+                'train with a `teacher`, or with the recipe "mae" or "pretrain_masked".'
             )
         if dataset.task is None:
             raise ValueError(f"{dataset.name} has no labels for {self.task.name}.")

@@ -1,6 +1,7 @@
 """What a release stored opens whole: its models, its stopped and finished runs, its exports."""
 
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from keras_vit import ViT, data, evaluation, export
 from tests import releases
-from tests.helpers import close, numpy
+from tests.helpers import close, numpy, pixels
 
 RELEASES = sorted(releases.STORED.glob("release_*"))
 ALIKE = ("lora", "distill_once", "masked")  # Each takes the path of another run.
@@ -72,7 +73,15 @@ class TestRuns:
             )
             assert after < before
             return
-        self.check(model, name, expected)
+        if name == "folds" and Path("stopped/folds/fold_1/.keras_vit/probe").exists():
+            # Fold 2 had not begun, so today's solver fits its first model. Fold 1 was stopped.
+            found, finished = (
+                ViT.from_preset(x / "fold_1") for x in (tmp_path / "run", Path("finished/folds"))
+            )
+            images = pixels(2, found.image_size)
+            close(found.predict_on_batch(images), finished.predict_on_batch(images), 1e-4)
+        else:
+            self.check(model, name, expected)
         assert (
             0 < counter.steps <= {"folds": 8, "distill": 5}.get(name, 3)
         )  # It did not start over.

@@ -66,16 +66,19 @@ def _no_larger(image: Tensor, side: int, config: ModelConfig) -> Tensor:
 
 def _resized(image: Tensor, size: Tensor, config: ModelConfig, antialias: bool) -> Tensor:
     method = {"lanczos": "lanczos3"}.get(config.interpolation, config.interpolation)
-    if method == "nearest" or (method == "bilinear" and not antialias):
+
+    def plainly() -> Tensor:
         return tf.cast(tf.image.resize(image, size, method), tf.float32)
 
+    if method == "nearest" or (method == "bilinear" and not antialias):
+        return plainly()
+
     def resized() -> Tensor:
-        if antialias:
-            pixels = _antialiased(image, size, method)
-        else:
-            pixels = tf.image.resize(image, size, method)
-        overshoots = method != "bilinear" and image.dtype == tf.uint8
-        return tf.clip_by_value(pixels, 0, 255) if overshoots else pixels
+        if method == "bilinear":  # Enlarging needs no antialiasing.
+            is_enlarged = tf.reduce_all(size >= tf.shape(image)[:2])
+            return tf.cond(is_enlarged, plainly, lambda: _antialiased(image, size, method))
+        pixels = _antialiased(image, size, method) if antialias else plainly()
+        return tf.clip_by_value(pixels, 0, 255) if image.dtype == tf.uint8 else pixels  # Overshoot.
 
     fits = tf.reduce_all(size == tf.shape(image)[:2])
     return tf.cond(fits, lambda: tf.cast(image, tf.float32), resized)

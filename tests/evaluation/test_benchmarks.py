@@ -127,7 +127,7 @@ def test_the_score_waits_for_all_19_tasks(data_dir, tmp_path, capsys):
     flags = "--image-size 16 --batch-size 4 --set steps=2 --set warmup=0 --set device_batch_size=2"
     command = f"vtab {model} --output {tmp_path}/vtab --data-dir {data_dir} {flags}"
     capsys.readouterr()
-    assert main(command.split()) == 0 and capsys.readouterr().out.count("Training") == 1
+    assert main(command.split()) == 0 and capsys.readouterr().out.count("weights) on") == 1
     saved = json.loads((tmp_path / "vtab/vtab.json").read_text())
     runs = [
         json.loads((tmp_path / "vtab" / name / "metrics.json").read_text()) for name in VTAB_TASKS

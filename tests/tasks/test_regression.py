@@ -85,7 +85,7 @@ class TestOnOneBackend:
             )
             report = evaluation.evaluate(run.model, dataset.validation)
             assert report.mae == pytest.approx(run.metrics["validation_mae"], 1e-3)
-            assert evaluation.evaluate(run.model, dataset.train).r2 > 0.5
+            assert metrics.r2_score(dataset.train.labels, run.model.estimate(dataset.train)) > 0.5
         with pytest.raises(ValueError, match="`balance_classes` does not apply"):
             training.train(start, dataset, balance_classes=True)
 

@@ -67,25 +67,27 @@ def _no_larger(image: Tensor, side: int, config: ModelConfig) -> Tensor:
 def _resized(image: Tensor, size: Tensor, config: ModelConfig, antialias: bool) -> Tensor:
     method = {"lanczos": "lanczos3"}.get(config.interpolation, config.interpolation)
 
-    def plainly() -> Tensor:
+    def unfiltered() -> Tensor:
         return tf.cast(tf.image.resize(image, size, method), tf.float32)
 
     if method == "nearest" or (method == "bilinear" and not antialias):
-        return plainly()
+        return unfiltered()
 
     def resized() -> Tensor:
-        if method == "bilinear":  # Enlarging needs no antialiasing.
+        if method == "bilinear":
+            # Enlarging needs no antialiasing, whose kernel would also round ties differently.
             is_enlarged = tf.reduce_all(size >= tf.shape(image)[:2])
-            return tf.cond(is_enlarged, plainly, lambda: _antialiased(image, size, method))
-        pixels = _antialiased(image, size, method) if antialias else plainly()
-        return tf.clip_by_value(pixels, 0, 255) if image.dtype == tf.uint8 else pixels  # Overshoot.
+            return tf.cond(is_enlarged, unfiltered, lambda: _antialiased(image, size, method))
+        pixels = _antialiased(image, size, method) if antialias else unfiltered()
+        # Bicubic and Lanczos kernels overshoot at edges.
+        return tf.clip_by_value(pixels, 0, 255) if image.dtype == tf.uint8 else pixels
 
     fits = tf.reduce_all(size == tf.shape(image)[:2])
     return tf.cond(fits, lambda: tf.cast(image, tf.float32), resized)
 
 
 def _antialiased(image: Tensor, size: Tensor, method: str) -> Tensor:
-    """Gives what one antialiased `tf.image.resize` would, three to four times as fast.
+    """Gives what one antialiased `tf.image.resize` would, about three times as fast.
 
     That kernel is vectorised only when it blends whole rows, so the columns take a turn as rows.
     """

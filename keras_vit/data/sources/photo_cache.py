@@ -24,8 +24,8 @@ _FITS_IN_MEMORY = 2 * 10**9  # Bytes that the system's file cache can be expecte
 def least_kept_bytes(side: int, count: int, is_cropped: bool) -> int:
     """Returns the size from which each of `count` files is worth keeping with this `side`.
 
-    From a disk, pixels pay only if they take no more than about twice the file's bytes. From
-    memory they pay for any photo with about as many pixels, unless only a crop need be decoded.
+    Reading pixels from a disk beats decoding only if they take under twice the file's bytes.
+    From memory it does for any JPEG near the model's size, unless only a crop would be decoded.
     """
     if is_cropped or count * 3 * side**2 > _FITS_IN_MEMORY:
         return 2 * side**2
